@@ -1,0 +1,36 @@
+"""Fill missing values in Parquet datasets of any size, and record every fill."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from impute_dask.errors import CheckError, ImputeError, InputError, RecipeError
+from impute_dask.version import __version__
+
+if TYPE_CHECKING:
+    from impute_dask.api import audit, fit, restore, run, verify
+    from impute_dask.pipeline.result import Result
+    from impute_dask.recipe import Recipe
+
+__all__ = [
+    "CheckError",
+    "ImputeError",
+    "InputError",
+    "Recipe",
+    "RecipeError",
+    "Result",
+    "__version__",
+    "audit",
+    "fit",
+    "restore",
+    "run",
+    "verify",
+]
+
+# Imported on first use, so that `impute-dask --help` loads no heavy library.
+_HOMES = {"Recipe": "recipe", "Result": "pipeline.result"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)

@@ -1,0 +1,104 @@
+"""The Python interface. Each function does what the command of its name does."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from impute_dask.engine import EngineOptions
+from impute_dask.pipeline import questions
+from impute_dask.pipeline import restore as restoring
+from impute_dask.pipeline import run as pipeline
+from impute_dask.pipeline import verify as verifying
+from impute_dask.pipeline.dry_run import plan
+from impute_dask.pipeline.job import Choice, Job, Place
+from impute_dask.pipeline.result import FitResult
+from impute_dask.pipeline.watcher import Watcher
+from impute_dask.recipe import Recipe
+
+RecipeLike = Place | Mapping[str, Any] | Recipe
+
+
+def run(
+    input: Place,
+    output: Place,
+    *,
+    method: str | None = None,
+    recipe: RecipeLike | None = None,
+    model: Place | None = None,
+    target: str | None = None,
+    seed: int | None = None,
+    overwrite: bool = False,
+    dry_run: bool = False,
+    workers: int | None = None,
+    memory_limit: str | int | None = None,
+    scheduler: str | None = None,
+    **options: Any,
+) -> Any:
+    """Fill the gaps of a Parquet dataset, and write data, audit, model and manifest to `output`.
+
+    Give a `method` with its options as keywords, or a `recipe` (a YAML file, a dictionary or a
+    `Recipe`), or a saved `model`. Returns a `Result`, or with `dry_run` a `Plan`. Bad input
+    raises `InputError`.
+    """
+    choice = Choice(method, options, recipe, model, target, seed)
+    engine = EngineOptions(workers, memory_limit, scheduler)
+    job = Job(input, output, choice, engine, overwrite)
+    return plan(job, Watcher()) if dry_run else pipeline.run(job, Watcher())
+
+
+def fit(
+    input: Place,
+    folder: Place,
+    *,
+    method: str | None = None,
+    recipe: RecipeLike | None = None,
+    target: str | None = None,
+    seed: int | None = None,
+    overwrite: bool = False,
+    workers: int | None = None,
+    memory_limit: str | int | None = None,
+    scheduler: str | None = None,
+    **options: Any,
+) -> FitResult:
+    """Fit a model and save it in `folder`, for `run(..., model=folder)`."""
+    choice = Choice(method, options, recipe, None, target, seed)
+    engine = EngineOptions(workers, memory_limit, scheduler)
+    return pipeline.fit(Job(input, folder, choice, engine, overwrite), Watcher())
+
+
+def audit(
+    output: Place,
+    *,
+    column: str | None = None,
+    key: Any = None,
+    file: str | None = None,
+    row: int | None = None,
+    action: str | None = None,
+    method: str | None = None,
+    limit: int | None = None,
+) -> pa.Table:
+    """The audit records that pass every filter. `key` is a value, a tuple or a dictionary."""
+    if not isinstance(key, Mapping | tuple | list):
+        key = () if key is None else (key,)
+    return questions.ask(output, questions.Question(column, key, file, row, action, method), limit)
+
+
+def verify(
+    output: Place,
+    *,
+    input: Place | None = None,
+    with_input: bool = True,
+    workers: int | None = None,
+    scheduler: str | None = None,
+) -> verifying.Verdict:
+    """Check that data, audit and manifest agree, and match the input. See `.ok` and `.problems`."""
+    engine = EngineOptions(workers, scheduler=scheduler)
+    return verifying.verify(output, input, with_input, engine, Watcher())
+
+
+def restore(
+    output: Place, folder: Place, *, workers: int | None = None, scheduler: str | None = None
+) -> restoring.Restored:
+    """Write the input's values, order and schema to `folder`, from `output` alone."""
+    return restoring.restore(output, folder, EngineOptions(workers, scheduler=scheduler), Watcher())

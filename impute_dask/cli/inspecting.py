@@ -1,0 +1,114 @@
+"""The commands that look at an output, or at the methods."""
+
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from impute_dask.cli import options as o
+from impute_dask.errors import CheckError, InputError
+
+_RECORDS_SHOWN = 30
+
+
+def audit(
+    output: o.Output,
+    key: Annotated[
+        list[str] | None, Option(metavar="[NAME=]VALUE", help="One row, by the recipe's key.")
+    ] = None,
+    column: Annotated[str | None, Option(metavar="NAME", help="One column.")] = None,
+    file: Annotated[
+        str | None, Option(metavar="PATH", help="One file, by its relative path.")
+    ] = None,
+    row: Annotated[
+        int | None, Option(metavar="N", min=0, help="One position in a file, from 0.")
+    ] = None,
+    action: Annotated[
+        str | None, Option(metavar="NAME", help="filled, unfilled, dropped_row or added_row.")
+    ] = None,
+    method: Annotated[
+        str | None, Option(metavar="NAME", help="The method that made the value.")
+    ] = None,
+    limit: Annotated[
+        int | None,
+        Option(
+            metavar="N",
+            min=1,
+            help=f"The most records. Default: {_RECORDS_SHOWN}; all with --json.",
+        ),
+    ] = None,
+    json: o.Json = False,
+) -> None:
+    """Show what was filled, with what, how, and from which donors."""
+    from impute_dask.cli import records, terminal
+    from impute_dask.pipeline.questions import Question, ask
+
+    question = Question(column, key or (), file, row, action, method)
+    if json:
+        terminal.print_json({"records": records.as_documents(ask(output, question, limit))})
+    else:
+        shown = limit or _RECORDS_SHOWN
+        terminal.out.print(records.as_table(ask(output, question, shown + 1), shown))
+
+
+def verify(
+    output: o.Output,
+    input: Annotated[str | None, Option(metavar="PATH", help="Where the input is now.")] = None,
+    no_input: Annotated[bool, Option("--no-input", help="Check the output alone.")] = False,
+    json: o.Json = False,
+    workers: o.Workers = None,
+    scheduler: o.Scheduler = None,
+) -> None:
+    """Check that data, audit and manifest agree, and match the input. Exit 3 if not."""
+    from impute_dask.cli import summary, terminal
+    from impute_dask.engine import EngineOptions
+    from impute_dask.pipeline import verify as pipeline
+
+    engine = EngineOptions(workers, scheduler=scheduler)
+    with terminal.watching() as watcher:
+        verdict = pipeline.verify(output, input, not no_input, engine, watcher)
+    terminal.show(verdict, summary.of_verdict, json)
+    if not verdict.ok:
+        raise Exit(CheckError.exit_code)
+
+
+def restore(
+    output: o.Output,
+    folder: Annotated[str, Argument(metavar="FOLDER", help="A new or empty folder.")],
+    workers: o.Workers = None,
+    scheduler: o.Scheduler = None,
+) -> None:
+    """Write the input's values, order and schema again, from OUTPUT alone."""
+    from impute_dask.cli import terminal
+    from impute_dask.engine import EngineOptions
+    from impute_dask.pipeline import restore as pipeline
+
+    with terminal.watching() as watcher:
+        done = pipeline.restore(
+            output, folder, EngineOptions(workers, scheduler=scheduler), watcher
+        )
+    said = f"Restored {done.rows:,} rows in {done.files:,} files to {done.folder}"
+    terminal.out.print(terminal.text(said), soft_wrap=True)
+
+
+def methods(
+    name: Annotated[
+        str | None, Argument(metavar="[NAME]", help="Show one method's options.")
+    ] = None,
+    json: o.Json = False,
+) -> None:
+    """List the methods, or show one with its options."""
+    from impute_dask import methods as registry
+    from impute_dask.cli import summary, terminal
+    from impute_dask.methods.protocol.reference import describe
+    from impute_dask.recipe.schema import method_class
+
+    try:
+        described = [describe(method_class(n)) for n in ([name] if name else registry.names())]
+    except ValueError as error:
+        raise InputError(f"T{str(error)[1:]}") from error
+    if json:
+        terminal.print_json(described[0] if name else {"methods": described})
+    else:
+        terminal.out.print(
+            summary.of_method(described[0]) if name else summary.of_methods(described)
+        )

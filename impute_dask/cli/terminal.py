@@ -1,0 +1,101 @@
+"""Results go to stdout; progress, logs and errors go to stderr."""
+
+import json
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from impute_dask.pipeline.watcher import Watcher
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, TaskID
+
+_PIPE_WIDTH = 160
+_QUIET_SECONDS = 0.5
+_LOG_SECONDS = 10
+_CONTROLS = {c: repr(chr(c))[1:-1] for c in (*range(32), *range(127, 160)) if chr(c) != "\n"}
+
+out = Console(
+    markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _PIPE_WIDTH
+)
+err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+
+def text(value: object, style: str = "") -> Text:
+    """Users' names and values as plain text: neither markup nor escape codes take effect."""
+    return Text(str(value).translate(_CONTROLS), style)
+
+
+def say(message: str) -> None:
+    err.print(text(message), soft_wrap=True)
+
+
+def say_error(message: str) -> None:
+    err.print(Text("Error: ", "bold red") + text(message), soft_wrap=True)
+
+
+def print_json(document: Any) -> None:
+    print(json.dumps(document, indent=2, default=str))
+
+
+def show(result: Any, render: Callable[[Any], RenderableType], as_json: bool) -> None:
+    if as_json:
+        print_json(result.document())
+    else:
+        out.print(render(result), crop=False)
+
+
+class _Log(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
+
+
+class _Bars(Watcher):
+    """Draws bars once work has taken a while; without a terminal, logs a line now and then."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack, self._since = stack, time.monotonic()
+        self._bars: Progress | None = None
+        self._tasks: dict[str, TaskID] = {}
+
+    def progress(self, label: str, done: int, total: int) -> None:
+        waited = time.monotonic() - self._since
+        if not err.is_terminal:
+            if waited > _LOG_SECONDS:
+                say(f"{label}: {done:,} of {total:,} tasks")
+                self._since = time.monotonic()
+        elif waited > _QUIET_SECONDS:
+            bars = self._bars or self._start()
+            if label not in self._tasks:
+                self._tasks[label] = bars.add_task(label, total=total)
+            if done == 0:
+                bars.reset(self._tasks[label], total=total)
+            bars.update(self._tasks[label], completed=done, total=total)
+
+    def dashboard(self, url: str) -> None:
+        say(f"Dask dashboard: {url}")
+
+    def _start(self) -> "Progress":
+        from rich import progress
+
+        columns = *progress.Progress.get_default_columns(), progress.TimeElapsedColumn()
+        self._bars = self._stack.enter_context(
+            progress.Progress(*columns, console=err, transient=True)
+        )
+        return self._bars
+
+
+@contextmanager
+def watching() -> Iterator[Watcher]:
+    logger, handler = logging.getLogger("impute_dask"), _Log()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    with ExitStack() as stack:
+        stack.callback(logger.removeHandler, handler)
+        yield _Bars(stack)

@@ -1,0 +1,41 @@
+"""The errors that users see. Each message names the cause and the remedy."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ImputeError(Exception):
+    """A failure that retrying the same task would not cure."""
+
+    exit_code = 1
+
+
+class InputError(ImputeError):
+    """Bad usage, recipe or input."""
+
+    exit_code = 2
+
+
+class RecipeError(InputError):
+    """One or more mistakes in a recipe."""
+
+
+class CheckError(ImputeError):
+    """The data failed a check."""
+
+    exit_code = 3
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest of the choices, or else lists them."""
+    folded = {choice.casefold(): choice for choice in choices}
+    if near := get_close_matches(word.casefold().strip(), folded, n=1):
+        return f"Did you mean {folded[near[0]]!r}?"
+    return f"Choose from {listing(folded.values(), most=12)}."
+
+
+def listing(names: Iterable[str], most: int = 5) -> str:
+    """The first few names, and how many more there are."""
+    names = list(names)
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(repr(name) for name in names[:most]) + more

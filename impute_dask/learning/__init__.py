@@ -1,0 +1,1 @@
+"""The mathematics that modelled methods share. Kernels take and return arrays only."""

@@ -1,0 +1,129 @@
+"""Turns a mixed table into a matrix of floats, and a model's answers back into fills."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from impute_dask.statistics.data import Data
+from impute_dask.statistics.summary import MOST_LEVELS, Counts, Summary
+from impute_dask.table import numbers
+from impute_dask.table.arrays import codes
+from impute_dask.table.batch import Batch
+from impute_dask.table.column import Column
+from impute_dask.table.edits import Fill
+from impute_dask.table.stored import stored
+
+
+@stored("feature")
+class Feature:
+    name: str
+    predicts: bool
+    """False for a column that is filled, but that other fills may not depend on."""
+    levels: pa.Array | None = None
+    """A category's values, commonest first. Its cells are coded by their position here."""
+    center: float = 0.0
+    scale: float = 1.0
+
+    @classmethod
+    def of(cls, column: Column, predicts: bool, summary: Summary, sample: pa.Array) -> "Feature":
+        if not column.is_numeric:
+            counts = summary.levels or Counts.of(sample)
+            commonest = np.argsort(-counts.counts, kind="stable")[:MOST_LEVELS]
+            return cls(column.name, predicts, counts.values.take(commonest))
+        center = float(summary.total / summary.observed * numbers.tick_size(column.type))
+        reach = np.abs(numbers.floats(summary.extremes(column.type)) - center).max() or 1.0
+        shares = (numbers.floats(sample)[numbers.is_finite(sample)] - center) / reach
+        spread = np.sqrt(np.mean(shares**2)) if len(shares) > 1 else 0.0
+        return cls(column.name, predicts, None, center, float(reach * (spread or 1.0)))
+
+    def encode(self, array: pa.Array, out: np.ndarray) -> None:
+        """Write natural units or level codes; NaN for a gap, an infinity or an unseen level."""
+        if self.levels is not None:
+            out[:] = found = codes(array, self.levels)
+            out[found < 0] = np.nan
+        elif types.is_floating(array.type):
+            if (infinite := np.isinf(numbers.floats(array, out))).any():
+                out[infinite] = np.nan
+        else:
+            numbers.floats(array, out)
+
+    def fill(self, rows: np.ndarray, answers: np.ndarray, donors: np.ndarray | None = None) -> Fill:
+        """The inverse of `encode`."""
+        values = answers if self.levels is None else self.levels.take(answers.astype(np.int64))
+        return Fill(self.name, rows, values, donors=donors)
+
+
+@stored("features")
+class Features:
+    """In the order of their names, so that the order of a table's columns changes no fill."""
+
+    members: list[Feature]
+
+    @classmethod
+    def sampled(cls, data: Data, rows: int) -> tuple["Features", Batch]:
+        """The step's targets and predictors that have any value, and a sample of them."""
+        summaries = data.summaries(sorted({*data.targets, *data.predictors}))
+        names = [name for name, summary in summaries.items() if summary.observed]
+        sample, predictors = data.sample(rows, names), set(data.predictors)
+        members = [
+            Feature.of(data.columns[n], n in predictors, summaries[n], sample[n]) for n in names
+        ]
+        return cls([m for m in members if m.levels is None or len(m.levels)]), sample
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def __getitem__(self, position: int) -> Feature:
+        return self.members[position]
+
+    @property
+    def names(self) -> list[str]:
+        return [feature.name for feature in self.members]
+
+    @property
+    def is_category(self) -> np.ndarray:
+        return np.array([feature.levels is not None for feature in self.members], bool)
+
+    @property
+    def predicts(self) -> np.ndarray:
+        return np.array([feature.predicts for feature in self.members], bool)
+
+    @property
+    def centers(self) -> np.ndarray:
+        return np.array([feature.center for feature in self.members], float)
+
+    @property
+    def scales(self) -> np.ndarray:
+        return np.array([feature.scale for feature in self.members], float)
+
+    def positions(self, names: Sequence[str]) -> list[int]:
+        """Where the named columns stand, leaving out those that are no feature."""
+        wanted = set(names)
+        return [j for j, feature in enumerate(self.members) if feature.name in wanted]
+
+    def matrix(self, batch: Batch) -> np.ndarray:
+        """One row of the matrix for each feature, one column for each row of the batch."""
+        values = np.empty((len(self), len(batch)))
+        for feature, out in zip(self.members, values, strict=True):
+            feature.encode(batch[feature.name], out)
+        return values
+
+    def evidence(self, batch: Batch) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+        """The matrix with only predictors showing, and by feature the gaps it can speak to."""
+        values = self.matrix(batch)
+        values[~self.predicts] = np.nan
+        is_blank = np.isnan(values).all(axis=0)
+        gaps = {j: batch.gaps[self[j].name] for j in self.positions(list(batch.gaps))}
+        if is_blank.any():
+            gaps = {j: rows[~is_blank[rows]] for j, rows in gaps.items()}
+        return values, {j: rows for j, rows in gaps.items() if len(rows)}
+
+
+def rows_with(gaps: dict[int, np.ndarray], length: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that have any gap, and for each row of the batch its position among those."""
+    has_gap = np.zeros(length, bool)
+    for rows in gaps.values():
+        has_gap[rows] = True
+    return np.flatnonzero(has_gap), np.cumsum(has_gap) - 1

@@ -1,0 +1,1 @@
+"""Nearest-donor search, exact and indexed."""

@@ -1,0 +1,116 @@
+"""Donors laid out for searching: in plain tiles for exact search, or in the leaves of a tree."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import numpy as np
+
+from impute_dask.learning.neighbours import kernels
+from impute_dask.table.stored import stored
+from impute_dask.threads import blocks, fan_out
+
+_LEAF = 128
+_TILE_CELLS = 8192
+_QUERIES_A_THREAD = 2048
+
+
+class Found(NamedTuple):
+    """For each gap, its k nearest donors, nearest first. A distance of infinity is no donor."""
+
+    squares: np.ndarray
+    donors: np.ndarray
+
+    @classmethod
+    def nothing(cls, gaps: int, k: int) -> "Found":
+        return cls(np.full((gaps, k), np.inf, np.float32), np.zeros((gaps, k), np.int32))
+
+
+class Index(ABC):
+    @abstractmethod
+    def search(self, queries: np.ndarray, cells: np.ndarray, found: Found) -> None:
+        """Enter the donors for the gaps that `cells` lists (see `kernels`), by their row."""
+
+
+def _tiles(points: np.ndarray, width: int) -> np.ndarray:
+    return np.ascontiguousarray(points.reshape(-1, width, points.shape[1]).transpose(0, 2, 1))
+
+
+@stored("exact-index")
+class Exact(Index):
+    tiles: np.ndarray
+    caps: np.ndarray
+    observed: np.ndarray
+
+    @classmethod
+    def build(cls, points: np.ndarray, is_category: np.ndarray, observed: np.ndarray) -> "Exact":
+        width = max(_TILE_CELLS // points.shape[1] // kernels.LANES, 1) * kernels.LANES
+        padded = np.pad(points, ((0, -len(points) % width), (0, 0)), constant_values=np.nan)
+        caps = np.where(is_category, 1, np.inf).astype(np.float32)
+        return cls(_tiles(padded, width), caps, np.ascontiguousarray(observed))
+
+    def search(self, queries: np.ndarray, cells: np.ndarray, found: Found) -> None:
+        def run(part: slice) -> None:
+            layout = self.tiles, self.caps, self.observed
+            kernels.search_exact(queries[part], cells[part], *layout, *found)
+
+        fan_out(run, blocks(len(queries), _QUERIES_A_THREAD))
+
+
+@stored("tree-index")
+class Tree(Index):
+    """A balanced k-d tree whose leaves are tiles."""
+
+    tiles: np.ndarray
+    axes: np.ndarray
+    cuts: np.ndarray
+    node_observed: np.ndarray
+    observed: np.ndarray
+    rows: np.ndarray
+    """The donor at each place of the tiles. Spare places lie at NaN, which is near nothing."""
+    probes: int
+
+    @classmethod
+    def build(cls, points: np.ndarray, observed: np.ndarray, candidates: int) -> "Tree":
+        """`candidates` is how many donors a search should compare at least."""
+        leaves = 1 << max(int(np.ceil(np.log2(max(len(points), 1) / _LEAF))), 0)
+        width = max(-(-len(points) // (leaves * 16)), 1) * 16
+        axes, cuts = np.zeros(leaves, np.uint32), np.zeros(leaves, np.float32)
+        places = np.full((leaves, width), -1, np.int32)
+        by_axis = np.ascontiguousarray(points.T)
+
+        def split(node: int, rows: np.ndarray) -> list[tuple[int, np.ndarray]]:
+            if node >= leaves:
+                places[node - leaves, : len(rows)] = np.sort(rows)
+                return []
+            some = points[rows[:: max(len(rows) // 64, 1)]]
+            axes[node] = np.argmax(np.square(some - some.sum(axis=0) / len(some)).sum(axis=0))
+            along, half = by_axis[axes[node]].take(rows), len(rows) // 2
+            order = np.argpartition(along, half)
+            cuts[node], rows = along[order[half]], rows[order]
+            return [(2 * node, rows[:half]), (2 * node + 1, rows[half:])]
+
+        level = [(1, np.arange(len(points), dtype=np.int32))]
+        while level:
+            level = [child for node, rows in level for child in split(node, rows)]
+
+        rows = places.ravel()
+        points, observed = points.take(rows, axis=0), observed.take(rows, axis=0)
+        points[rows < 0], observed[rows < 0] = np.nan, False
+        node_observed = np.zeros((2 * leaves, observed.shape[1]), bool)
+        node_observed[leaves:] = observed.reshape(leaves, width, -1).any(axis=1)
+        for first in (leaves >> depth for depth in range(1, leaves.bit_length())):
+            children = node_observed[2 * first : 4 * first]
+            node_observed[first : 2 * first] = children[::2] | children[1::2]
+        probes = -(-candidates * leaves // max(int(np.sum(rows >= 0)), 1))
+        return cls(_tiles(points, width), axes, cuts, node_observed, observed, rows, int(probes))
+
+    def search(self, queries: np.ndarray, cells: np.ndarray, found: Found) -> None:
+        # Queries of one leaf visit the same tiles, so they run together while those are cached.
+        order = np.argsort(kernels.home_leaves(queries, self.axes, self.cuts))
+
+        def run(part: slice) -> None:
+            tree = self.tiles, self.axes, self.cuts, self.node_observed, self.probes
+            kernels.search_tree(queries, order[part], cells, *tree, self.observed, *found)
+
+        fan_out(run, blocks(len(queries), _QUERIES_A_THREAD))
+        found.donors[:] = self.rows.take(found.donors)

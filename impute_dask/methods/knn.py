@@ -1,0 +1,108 @@
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from impute_dask.learning.features import Features
+from impute_dask.learning.linear import Linear, sample_rows
+from impute_dask.learning.neighbours import donors
+from impute_dask.learning.neighbours.space import Completed, Observed, Space
+from impute_dask.methods.protocol.modelled import Modelled
+from impute_dask.statistics.data import Data
+from impute_dask.table.batch import Batch
+from impute_dask.table.edits import Fill
+from impute_dask.table.stored import Stash, stored
+
+_USUAL_DONORS = 1_000_000
+
+
+@stored("knn")
+class Neighbourhood:
+    space: Space
+    shards: list[Stash[donors.Shard]]
+    donors: int
+
+
+class Knn(Modelled):
+    """Average the k most similar rows that have the value; for a category, let them vote.
+
+    It follows curved relations (Troyanskaya et al., 2001), but irrelevant columns blur which rows
+    are similar. The saved model holds real rows.
+    """
+
+    name = "knn"
+
+    k: int = Field(5, ge=1, le=200, description="How many donors make each fill.")
+    weights: Literal["uniform", "distance"] = Field(
+        "uniform", description="Weigh donors equally, or by the inverse of their distance."
+    )
+    scale: bool = Field(True, description="Measure each number in its standard deviations.")
+    search: Literal["indexed", "exact"] = Field(
+        "indexed",
+        description="indexed completes rows with a linear model and searches a tree. exact "
+        "compares every pair on the columns both have, as scikit-learn does.",
+    )
+    max_donors: Annotated[int, Field(ge=1)] | Literal["all"] | None = Field(
+        None,
+        description="Sample so many donors, or `all`. Default: 1,000,000, or 24 million cells' "
+        "worth in a table of more than 24 columns.",
+    )
+
+    def learn(self, data: Data) -> Neighbourhood | None:
+        features, sample = Features.sampled(data, sample_rows(data))
+        if not features.predicts.any():
+            return None
+        space: Space = Observed(features, self.scale)
+        if self.search == "indexed":
+            values = features.matrix(sample)
+            linear = Linear.on_sample(features, values, data.seed, sweeps=15, tolerance=0.01)
+            space = Completed.fit(linear, values, self.scale, candidates=max(1000, 50 * self.k))
+        most = self._donors(data.rows, len(features))
+        return Neighbourhood(space, donors.collect(data, space, most), most)
+
+    def predict(self, model: Neighbourhood | None, batch: Batch) -> list[Fill]:
+        if model is None:
+            return []
+        features, fills = model.space.features, []
+        evidence, gaps = features.evidence(batch)
+        for j, nearest in donors.search(model.space, model.shards, evidence, gaps, self.k).items():
+            is_donor = nearest.squares < np.inf
+            weights = self._weights(nearest.squares, is_donor)
+            combine = _average if features[j].levels is None else _vote
+            answers = combine(np.where(is_donor, nearest.values, 0), weights)
+            fill = features[j].fill(gaps[j], answers, np.where(weights > 0, nearest.ordinals, -1))
+            fills.append(fill.subset(is_donor[:, 0]))
+        return fills
+
+    def describe(self, model: Neighbourhood | None) -> dict[str, Any]:
+        return {"holds_real_rows": model.donors} if model else {}
+
+    def passes(self, data_rows: int) -> tuple[int, int]:
+        return 0, 1
+
+    def memory(self, data_rows: int, columns: int) -> int:
+        cells = min(self._donors(data_rows, columns) * columns, donors.SHARD_CELLS)
+        return 150 * 2**20 + 28 * cells
+
+    def _donors(self, rows: int, columns: int) -> int:
+        if self.max_donors is None:
+            return min(rows, _USUAL_DONORS, donors.SHARD_CELLS // max(columns, 1))
+        return rows if self.max_donors == "all" else min(rows, self.max_donors)
+
+    def _weights(self, squares: np.ndarray, is_donor: np.ndarray) -> np.ndarray:
+        if self.weights == "uniform":
+            return is_donor
+        # Donors at distance zero share all the weight.
+        inverse = 1 / np.sqrt(np.maximum(squares, 1e-30), dtype=float)
+        return np.where(squares[:, :1] == 0, squares == 0, inverse)
+
+
+def _average(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    totals = np.einsum("ij->i", weights, dtype=float)
+    return np.einsum("ij,ij->i", values, weights) / np.where(totals > 0, totals, 1)
+
+
+def _vote(codes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The class with the most weight; of tied classes, the nearest donor's."""
+    support = np.stack([((codes == one[:, None]) * weights).sum(axis=1) for one in codes.T], axis=1)
+    return codes[np.arange(len(codes)), support.argmax(axis=1)]

@@ -1,0 +1,12 @@
+from impute_dask.methods.protocol.statistical import Statistical
+from impute_dask.statistics import median
+
+
+class Median(Statistical):
+    """Fill numbers with their exact median, and categories with their mode.
+
+    Outliers do not move it. Like the mean, it shrinks variances and weakens correlations.
+    """
+
+    name = "median"
+    statistic = median.Median()

@@ -1,0 +1,12 @@
+from impute_dask.methods.protocol.statistical import Statistical
+from impute_dask.statistics import aggregates
+
+
+class Mode(Statistical):
+    """Fill with the exact commonest value; a tie goes to the smallest.
+
+    It makes the largest class larger still, and says little about a continuous column.
+    """
+
+    name = "mode"
+    statistic = aggregates.Mode()

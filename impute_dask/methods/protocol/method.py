@@ -1,0 +1,95 @@
+"""A method is its options and up to three verbs: `fit`, `prepare` and `apply`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from impute_dask.statistics.data import Data
+from impute_dask.table.batch import Batch
+from impute_dask.table.column import Column
+from impute_dask.table.edits import Edits
+from impute_dask.table.literals import Names
+from impute_dask.table.where import Where
+
+
+class Method(BaseModel, ABC):
+    """The fields are the step's options. They and the docstring are the help that users read."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        defer_build=True,
+        validate_by_name=True,
+        serialize_by_alias=True,
+    )
+
+    name: ClassVar[str]
+    fills: ClassVar[bool] = True
+    """False for a method that removes data instead: it may be given columns of any kind."""
+    needs_observed: ClassVar[bool] = True
+    """Whether a column must have an observed value for the method to fill it."""
+    changes_rows: ClassVar[bool] = False
+    is_series: ClassVar[bool] = False
+    """Whether fills come from the rows around them, and not from the rows that were fitted."""
+
+    columns: Names | None = Field(
+        None, min_length=1, description="The columns to work on. Default: all that are safe to."
+    )
+    where: Where = Field({}, description="Change only the rows that meet these conditions.")
+    indicator: bool = Field(
+        False, description="Add a boolean COLUMN_missing for each column that had gaps."
+    )
+
+    def fit(self, data: Data) -> Any:
+        """Learn a model that can be saved (see `stored`) and applied to any dataset."""
+        return None
+
+    def prepare(self, model: Any, data: Data) -> Mapping[int, Any]:
+        """Work out what each batch must know of the others. Redone for each dataset."""
+        return {}
+
+    @abstractmethod
+    def apply(self, model: Any, batch: Batch, context: Any) -> Edits:
+        """Say how to fill `batch.gaps`. Must be pure."""
+
+    def references(self) -> dict[str, list[str]]:
+        """The columns that the options name, by option."""
+        return {"columns": self.columns or [], "where": list(self.where)}
+
+    def inputs(self, data: Data) -> list[str]:
+        """The columns that `apply` reads, besides those it fills."""
+        named = self.references()
+        return [name for option in named if option != "columns" for name in named[option]]
+
+    def objection(self, column: Column) -> str | None:
+        """Why these options cannot fill the column, if they cannot."""
+        return None
+
+    def dropped_columns(self, model: Any) -> list[str]:
+        return []
+
+    def applies_to_new_data(self) -> bool:
+        return True
+
+    def diagnostics(self, model: Any) -> dict[str, Any]:
+        """Facts about the fit, as JSON values, for the manifest."""
+        return {}
+
+    def passes(self, data_rows: int) -> tuple[int, int]:
+        """The fewest and the most times that `fit` and `prepare` read the data."""
+        return 0, 0
+
+    def memory(self, data_rows: int, columns: int) -> int:
+        """The bytes that a worker needs besides its batch."""
+        return 0
+
+
+class Grouped(Method, ABC):
+    """A method that can work within groups."""
+
+    by: Names = Field([], description="Work within each group of these columns' values.")
+
+    def references(self) -> dict[str, list[str]]:
+        return super().references() | {"by": self.by}

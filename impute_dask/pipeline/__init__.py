@@ -1,0 +1,1 @@
+"""The one sequence behind every front: discover, profile, fit, fill, check, publish."""

@@ -1,0 +1,27 @@
+"""How much memory a run needs. Nothing here changes a result: it only refuses what cannot fit."""
+
+from typing import NamedTuple
+
+from impute_dask.recipe import Recipe
+from impute_dask.storage.dataset import Dataset
+
+_PROCESS = 250 * 2**20
+_COPIES_OF_A_BATCH = 6
+_EACH_COLUMN = 64 * 2**10
+_EACH_STREAM = 3 * 2**20 // 2
+
+
+class Need(NamedTuple):
+    shared: int
+    """By a process: its libraries and the model."""
+    each: int
+    """By each task that runs in it."""
+
+
+def memory_need(dataset: Dataset, recipe: Recipe) -> Need:
+    columns = len(dataset.layout.types)
+    streams = any(span.skip is not None for split in dataset.splits for span in split.spans)
+    # A streamed column holds a whole page, however few rows a batch has.
+    pages = columns * (_EACH_STREAM if streams else _EACH_COLUMN)
+    models = sum(step.memory(dataset.rows, columns) for step in recipe.steps)
+    return Need(_PROCESS + models, _COPIES_OF_A_BATCH * dataset.largest_batch + pages)

@@ -1,0 +1,95 @@
+"""Decides what each column is, and which ones are safe to fill without being asked."""
+
+from collections.abc import Collection
+
+import pyarrow as pa
+from pyarrow import types
+
+from impute_dask.recipe import Recipe
+from impute_dask.statistics.summary import Summary
+from impute_dask.table.arrays import value_type, working_type
+from impute_dask.table.column import Column, Kind
+from impute_dask.table.numbers import has_ticks, is_number
+
+MOST_CATEGORIES = 1_000
+_NEARLY_ALL = 0.9
+_LEAST_TO_TELL = 20
+
+_UNSAFE = {
+    Kind.IDENTIFIER: "an identifier",
+    Kind.TEXT: "free text",
+    Kind.TIME: "a date or time",
+    Kind.BINARY: "binary",
+    Kind.NESTED: "nested",
+    Kind.UNTYPED: "it has no observed value",
+}
+
+
+def by_type(name: str, type_: pa.DataType, recipe: Recipe, is_partition: bool) -> Column:
+    """The kind as far as it follows from the name, the type and the recipe."""
+    values = working_type(type_)
+    if declared := recipe.rule(name).kind:
+        kind, why = Kind(declared), "declared"
+    elif types.is_nested(values) or types.is_null(values):
+        kind, why = Kind.NESTED if types.is_nested(values) else Kind.UNTYPED, "its type"
+    elif types.is_floating(values):
+        kind, why = Kind.NUMBER, "its type"
+    elif has_ticks(values) and not is_number(values):
+        kind, why = Kind.TIME, "its type"
+    elif is_partition:
+        kind, why = Kind.NUMBER if is_number(values) else Kind.CATEGORY, "a partition key"
+    elif name in recipe.key:
+        kind, why = Kind.IDENTIFIER, "the key"
+    elif name.lower() == "id" or name.lower().endswith("_id"):
+        kind, why = Kind.IDENTIFIER, "its name"
+    elif is_number(values):
+        kind, why = Kind.CATEGORY if types.is_dictionary(type_) else Kind.NUMBER, "its type"
+    elif isinstance(type_, pa.BaseExtensionType) or not (
+        types.is_string(values) or types.is_boolean(values)
+    ):
+        kind, why = Kind.BINARY, "its type"
+    else:
+        kind, why = Kind.CATEGORY, "its type"
+    return Column(name, type_, kind, why)
+
+
+def may_be_text(column: Column) -> bool:
+    is_string = types.is_string(working_type(value_type(column.type)))
+    return is_string and column.kind == Kind.CATEGORY and column.why == "its type"
+
+
+def by_values(column: Column, summary: Summary, is_whole: bool) -> Column:
+    """Tell text from categories. A part of a column can only show that it has too many values."""
+    if not may_be_text(column):
+        return column
+    if summary.levels is None or len(summary.levels.counts) > MOST_CATEGORIES:
+        return Column(column.name, column.type, Kind.TEXT, f"over {MOST_CATEGORIES:,} values")
+    distinct = len(summary.levels.counts)
+    if (
+        is_whole
+        and summary.observed >= _LEAST_TO_TELL
+        and distinct >= _NEARLY_ALL * summary.observed
+    ):
+        return Column(column.name, column.type, Kind.TEXT, "nearly all distinct")
+    return column
+
+
+def why_unsafe(column: Column, recipe: Recipe, partition_keys: Collection[str]) -> str | None:
+    """Why the column is filled only when a step names it, or never."""
+    rule = recipe.rule(column.name)
+    if column.name == recipe.target:
+        return "the target"
+    if rule.fill is False:
+        return "`fill: false`"
+    if column.name in partition_keys:
+        return "a partition key"
+    if rule.fill:
+        return None
+    return "part of the key" if column.name in recipe.key else _UNSAFE.get(Kind(column.kind))
+
+
+def is_predictor(column: Column, recipe: Recipe) -> bool:
+    if column.name == recipe.target or column.kind == Kind.UNTYPED:
+        return False
+    declared = recipe.rule(column.name).predictor
+    return column.kind in (Kind.NUMBER, Kind.CATEGORY, Kind.TIME) if declared is None else declared

@@ -1,0 +1,59 @@
+"""What `run` and `fit` give back."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from impute_dask.storage.manifest import ColumnEntry, Head, Manifest
+
+
+@dataclass(frozen=True)
+class Result:
+    output: str
+    manifest: Manifest = field(repr=False)
+    changed: bool
+    """False if the output was already up to date."""
+
+    @property
+    def data(self) -> str:
+        """The folder to point readers at."""
+        return f"{self.output}/data"
+
+    @property
+    def audit(self) -> str:
+        return f"{self.output}/audit"
+
+    @property
+    def model(self) -> str:
+        return f"{self.output}/model"
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return self.manifest["counts"]
+
+    @property
+    def columns(self) -> dict[str, ColumnEntry]:
+        return self.manifest["columns"]
+
+    def document(self) -> dict[str, Any]:
+        """The manifest without its lists of files, as `--json` prints it."""
+        places = {"output": self.output, "data": self.data, "audit": self.audit}
+        return places | {"changed": self.changed} | _brief(self.manifest)
+
+
+@dataclass(frozen=True)
+class FitResult:
+    model: str
+    """The folder to pass as `model`."""
+    manifest: Head = field(repr=False)
+
+    def __fspath__(self) -> str:
+        return self.model
+
+    def document(self) -> dict[str, Any]:
+        return {"folder": self.model} | _brief(self.manifest)
+
+
+def _brief(manifest: Head) -> dict[str, Any]:
+    return {
+        k: v for k, v in manifest.items() if k not in ("files", "other_files", "source_schemas")
+    }

@@ -1,0 +1,181 @@
+"""The stages that `run`, `fit` and a dry run share: discover the input, and get a model for it."""
+
+import datetime
+import logging
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+from uuid import uuid4
+
+import numpy as np
+import pyarrow as pa
+
+from impute_dask.engine import Engine, open_engine
+from impute_dask.errors import ImputeError, InputError, listing
+from impute_dask.pipeline import fitting
+from impute_dask.pipeline.budget import memory_need
+from impute_dask.pipeline.job import Job
+from impute_dask.pipeline.keys import check_key
+from impute_dask.pipeline.model import DOCUMENT, SavedModel, fingerprint
+from impute_dask.pipeline.program import Program
+from impute_dask.pipeline.survey import survey
+from impute_dask.pipeline.view import Known, View
+from impute_dask.pipeline.watcher import Watcher
+from impute_dask.recipe.checking import check
+from impute_dask.recipe.mistakes import Mistakes
+from impute_dask.retrying import retried
+from impute_dask.storage import manifest
+from impute_dask.storage.dataset import Dataset
+from impute_dask.storage.listing import Listing, list_input
+from impute_dask.storage.location import Location, locate
+from impute_dask.storage.objects import forget_stashes
+from impute_dask.storage.publishing import Output
+from impute_dask.version import __version__
+
+logger = logging.getLogger(__name__)
+
+
+class Session:
+    engine: Engine
+
+    def __init__(self, job: Job, watcher: Watcher) -> None:
+        self.job, self.watcher = job, watcher
+        self.run = f"{_now():%Y%m%dT%H%M%SZ}-{uuid4().hex[:6]}"
+        self.given: SavedModel | None = None
+        if job.choice.model is None:
+            self.recipe, self.mistakes = job.choice.draft()
+            self.seed = job.choice.seed or 0
+        else:
+            self.use(SavedModel.load(locate(job.choice.model)))
+        self.output = Output(locate(job.output))
+        try:
+            self.listing = list_input(locate(job.input))
+        except InputError:
+            self.mistakes.raise_any()
+            raise
+        self.output.refuse_overlap(self.listing)
+
+    def use(self, saved: SavedModel) -> None:
+        self.given, self.recipe, self.seed = saved, saved.model.recipe, saved.model.seed
+        self.mistakes = Mistakes()
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Start the engine. A failure that a change of the input explains is reported as that."""
+        with open_engine(self.job.engine, self.watcher.progress) as self.engine:
+            if self.engine.dashboard:
+                self.watcher.dashboard(self.engine.dashboard)
+            try:
+                yield
+            except (InputError, FileNotFoundError):
+                self.refuse_changed_input(self.listing)
+                raise
+            finally:
+                forget_stashes()
+
+    def discover(self, found: Listing, known: pa.Schema | None = None) -> Dataset:
+        """Read the footers, and refuse a recipe, a model or a budget that does not fit them."""
+        model = self.given and self.given.model
+        hints = {name: column.type for name, column in model.columns.items()} if model else {}
+        dataset = Dataset.open(
+            found, lambda f, items: self.engine.map(f, items, "Reading footers"), known, hints
+        )
+        if model:
+            fitting.check_model(model, dataset.layout)
+        else:
+            check(self.recipe, dataset.layout.types, dataset.layout.keys, self.mistakes)
+            self.mistakes.raise_any()
+        self.engine.admit(*memory_need(dataset, self.recipe))
+        logger.info("Found %s rows in %s files", f"{dataset.rows:,}", f"{len(dataset.files):,}")
+        return dataset
+
+    def plan_id(self, found: Listing, *more: Any) -> str:
+        """Equal for two runs exactly if one may use the other's staged work."""
+        how = self.given.id if self.given else [self.recipe.document(), self.seed]
+        return fingerprint(__version__, how, found.root.url, list(found.files.items()), *more)
+
+    def obtain_model(self, dataset: Dataset, staging: Location) -> tuple[SavedModel, Program]:
+        """Take the given model, or that of an interrupted run, or else fit one."""
+        saved = self.given
+        if saved is None and retried((staging / "model" / DOCUMENT).stamp):
+            logger.info("Resuming an interrupted run with the model that it fitted")
+            saved = SavedModel.load(staging / "model")
+        if saved is not None:
+            return saved, self.watcher.stage("Prepare", lambda: self._bind(saved, dataset, staging))
+        view = self.watcher.stage("Profile", lambda: self.profile(dataset, staging))
+        program = fitting.fit(view, self.watcher, self.mistakes.origin)
+        self.refuse_changed_input(self.listing)
+        return SavedModel.save(program.model, staging / "model"), program
+
+    def profile(self, dataset: Dataset, staging: Location | None) -> View:
+        view = survey(dataset, self.recipe, self.seed, self.engine, staging)
+        if self.recipe.key and staging:
+            check_key(replace(view, label="Checking the key"), self.recipe.key)
+        return view
+
+    def _bind(self, saved: SavedModel, dataset: Dataset, staging: Location) -> Program:
+        model, types = saved.model, dataset.layout.types
+        program = Program(replace(model, steps=[]), types, dataset.origins, self.given is None)
+        columns = {
+            name: replace(c, type=types[name]) for name, c in model.columns.items() if name in types
+        }
+        view = View(dataset, self.engine, program, Known(dataset.rows), staging, columns=columns)
+        if self.given and model.recipe.key:
+            check_key(replace(view, label="Checking the key"), model.recipe.key)
+        return fitting.bind(view, model)
+
+    def refuse_changed_input(self, used: Listing) -> None:
+        """Files that arrived meanwhile are left to the next run; those we read must stand."""
+        try:
+            now = list_input(self.listing.source).files
+        except InputError:
+            now = {}
+        if changed := [path for path, stamp in used.files.items() if now.get(path) != stamp]:
+            raise ImputeError(
+                f"The input changed during the run: {listing(changed)}. Nothing was published. "
+                "Run again when its writer has finished."
+            )
+
+    def refuse_other_recipe(self, kind: str) -> None:
+        previous = self.output.previous
+        if previous is None or self.job.overwrite or self.mistakes.found:
+            return
+        if previous["kind"] != kind:
+            other = "a saved model" if previous["kind"] == "model" else "the output of a run"
+        elif (previous["recipe"], previous["seed"]) != (self.recipe.document(), self.seed):
+            methods = ", ".join(step["method"] for step in previous["recipe"]["steps"])
+            other = f"the result of another recipe or seed ({methods}; seed {previous['seed']})"
+        elif self.given and previous["model"] != self.given.id:
+            other = "the result of another model"
+        else:
+            return
+        raise InputError(
+            f"{self.output.folder} holds {other}. Add --overwrite to replace it, or choose "
+            "another folder."
+        )
+
+    def head(self, kind: str, saved: SavedModel, notes: list[str]) -> manifest.Head:
+        versions = {"impute-dask": __version__, "python": platform.python_version()}
+        return {
+            "format": manifest.FORMAT,
+            "format_version": manifest.FORMAT_VERSION,
+            "kind": kind,
+            "commit": 0,
+            "run": self.run,
+            "finished": _now().isoformat(timespec="seconds"),
+            "input": self.listing.source.url,
+            "recipe": self.recipe.document(),
+            "seed": self.seed,
+            "versions": versions | {"pyarrow": pa.__version__, "numpy": np.__version__},
+            "model": saved.id,
+            "steps": saved.model.diagnostics(),
+            "notes": notes,
+            "other_files": {},
+            "files": [],
+        }
+
+
+def _now() -> datetime.datetime:
+    return datetime.datetime.now(datetime.UTC)

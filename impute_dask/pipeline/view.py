@@ -1,0 +1,222 @@
+"""`Data` for a dataset: its rows as the fitted steps leave them, computed on the engine."""
+
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
+from typing import Any, Self, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from impute_dask.engine import Engine
+from impute_dask.pipeline.program import Program
+from impute_dask.pipeline.scan import Filter, Scan
+from impute_dask.pipeline.shuffle import shuffle
+from impute_dask.statistics.data import Data, Keep
+from impute_dask.statistics.summary import Summary
+from impute_dask.storage.location import Location
+from impute_dask.storage.objects import StoredStash
+from impute_dask.table.arrays import is_present
+from impute_dask.table.batch import Batch
+from impute_dask.table.column import Column
+from impute_dask.table.hashing import seed_of, uniform
+from impute_dask.table.source import Source
+from impute_dask.table.stored import Stash
+from impute_dask.table.where import matches
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@dataclass
+class Known:
+    """What earlier passes found out about one set of rows."""
+
+    rows: int | None = None
+    summaries: dict[str, Summary] = field(default_factory=dict)
+    sample: Batch | None = None
+    sampled: frozenset[str] = frozenset()
+
+    def without(self, changed: Iterable[str]) -> "Known":
+        changed = set(changed)
+        summaries = {name: s for name, s in self.summaries.items() if name not in changed}
+        return Known(self.rows, summaries, self.sample, self.sampled - changed)
+
+
+@dataclass(frozen=True)
+class Held(Stash[Any]):
+    """For a model that is never saved."""
+
+    value: Any
+
+    def load(self) -> Any:
+        return self.value
+
+
+@dataclass
+class View(Data):
+    source: Source
+    engine: Engine
+    program: Program
+    known: Known
+    staging: Location | None
+    """Where shuffles spill and stashes are kept. None keeps everything in memory."""
+    label: str = "Reading"
+    filters: Sequence[Filter] = ()
+    columns: Mapping[str, Column] = field(default_factory=dict)
+    targets: Sequence[str] = ()
+    predictors: Sequence[str] = ()
+    seed: int = 0
+
+    @property
+    def rows(self) -> int:
+        if self.known.rows is None:
+            self.known.rows = self.reduce(len, _added, [])
+        return self.known.rows
+
+    @property
+    def keep(self) -> Keep:
+        return Held if self.staging is None else partial(StoredStash.keep, self.staging / "model")
+
+    def summaries(self, columns: Iterable[str]) -> dict[str, Summary]:
+        columns = list(columns)
+        if unknown := [name for name in columns if name not in self.known.summaries]:
+            self.survey(unknown, sample_rows=0)
+        return {name: self.known.summaries[name] for name in columns}
+
+    def survey(self, columns: Sequence[str], sample_rows: int) -> None:
+        """Summarise the columns and draw a sample of them, in one pass."""
+        columns = list(dict.fromkeys(columns))
+        draw = self._drawer(sample_rows, columns) if sample_rows else None
+
+        def chunk(batch: Batch) -> tuple[list[Summary], list[Batch]]:
+            return [Summary.of(batch[name]) for name in columns], [draw(batch)] if draw else []
+
+        def combine(parts: list[tuple[list[Summary], list[Batch]]]) -> Any:
+            by_column = zip(*(summaries for summaries, _ in parts), strict=True)
+            return list(map(Summary.merge, by_column)), [b for _, drawn in parts for b in drawn]
+
+        summaries, drawn = self.reduce(chunk, combine, columns)
+        self.known.summaries |= dict(zip(columns, summaries, strict=True))
+        self.known.rows = summaries[0].rows if summaries else self.known.rows
+        if draw:
+            self.known.sample = self._first(Batch.join(drawn, columns), sample_rows, columns)
+            self.known.sampled = frozenset(columns)
+
+    def missing_shares(self, columns: Sequence[str]) -> dict[str, float]:
+        rules = {name: self.program.model.recipe.rule(name).where for name in columns}
+
+        def count(batch: Batch) -> np.ndarray:
+            exists = {name: matches(where, batch) for name, where in rules.items()}
+            return np.array(
+                [(np.sum(e & ~is_present(batch[n])), e.sum()) for n, e in exists.items()]
+            )
+
+        if not any(rules.values()):
+            return {n: s.missing / max(s.rows, 1) for n, s in self.summaries(columns).items()}
+        tested = [name for where in rules.values() for name in where]
+        counts = self.reduce(count, _added, [*columns, *tested])
+        return {
+            name: gaps / max(cells, 1) for name, (gaps, cells) in zip(rules, counts, strict=True)
+        }
+
+    def sample(self, rows: int, columns: Sequence[str]) -> Batch:
+        columns, known = list(dict.fromkeys(columns)), self.known
+        if (
+            known.sample is not None
+            and known.sampled >= set(columns)
+            and len(known.sample) >= min(rows, self.rows)
+        ):
+            return self._first(known.sample, rows, columns)
+        draw = self._drawer(rows, columns)
+        drawn = self.reduce(lambda batch: [draw(batch)], _added, columns)
+        return self._first(Batch.join(drawn, columns), rows, columns)
+
+    def map(self, function: Callable[[Batch], T], columns: Sequence[str]) -> dict[int, T]:
+        scan = self._scan(columns)
+
+        def task(item: Any) -> list[tuple[int, T]]:
+            return [(key, function(batch)) for key, batch in scan.keyed(item)]
+
+        return dict(
+            pair for pairs in self.engine.map(task, self.source.tasks, self.label) for pair in pairs
+        )
+
+    def reduce(
+        self, chunk: Callable[[Batch], T], combine: Callable[[list[T]], T], columns: Sequence[str]
+    ) -> T:
+        scan = self._scan(columns)
+
+        def task(item: Any) -> T:
+            return reduce(lambda a, b: combine([a, b]), map(chunk, scan.joined(item)))
+
+        return self.engine.reduce(task, combine, self.source.tasks, self.label)
+
+    def shuffle(
+        self,
+        chunk: Callable[[Batch], dict[str, pa.Table]],
+        finish: Callable[[str, pa.Table], T],
+        columns: Sequence[str],
+    ) -> dict[str, list[T]]:
+        scan, scratch = self._scan(columns), self.staging and self.staging / "shuffle"
+        try:
+            tasks = self.source.tasks
+            return shuffle(
+                self.engine,
+                lambda t: map(chunk, scan.joined(t)),
+                tasks,
+                finish,
+                scratch,
+                self.label,
+            )
+        finally:
+            if scratch:
+                scratch.remove()
+
+    def spread(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        return self.engine.map(function, items, self.label)
+
+    def only(self, test: Callable[[Batch], np.ndarray], columns: Sequence[str]) -> Self:
+        return replace(self, filters=[*self.filters, (test, columns)], known=Known())
+
+    def _scan(self, columns: Sequence[str]) -> Scan:
+        """Leaves out the last steps if they change nothing that is read."""
+        columns, model = list(dict.fromkeys(columns)), self.program.model
+        read = {*columns, *(name for _, tested in self.filters for name in tested)}
+        steps = list(model.steps)
+        while steps and not (
+            read.intersection(steps[-1].targets)
+            or steps[-1].indicated
+            or model.recipe.steps[steps[-1].number].changes_rows
+        ):
+            steps.pop()
+        program = self.program
+        if len(steps) < len(model.steps):
+            program = replace(program, model=replace(model, steps=steps))
+        return Scan(self.source.layout, program, self.filters, columns)
+
+    @property
+    def _sample_seed(self) -> int:
+        return seed_of(self.program.model.seed, "sample")
+
+    def _drawer(self, rows: int, columns: Sequence[str]) -> Callable[[Batch], Batch]:
+        """Each row has a random priority. This draws a few more than the `rows` lowest."""
+        share, seed = (rows + 6 * rows**0.5 + 10) / max(self.rows, 1), self._sample_seed
+
+        def draw(batch: Batch) -> Batch:
+            if share >= 1:
+                return batch
+            return batch.take(np.flatnonzero(uniform(batch.ordinals, seed) < share), columns)
+
+        return draw
+
+    def _first(self, drawn: Batch, rows: int, columns: Sequence[str]) -> Batch:
+        if len(drawn) <= rows:
+            return drawn
+        lowest = np.argpartition(uniform(drawn.ordinals, self._sample_seed), rows)[:rows]
+        return drawn.take(np.sort(lowest), columns)
+
+
+def _added(parts: list[T]) -> T:
+    return reduce(operator.add, parts)

@@ -1,0 +1,147 @@
+"""Builds a recipe from YAML, from a dictionary or from the command line."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
+from typing import Any, TypeVar, get_args, get_origin
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from impute_dask.errors import RecipeError, suggest
+from impute_dask.recipe.document import read_yaml
+from impute_dask.recipe.mistakes import Mistakes, Origin, Path
+from impute_dask.recipe.schema import ColumnRule, Recipe, method_class
+from impute_dask.table.where import Condition
+
+Model = TypeVar("Model", bound=BaseModel)
+
+Draft = tuple[Recipe, Mistakes]
+"""The valid part of a recipe and the mistakes in the rest. Checking that part against the data
+adds to them, so that users see both kinds in one message."""
+
+
+def from_yaml(source: bytes | str, name: str) -> Draft:
+    document, origin = read_yaml(source, name)
+    if document is None:
+        raise RecipeError(f"{name} is empty. A recipe needs at least `steps: [{{method: mice}}]`.")
+    return from_document(document, origin)
+
+
+def from_document(document: Any, origin: Origin | None = None) -> Draft:
+    mistakes = Mistakes(origin or Origin())
+    if isinstance(document, Recipe):
+        return document, mistakes
+    return salvage(Recipe, document, mistakes, _choices), mistakes
+
+
+def from_settings(method: str, settings: Sequence[str]) -> Draft:
+    """The one-step recipe of `--method` and its `--set OPTION=VALUE`s."""
+    step: dict[str, Any] = {"method": method}
+    for setting in settings:
+        option, equals, text = setting.partition("=")
+        if not equals:
+            raise RecipeError(f"--set {setting}: write OPTION=VALUE, as in --set k=10.")
+        option = option.strip().replace("-", "_")
+        step[option] = _setting(method, option, text)
+    return from_document({"steps": [step]}, Origin("--method and --set"))
+
+
+def _setting(method: str, option: str, text: str) -> Any:
+    try:
+        fields = method_class(method).model_fields
+    except ValueError:
+        return text
+    field = next((f for name, f in fields.items() if (f.alias or name) == option), None)
+    shapes = _shapes(field.annotation) if field else set()
+    if dict in shapes or (list in shapes and text.lstrip().startswith("[")):
+        return read_yaml(text, f"--set {option}")[0]
+    return [part.strip() for part in text.split(",")] if list in shapes else text
+
+
+def _shapes(annotation: Any) -> set[Any]:
+    return {get_origin(annotation)}.union(*map(_shapes, get_args(annotation)))
+
+
+def salvage(
+    model: type[Model],
+    document: Any,
+    mistakes: Mistakes,
+    choices: Callable[[Any, Path], Iterable[str]],
+) -> Model:
+    """Validate a document. Record its mistakes, and return what is valid without them."""
+    if not isinstance(document, Mapping):
+        mistakes.add((), "write settings as `name: value`, as in `steps: [{method: mice}]`.")
+        mistakes.raise_any()
+    document = deepcopy(_without_blanks(document))
+    for attempt in range(3):
+        try:
+            return model.model_validate(document)
+        except ValidationError as invalid:
+            errors = invalid.errors()
+        for error in errors if attempt == 0 else []:
+            mistakes.add(_existing(document, error["loc"]), _explain(error, document, choices))
+        for error in reversed(errors):
+            _remove(document, _existing(document, error["loc"]))
+    mistakes.raise_any()
+    raise AssertionError("an invalid document has mistakes")
+
+
+def _without_blanks(document: Mapping[str, Any]) -> dict[str, Any]:
+    """A heading with nothing under it, such as `columns:`, sets nothing."""
+    return {name: value for name, value in document.items() if value is not None}
+
+
+def _existing(document: Any, location: Path) -> Path:
+    """The part of pydantic's location that is in the document; it also lists union branches."""
+    path: list[str | int] = []
+    for part in location:
+        if isinstance(document, Mapping) and part not in document:
+            break
+        if isinstance(document, list) and not (isinstance(part, int) and part < len(document)):
+            break
+        if not isinstance(document, Mapping | list):
+            break
+        path.append(part)
+        document = document[part]  # type: ignore[index]
+    return tuple(path)
+
+
+def _remove(document: Any, path: Path) -> None:
+    if not path:
+        return
+    for part in path[:-1]:
+        document = document[part]
+    if len(path) == 2 and path[0] == "steps" and isinstance(document, list):
+        document[int(path[1])] = {"method": "mode"}  # a stand-in keeps the later steps' numbers
+    else:
+        del document[path[-1]]
+
+
+def _explain(
+    error: ErrorDetails, document: Any, choices: Callable[[Any, Path], Iterable[str]]
+) -> str:
+    name = str(error["loc"][-1]) if error["loc"] else ""
+    if error["type"] == "extra_forbidden":
+        return f"there is no such setting. {suggest(name, choices(document, error['loc']))}"
+    if error["type"] == "missing":
+        return f"`{name}` is required. Add it."
+    if error["type"] == "value_error":
+        return str(error["ctx"]["error"]).rstrip(".").removesuffix("?") + (
+            "?" if str(error["ctx"]["error"]).endswith("?") else "."
+        )
+    if error["type"] in ("dict_type", "model_type"):
+        return f"found {error['input']!r}; write `name: value` pairs here."
+    return f"found {error['input']!r}; it {error['msg'].removeprefix('Input ')}."
+
+
+def _choices(document: Any, location: Path) -> list[str]:
+    """The settings that are allowed beside the one at this location."""
+    model: type[BaseModel] = Recipe
+    if len(location) > 3 and location[-3] == "where":
+        model = Condition
+    elif location[0] == "columns" and len(location) > 1:
+        model = ColumnRule
+    elif location[0] == "steps" and len(location) > 1:
+        steps = document["steps"]
+        model = method_class((steps[location[1]] if isinstance(steps, list) else steps)["method"])
+    return [field.alias or name for name, field in model.model_fields.items()]

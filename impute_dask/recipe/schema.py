@@ -1,0 +1,87 @@
+"""The recipe as a pydantic model."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+from typing import Literal as OneOf
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+)
+
+from impute_dask import methods
+from impute_dask.errors import suggest
+from impute_dask.methods.protocol import Method
+from impute_dask.table.literals import Literal, Literals, Names, listed
+from impute_dask.table.where import Where
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+class ColumnRule(Settings):
+    kind: OneOf["number", "category", "identifier", "text"] | None = Field(
+        None, description="Overrides the inferred kind."
+    )
+    min: Literal | None = Field(None, description="No fill is below this value or column.")
+    max: Literal | None = Field(None, description="No fill is above this value or column.")
+    fill: bool | None = Field(None, description="Whether steps that name no columns fill this one.")
+    predictor: bool | None = Field(None, description="Whether models may learn from this column.")
+    where: Where = Field({}, description="In other rows the value does not exist.")
+
+
+def method_class(name: Any) -> type[Method]:
+    """The method that users mean by a name, in any letter case."""
+    spelt = str(name).strip().lower().replace("-", "_")
+    if spelt not in methods.names():
+        raise ValueError(f"there is no method {name!r}. {suggest(spelt, methods.names())}")
+    return methods.lookup(spelt)
+
+
+def _step(value: Any) -> Method:
+    if isinstance(value, Method):
+        return value
+    options = dict(value) if isinstance(value, Mapping) else {"method": value}
+    if "method" not in options:
+        raise ValueError("a step needs a `method`, as in {method: median}")
+    return method_class(options.pop("method")).model_validate(options)
+
+
+def _step_document(step: Method) -> dict[str, Any]:
+    return {"method": step.name, **step.model_dump(mode="json", exclude_defaults=True)}
+
+
+Step = Annotated[Method, PlainValidator(_step), PlainSerializer(_step_document)]
+
+
+class Recipe(Settings):
+    key: Names = Field([], description="Unique columns that name each row in the audit.")
+    target: str | None = Field(None, description="The label: never filled, and no predictor.")
+    missing_values: dict[str, Literals] = Field(
+        {}, description="For each column, the values that mean missing besides null and NaN."
+    )
+    columns: dict[str, ColumnRule] = Field({}, description="Rules for single columns.")
+    steps: Annotated[list[Step], BeforeValidator(listed)] = Field(
+        default_factory=lambda: [_step(methods.DEFAULT)],
+        min_length=1,
+        max_length=500,
+        description="In order; each sees what the earlier ones did.",
+    )
+
+    def rule(self, column: str) -> ColumnRule:
+        return self.columns.get(column) or _NO_RULE
+
+    def document(self) -> dict[str, Any]:
+        """The recipe as JSON values, without what is left at its default."""
+        steps = [_step_document(step) for step in self.steps]
+        return self.model_dump(mode="json", exclude_defaults=True, exclude={"steps"}) | {
+            "steps": steps
+        }
+
+
+_NO_RULE = ColumnRule.model_construct()

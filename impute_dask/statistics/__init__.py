@@ -1,0 +1,1 @@
+"""Statistics that are computed on each batch and then merged."""

@@ -1,0 +1,1 @@
+"""Everything that touches files: the input, the writer, audits, models and publishing."""

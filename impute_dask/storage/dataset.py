@@ -1,0 +1,181 @@
+"""An input dataset, cut into splits: the units of work."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+
+import pyarrow as pa
+from pyarrow import types
+
+from impute_dask.errors import InputError, listing
+from impute_dask.storage.inspection import Inspected, inspect
+from impute_dask.storage.layout import InputFile, Layout, Split
+from impute_dask.storage.listing import Listing
+from impute_dask.storage.location import Location
+from impute_dask.storage.parquet.footer import Footer
+from impute_dask.storage.parquet.reader import Span
+from impute_dask.storage.schemas import key_type, stored_form, unify
+from impute_dask.table.literals import parse
+from impute_dask.table.source import Origins
+from impute_dask.threads import blocks
+
+SPLIT_BYTES = 256 * 2**20
+"""A larger file is shared among workers, and put together from their fragments."""
+_TASK_BYTES = 32 * 2**20
+_TASK_FILES = 200
+
+Mapper = Callable[
+    [Callable[[list[Location]], list[Inspected]], list[list[Location]]], list[list[Inspected]]
+]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    layout: Layout
+    splits: list[Split]
+
+    @classmethod
+    def open(
+        cls,
+        found: Listing,
+        mapper: Mapper,
+        known: pa.Schema | None = None,
+        hints: Mapping[str, pa.DataType] | None = None,
+    ) -> "Dataset":
+        """Read the footers. The schema will be at least `known`, and `hints` gives a type to the
+        columns and keys whose own files cannot tell."""
+        paths, hints = list(found.files), hints or {}
+        bundles = [
+            [found.root / p for p in paths[part]] for part in blocks(len(paths), _TASK_FILES)
+        ]
+        inspected = [item for bundle in mapper(_inspect_all, bundles) for item in bundle]
+
+        examples: dict[bytes, Location] = {}
+        for path, item in zip(paths, inspected, strict=True):
+            examples.setdefault(item.schema, found.root / path)
+        schemas = [pa.ipc.read_schema(pa.py_buffer(schema)) for schema in examples]
+        earlier = [] if known is None else [known]
+        schema = unify(
+            [*earlier, *schemas], [*["the earlier runs"] * len(earlier), *examples.values()]
+        )
+        schema = pa.schema(
+            f.with_type(hints[f.name]) if types.is_null(f.type) and f.name in hints else f
+            for f in schema
+        )
+
+        index, splits, first = {schema: i for i, schema in enumerate(examples)}, [], 0
+        for path, item in zip(paths, inspected, strict=True):
+            rows = sum(span.rows for span in item.spans)
+            file = InputFile(
+                path, found.files[path], index[item.schema], found.partition(path), first, rows
+            )
+            runs = list(_runs(item.spans))
+            splits += [Split(file, run, i, len(runs)) for i, run in enumerate(runs)]
+            first += rows
+        keys = _key_types([split.file for split in splits], schema, hints)
+        donors = _templates(schema, schemas, list(examples.values()))
+        return cls(Layout(found.root, schemas, schema, keys, donors), splits)
+
+    @cached_property
+    def files(self) -> list[InputFile]:
+        return [split.file for split in self.splits if split.number == 0]
+
+    @property
+    def rows(self) -> int:
+        return sum(file.rows for file in self.files)
+
+    @property
+    def origins(self) -> Origins:
+        return Origins.of({file.path: file.first for file in self.files})
+
+    @property
+    def largest_batch(self) -> int:
+        return max((span.size for split in self.splits for span in split.spans), default=0)
+
+    @cached_property
+    def tasks(self) -> list[list[Split]]:
+        """Small files share a task. The cut depends on the files alone, never on the workers."""
+        tasks: list[list[Split]] = []
+        size = 0
+        for split in self.splits:
+            own = sum(span.size for span in split.spans)
+            if not tasks or size + own > _TASK_BYTES or len(tasks[-1]) == _TASK_FILES:
+                tasks.append([])
+                size = 0
+            tasks[-1].append(split)
+            size += own
+        return tasks
+
+    def partitions(self) -> list[tuple[dict[str, pa.Array], int]]:
+        """Each file's partition keys, and its rows."""
+        keys = dict.fromkeys(key for file in self.files for key in file.partition)
+        return [
+            ({k: self.layout.constant(file, k) for k in keys}, file.rows) for file in self.files
+        ]
+
+
+def _inspect_all(locations: list[Location]) -> list[Inspected]:
+    return [inspect(location) for location in locations]
+
+
+def _runs(spans: Sequence[Span]) -> Iterator[list[Span]]:
+    """Cut a file's spans into splits. The slices of one row group stay together."""
+    run: list[Span] = []
+    size = 0
+    for _, together in groupby(spans, key=lambda span: span.groups):
+        group = list(together)
+        own = sum(span.size for span in group)
+        if run and size + own > SPLIT_BYTES:
+            yield run
+            run, size = [], 0
+        run += group
+        size += own
+    yield run
+
+
+def _key_types(
+    files: Sequence[InputFile], schema: pa.Schema, hints: Mapping[str, pa.DataType]
+) -> dict[str, pa.DataType]:
+    """The keys that stand in paths only. Where a file has the column too, the file wins."""
+    texts: dict[str, set[str | None]] = {}
+    for file in files:
+        for key, text in file.partition.items():
+            texts.setdefault(key, set()).add(text)
+    spellings: dict[str, str] = {}
+    for key in texts:
+        if (other := spellings.setdefault(key.casefold(), key)) != key:
+            raise InputError(
+                f"Folders spell one key as {listing([other, key])}. Rename them alike."
+            )
+    keys = {k: hints.get(k) or key_type(v) for k, v in texts.items() if k not in schema.names}
+    for key, type_ in keys.items():
+        for text in texts[key] - {None}:
+            try:
+                parse(text, type_)
+            except ValueError as error:
+                raise InputError(
+                    f"Folder {key}={text}: {error}, as in the data that the model was fitted on. "
+                    "Rename the folder, or fit again."
+                ) from error
+    return keys
+
+
+def _templates(
+    unified: pa.Schema, schemas: Sequence[pa.Schema], examples: Sequence[Location]
+) -> dict[str, bytes]:
+    """For each column that some file lacks or has narrower, the schema of a file that has it."""
+    forms = [{field.name: stored_form(field.type) for field in schema} for schema in schemas]
+    wanted: dict[int, list[str]] = {}
+    for field in unified:
+        has = [form.get(field.name) == stored_form(field.type) for form in forms]
+        if any(has) and not all(has):
+            wanted.setdefault(has.index(True), []).append(field.name)
+    templates = {}
+    for i, names in wanted.items():
+        with examples[i].open(fetch=False) as file:
+            footer = Footer.read(file)
+        for name in names:
+            meta = footer.with_columns([footer.columns[name]]).meta
+            templates[name] = meta.but(key_value_metadata=None).encode()
+    return templates

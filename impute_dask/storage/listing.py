@@ -1,0 +1,132 @@
+"""Finds the data files of an INPUT: a file, a folder, a glob or a URL."""
+
+import re
+from dataclasses import dataclass, field
+from urllib.parse import unquote
+
+from impute_dask.errors import InputError, listing
+from impute_dask.retrying import retried
+from impute_dask.storage.location import Location, Stamp
+
+CONTROL = ".impute-dask"
+"""The folder that marks an output as ours."""
+
+_GLOB = re.compile(r"[*?\[]")
+_TEXT_TABLES = {"csv", "tsv", "psv", "json", "jsonl", "ndjson", "txt"}
+_SIDE_FILES = _TEXT_TABLES | {
+    "avro", "avsc", "bak", "crc", "db", "gz", "html", "inprogress", "ipynb", "lock", "log", "md",
+    "orc", "pdf", "png", "py", "sql", "tmp", "toml", "xls", "xlsx", "xml", "yaml", "yml", "zip",
+}  # fmt: skip
+_TABLE_FORMATS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
+_HIVE_NULLS = ("__HIVE_DEFAULT_PARTITION__", "NULL")
+
+
+@dataclass(frozen=True)
+class Listing:
+    source: Location
+    """INPUT as it was given."""
+    root: Location
+    files: dict[str, Stamp]
+    """By path relative to the root, in natural order."""
+    skipped: list[str] = field(default_factory=list)
+
+    def partition(self, path: str) -> dict[str, str | None]:
+        """The keys in a file's folders, with those that INPUT itself ends in."""
+        above = re.search(r"(/[^/=]+=[^/]*)*$", self.root.url)
+        folders = f"{above[0] if above else ''}/{path}".split("/")[:-1]
+        pairs = (folder.partition("=") for folder in folders if "=" in folder[1:])
+        return {unquote(k): None if v in _HIVE_NULLS else unquote(v) for k, _, v in pairs}
+
+
+def natural(path: str) -> tuple[list[list[str | int]], str]:
+    """A sort key that puts part-2 before part-10, and month=9 before month=10."""
+    parts = [re.split(r"([0-9]+)", name) for name in path.split("/")]
+    return [[int(p) if i % 2 else p for i, p in enumerate(part)] for part in parts], path
+
+
+def list_input(source: Location) -> Listing:
+    return retried(lambda: _list(source))
+
+
+def _list(source: Location) -> Listing:
+    if (stamp := source.stamp()) is not None:
+        return Listing(source, source.parent, {source.name: stamp})
+    root, found = source, source.files()
+    if not found and _GLOB.search(source.url):
+        while _GLOB.search(root.url) and not root.exists():
+            root = root.parent
+        found = root.files()
+    _refuse_table_formats(root, list(found))
+    if root != source:
+        found = _matching(found, source.url.removeprefix(root.url).lstrip("/"))
+    elif any(path.startswith(f"{CONTROL}/") for path in found):
+        raise InputError(f"{source} is an output of impute-dask. Its table is {source / 'data'}.")
+
+    visible = sorted((path for path in found if not _is_hidden(path)), key=natural)
+    files = {p: found[p] for p in visible if found[p].size and _extension(p) not in _SIDE_FILES}
+    skipped = [path for path in visible if path not in files]
+    if files:
+        return Listing(source, root, files, skipped)
+    if tables := [path for path in skipped if _extension(path) in _TEXT_TABLES | {"gz"}]:
+        raise not_parquet(root / tables[0])
+    if not found and not source.exists():
+        raise InputError(f"{source} does not exist, or matches no file. Check the path.")
+    others = f", only {listing(skipped)}" if skipped else ""
+    raise InputError(f"{source} holds no Parquet files{others}. Check the path.")
+
+
+def not_parquet(location: Location) -> InputError:
+    kind = _extension(location.name.removesuffix(".gz"))
+    what = f"a {kind.upper()} file, not Parquet" if kind in _TEXT_TABLES else "not a Parquet file"
+    return InputError(
+        f"{location} is {what}. Convert it first; for a CSV, with DuckDB:\n"
+        "  duckdb -c \"COPY (FROM 'table.csv') TO 'table.parquet'\""
+    )
+
+
+def _matching(found: dict[str, Stamp], pattern: str) -> dict[str, Stamp]:
+    """The files that the pattern matches, or that lie in a folder that it matches."""
+    from fsspec.utils import glob_translate
+
+    matches = re.compile(glob_translate(pattern)).match
+
+    def is_wanted(path: str) -> bool:
+        return bool(path) and bool(matches(path) or is_wanted(path.rpartition("/")[0]))
+
+    return {path: stamp for path, stamp in found.items() if is_wanted(path)}
+
+
+def _extension(path: str) -> str:
+    name = path.rpartition("/")[2]
+    return name.rpartition(".")[2].lower() if "." in name else ""
+
+
+def _is_hidden(path: str) -> bool:
+    *folders, name = path.split("/")
+    if name.startswith((".", "_")) or name.endswith("_$folder$"):
+        return True
+    return any(f.startswith(".") or (f.startswith("_") and "=" not in f) for f in folders)
+
+
+def _refuse_table_formats(root: Location, paths: list[str]) -> None:
+    """Their folders keep replaced files beside the live ones."""
+    for path in paths:
+        *folders, name = path.split("/")
+        if folders[-1:] == ["metadata"] and name.endswith(".metadata.json"):
+            raise _table_format(root, "Iceberg")
+        for marker in _TABLE_FORMATS.keys() & folders:
+            raise _table_format(root, _TABLE_FORMATS[marker])
+    while "=" in root.name or root.name == "data":
+        is_data, root = root.name == "data", root.parent
+        for marker, kind in _TABLE_FORMATS.items():
+            if not is_data and (root / marker).exists():
+                raise _table_format(root, kind)
+        if is_data and any(p.endswith(".metadata.json") for p in (root / "metadata").files()):
+            raise _table_format(root, "Iceberg")
+
+
+def _table_format(root: Location, kind: str) -> InputError:
+    return InputError(
+        f"{root} holds a table in {kind} format, whose folder also keeps deleted rows. Export "
+        "its current snapshot to plain Parquet first."
+    )

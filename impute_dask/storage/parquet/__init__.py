@@ -1,0 +1,1 @@
+"""Parquet below the level of tables: footers, column chunks and their bytes."""

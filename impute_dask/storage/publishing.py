@@ -1,0 +1,171 @@
+"""An output folder: claimed, written in a staging area, and changed only by a journalled commit.
+
+Creating journal N + 1 is the commit. Before it, the last output stands untouched. After it, the
+moves that it lists are finished by this run or by the next; the manifest moves last.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from impute_dask.errors import ImputeError, InputError, listing
+from impute_dask.retrying import retried
+from impute_dask.storage import manifest
+from impute_dask.storage.lease import Lease
+from impute_dask.storage.listing import CONTROL, Listing
+from impute_dask.storage.location import Local, Location, Stamp
+
+_PARALLEL_MOVES = 16
+
+
+class Output:
+    def __init__(self, folder: Location) -> None:
+        self.folder, self.control = folder, folder / CONTROL
+        self._journals = self.control / "journal"
+        self._lease = Lease(self.control / "lease", folder)
+        self.previous: Any = None
+        """The manifest of the last commit."""
+        self.files: dict[str, Stamp] = {}
+
+    def refuse_overlap(self, found: Listing) -> None:
+        source = found.root if found.source.stamp() is None else found.source
+        if (
+            source.contains(self.folder)
+            or self.folder.contains(source)
+            or self._holds_linked(found)
+        ):
+            raise InputError(
+                f"The output {self.folder} overlaps the input {source}, which is never written "
+                "to. Choose a folder outside it."
+            )
+
+    def _holds_linked(self, found: Listing) -> bool:
+        if not isinstance(found.root, Local) or not self.folder.exists():
+            return False
+        inside = f"{self.folder.resolved()}/"
+        return any((found.root / path).resolved().startswith(inside) for path in found.files)
+
+    def refuse_foreign(self) -> None:
+        """Read the folder's state, and refuse it if it holds files that no run of ours wrote."""
+        if retried(self.folder.stamp) is not None:
+            raise InputError(f"The output {self.folder} is a file. Give a new or empty folder.")
+        self.files = self.visible_files()
+        self.previous = manifest.find_manifest(self.folder)
+        ours = {manifest.NAME, *manifest.inventory(self.previous)} if self.previous else set()
+        if journal := self.journal():
+            ours |= {*journal["moves"], *journal["deletes"], *journal["keeps"]}
+        if foreign := sorted(self.files.keys() - ours):
+            raise InputError(
+                f"{self.folder} holds files that impute-dask did not write: {listing(foreign)}. "
+                "Move them away, or give a new or empty folder."
+            )
+
+    def visible_files(self) -> dict[str, Stamp]:
+        """Without our own bookkeeping, and without litter such as .DS_Store."""
+        return {
+            path: stamp
+            for path, stamp in retried(self.folder.files).items()
+            if not path.startswith(f"{CONTROL}/") and not path.rpartition("/")[2].startswith(".")
+        }
+
+    def is_intact(self) -> bool:
+        """Whether every file of the last commit is there, at its size."""
+        return self.previous is not None and all(
+            self.has(path, written["size"])
+            for path, written in manifest.inventory(self.previous).items()
+        )
+
+    def has(self, path: str, size: int) -> bool:
+        return path in self.files and self.files[path].size == size
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Hold the lease, with any interrupted commit finished."""
+        existed = retried(self.folder.exists)
+        if not retried(self.control.exists):
+            self.refuse_foreign()
+        self._lease.acquire()
+        try:
+            if journal := self.unfinished():
+                self._roll_forward(journal)
+            self.refuse_foreign()
+            yield
+        except InputError:
+            # The same input would be refused again, so its work is not worth keeping.
+            with suppress(Exception):
+                if not self.unfinished():
+                    (self.control / "staging").remove()
+            raise
+        finally:
+            self._lease.release()
+            (self.control / "lease").prune(self.folder if existed else self.folder.parent)
+
+    def staging(self, plan: str) -> Location:
+        """Where the work of this plan lies or will lie. That of any other plan is deleted."""
+        area = self.control / "staging"
+        for other in {path.partition("/")[0] for path in retried(area.files)} - {plan}:
+            retried((area / other).remove)
+        return area / plan
+
+    def commit(
+        self, staged: Mapping[str, Location], document: manifest.Head, area: Location
+    ) -> None:
+        """Make `document` the manifest. `staged` holds those of its files that are new."""
+        number = self._last_journal() + 1
+        document["commit"] = number
+        described = area / f"manifest-{document['run']}.json"
+        retried(lambda: described.write(json.dumps(document, separators=(",", ":")).encode()))
+        wanted = manifest.inventory(document)
+        journal = {
+            "commit": number,
+            "moves": {
+                path: location.url.removeprefix(f"{self.control.url}/")
+                for path, location in {**staged, manifest.NAME: described}.items()
+            },
+            "deletes": sorted(self.files.keys() - wanted.keys() - {manifest.NAME}),
+            "keeps": sorted(wanted.keys() - staged.keys()),
+        }
+        self._lease.confirm()
+        content = json.dumps(journal).encode()
+        created = retried(lambda: (self._journals / f"{number}.json").create(content))
+        if not created or self._last_journal() != number:
+            raise ImputeError(f"Another run committed to {self.folder} first. Run again.")
+        self._roll_forward(journal)
+
+    def journal(self) -> dict[str, Any] | None:
+        number = self._last_journal()
+        return json.loads(retried((self._journals / f"{number}.json").read)) if number else None
+
+    def unfinished(self) -> dict[str, Any] | None:
+        """The journal of a commit whose files are not all in place."""
+        journal = self.journal()
+        if journal is None:
+            return None
+        return journal if retried((self.control / journal["moves"][manifest.NAME]).stamp) else None
+
+    def _last_journal(self) -> int:
+        numbers = (name.removesuffix(".json") for name in retried(self._journals.files))
+        return max((int(number) for number in numbers if number.isdigit()), default=0)
+
+    def _roll_forward(self, journal: dict[str, Any]) -> None:
+        moves = dict(journal["moves"])
+
+        def delete(path: str) -> None:
+            if retried((self.folder / path).stamp):
+                retried((self.folder / path).remove)
+            (self.folder / path).parent.prune(self.folder)
+
+        def move(path: str) -> None:
+            with suppress(FileNotFoundError):  # moved before the crash
+                retried(lambda: (self.control / moves[path]).move(self.folder / path))
+
+        with ThreadPoolExecutor(1 if isinstance(self.folder, Local) else _PARALLEL_MOVES) as pool:
+            list(pool.map(delete, journal["deletes"]))
+            list(pool.map(move, [path for path in moves if path != manifest.NAME]))
+        move(manifest.NAME)
+        retried((self.control / "staging").remove)
+        for name in retried(self._journals.files):
+            if name != f"{journal['commit']}.json":
+                retried((self._journals / name).remove)

@@ -1,0 +1,106 @@
+"""One schema for files whose schemas have drifted, and types for the keys in their paths."""
+
+import datetime
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+import pyarrow as pa
+from pyarrow import types
+
+from impute_dask.errors import InputError
+from impute_dask.table.arrays import value_type, working_type
+from impute_dask.table.numbers import is_number
+
+
+def stored_form(type_: pa.DataType) -> pa.DataType:
+    """Types of one form differ only in Arrow's metadata, not in the Parquet file."""
+    if isinstance(type_, pa.BaseExtensionType) or types.is_float16(type_):
+        return type_
+    return working_type(type_)
+
+
+def unify(schemas: Sequence[pa.Schema], examples: Sequence[object]) -> pa.Schema:
+    """Widen each column to hold all of its values. `examples` names a file of each schema."""
+    if len(schemas) == 1:
+        return schemas[0]
+    fields: dict[str, pa.Field] = {}
+    holders: dict[str, list[int]] = {}
+    for i, schema in enumerate(schemas):
+        for field in schema:
+            if (known := fields.setdefault(field.name, field)) != field:
+                if (wider := _widen(known, field)) is None:
+                    raise InputError(
+                        f"Column {field.name!r} is {field.type} in {examples[i]} but {known.type} "
+                        f"in {examples[holders[field.name][-1]]}, and no type holds both. Cast it "
+                        "in one of them, or run on them apart."
+                    )
+                fields[field.name] = wider
+            holders.setdefault(field.name, []).append(i)
+    _refuse_respelt(holders, examples)
+    return pa.schema(
+        field if len(holders[name]) == len(schemas) else field.with_nullable(True)
+        for name, field in fields.items()
+    )
+
+
+def _widen(a: pa.Field, b: pa.Field) -> pa.Field | None:
+    kinds = {(types.is_decimal(f.type), types.is_floating(f.type)) for f in (a, b)}
+    if kinds == {(True, False), (False, True)}:
+        return None  # Arrow would round the decimals to floats
+    if {a.type, b.type} & {pa.uint64()} and any(types.is_signed_integer(f.type) for f in (a, b)):
+        return a.with_type(pa.decimal128(20, 0)).with_nullable(a.nullable or b.nullable)
+    if types.is_integer(a.type) and types.is_decimal(b.type):
+        a = a.with_type(pa.decimal128(20, 0))
+    if types.is_integer(b.type) and types.is_decimal(a.type):
+        b = b.with_type(pa.decimal128(20, 0))
+    for pair in ((a, b), [field.with_type(stored_form(field.type)) for field in (a, b)]):
+        try:
+            return pa.unify_schemas([pa.schema([f]) for f in pair], promote_options="permissive")[0]
+        except (pa.ArrowTypeError, pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            continue
+    return None
+
+
+def _refuse_respelt(holders: Mapping[str, list[int]], examples: Sequence[object]) -> None:
+    """Spark would take `Age` and `age` for one column, and Arrow for two."""
+    first: dict[str, str] = {}
+    for name, files in holders.items():
+        other = first.setdefault(name.strip().casefold(), name)
+        if other != name and not set(files) & set(holders[other]):
+            raise InputError(
+                f"{examples[holders[other][0]]} has a column {other!r} where {examples[files[0]]} "
+                f"has {name!r}. Spell it one way, or rename one if they are different columns."
+            )
+
+
+def is_compatible(a: pa.DataType, b: pa.DataType) -> bool:
+    """Whether a model that was fitted on one type can read and fill the other."""
+    a, b = working_type(a), working_type(b)
+    families = (is_number, types.is_timestamp, types.is_date, types.is_time, types.is_duration)
+    return a == b or any(family(a) and family(b) for family in families)
+
+
+def widen(array: pa.Array, type_: pa.DataType, name: str, file: object) -> pa.Array:
+    try:
+        is_nested = types.is_nested(value_type(type_))
+        return array.cast(type_ if is_nested else working_type(type_))
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+        raise InputError(
+            f"Column {name!r} is {array.type} in {file} and {type_} in other files, and widening "
+            f"it would lose data ({error}). Give it one type in all files."
+        ) from error
+
+
+def key_type(texts: Iterable[str | None]) -> pa.DataType:
+    """Integers and dates are recognised; zip=00123 stays text, while month=01 is a number."""
+    distinct = {text for text in texts if text is not None}
+    if distinct and all(re.fullmatch(r"0?[0-9]|-?[1-9][0-9]{0,17}", text) for text in distinct):
+        return pa.int64()
+    return pa.date32() if distinct and all(map(_is_date, distinct)) else pa.string()
+
+
+def _is_date(text: str) -> bool:
+    try:
+        return datetime.date.fromisoformat(text).isoformat() == text
+    except ValueError:
+        return False

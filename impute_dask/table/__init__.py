@@ -1,0 +1,1 @@
+"""Columns, batches and edits in Arrow and NumPy: the words that every other layer shares."""

@@ -1,0 +1,163 @@
+"""Arrow arrays in their working form, and the few things that every layer does with them.
+
+Methods see a small set of types: each family of strings is `string` (dictionary-encoded or not),
+half floats are `float32`, and extension types are their storage.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+
+def value_type(type_: pa.DataType) -> pa.DataType:
+    """The type of the values themselves, without a dictionary or an extension around them."""
+    if isinstance(type_, pa.BaseExtensionType):
+        return value_type(type_.storage_type)
+    return value_type(type_.value_type) if types.is_dictionary(type_) else type_
+
+
+def working_type(type_: pa.DataType) -> pa.DataType:
+    type_ = value_type(type_)
+    if types.is_large_string(type_) or types.is_string_view(type_):
+        return pa.string()
+    if types.is_large_binary(type_) or types.is_binary_view(type_):
+        return pa.binary()
+    if types.is_float16(type_):
+        return pa.float32()
+    if types.is_decimal(type_) and type_.byte_width < 16:
+        return pa.decimal128(type_.precision, type_.scale)
+    return type_
+
+
+def working(array: pa.Array) -> pa.Array:
+    """The same values in their working type. Strings keep their dictionary, which is faster."""
+    if isinstance(array, pa.ExtensionArray):
+        array = array.storage
+    type_ = working_type(array.type)
+    if types.is_dictionary(array.type) and types.is_string(type_):
+        type_ = pa.dictionary(pa.int32(), type_)
+    return array if array.type == type_ else array.cast(type_)
+
+
+def plain(array: pa.Array) -> pa.Array:
+    return array.dictionary_decode() if types.is_dictionary(array.type) else array
+
+
+def whole(column: pa.ChunkedArray) -> pa.Array:
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def concat(arrays: Sequence[pa.Array]) -> pa.Array:
+    """Join arrays of one column, of which only some may have a dictionary."""
+    if len(arrays) == 1:
+        return arrays[0]
+    if any(array.type != arrays[0].type for array in arrays):
+        arrays = [plain(array) for array in arrays]
+    return pa.concat_arrays(arrays)
+
+
+def is_present(array: pa.Array) -> np.ndarray:
+    """A new boolean mask of the cells that are not null."""
+    if array.null_count in (0, len(array)):
+        return np.full(len(array), array.null_count == 0)
+    bits = np.frombuffer(array.buffers()[0], np.uint8)
+    end = array.offset + len(array)
+    return np.unpackbits(bits, count=end, bitorder="little")[array.offset :].view(bool)
+
+
+def is_true(array: pa.Array) -> np.ndarray:
+    """A boolean array as a mask, with null as false."""
+    return pc.fill_null(array, False).to_numpy(zero_copy_only=False)
+
+
+def slots(array: pa.Array, dtype: np.typing.DTypeLike) -> np.ndarray:
+    """A view of a fixed-width array's memory. What lies under a null is arbitrary."""
+    if len(array) == 0:
+        return np.empty(0, dtype)
+    start = array.offset * np.dtype(dtype).itemsize
+    return np.frombuffer(array.buffers()[1], dtype, len(array), start)
+
+
+def from_slots(
+    values: np.ndarray, type_: pa.DataType, present: np.ndarray | None = None
+) -> pa.Array:
+    """The inverse of `slots`."""
+    bits = None if present is None else pa.py_buffer(np.packbits(present, bitorder="little"))
+    memory = pa.py_buffer(np.ascontiguousarray(values).reshape(-1).view(np.uint8))
+    return pa.Array.from_buffers(type_, len(values), [bits, memory])
+
+
+def _is_fixed_width(type_: pa.DataType) -> bool:
+    primitive = types.is_primitive(type_) and not types.is_boolean(type_)
+    return (primitive and not types.is_null(type_)) or types.is_decimal(type_)
+
+
+def _slot_type(type_: pa.DataType) -> str:
+    return f"{'u' if type_.byte_width <= 8 else 'V'}{type_.byte_width}"
+
+
+def blank(array: pa.Array, mask: np.ndarray) -> pa.Array:
+    """The array with the masked cells set to null."""
+    if _is_fixed_width(array.type):
+        values = slots(array, _slot_type(array.type))
+        return from_slots(values, array.type, is_present(array) & ~mask)
+    return array.take(pa.array(np.arange(len(array)), mask=mask))
+
+
+def patch(array: pa.Array, rows: np.ndarray, values: pa.Array) -> pa.Array:
+    """A copy of the array with `values` at `rows`."""
+    if types.is_dictionary(array.type):
+        values = pc.dictionary_encode(values)
+        used = values.dictionary.cast(array.dictionary.type)
+        new = used.filter(pc.invert(pc.is_in(used, array.dictionary)))
+        dictionary = pa.concat_arrays([array.dictionary, new])
+        indices = pc.index_in(used, dictionary).take(values.indices)
+        indices = patch(array.indices.cast(pa.int32()), rows, indices)
+        return pa.DictionaryArray.from_arrays(indices, dictionary, safe=False)
+    values = plain(values).cast(array.type)
+    if _is_fixed_width(array.type):
+        patched, present = slots(array, _slot_type(array.type)).copy(), is_present(array)
+        patched[rows], present[rows] = slots(values, patched.dtype), is_present(values)
+        return from_slots(patched, array.type, None if present.all() else present)
+    order = np.arange(len(array))
+    order[rows] = len(array) + np.arange(len(rows))
+    return pa.concat_arrays([array, values]).take(order)
+
+
+def repeat(value: pa.Array, times: int) -> pa.Array:
+    """The one element of `value`, so many times. A string is stored once."""
+    indices = from_slots(np.zeros(times, np.int32), pa.int32())
+    if types.is_string(value.type) and not value.null_count:
+        return pa.DictionaryArray.from_arrays(indices, value, safe=False)
+    return value.take(indices)
+
+
+def codes(array: pa.Array, levels: pa.Array) -> np.ndarray:
+    """Each cell's position among the levels, or -1 where it is null or not among them."""
+    if types.is_dictionary(array.type):
+        found = pc.index_in(array.dictionary, levels).take(array.indices)
+    else:
+        found = pc.index_in(array, levels)
+    return pc.fill_null(found, -1).to_numpy()
+
+
+def factorize(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct keys in order of appearance, and each key's position among them."""
+    encoded = pc.dictionary_encode(from_slots(keys, pa.from_numpy_dtype(keys.dtype)))
+    return slots(encoded.dictionary, keys.dtype), slots(encoded.indices, np.int32)
+
+
+def run_starts(keys: np.ndarray) -> np.ndarray:
+    """The positions at which a run of equal keys begins."""
+    return np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]])[: len(keys)])
+
+
+def find(ordered: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Each key's position in a sorted array, or -1."""
+    if not len(ordered):
+        return np.full(len(keys), -1)
+    at = np.minimum(np.searchsorted(ordered, keys), len(ordered) - 1)
+    return np.where(ordered[at] == keys, at, -1)

@@ -1,0 +1,46 @@
+"""The rows that a method works on at one time."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from impute_dask.table.arrays import concat
+from impute_dask.table.hashing import hash_rows
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Rows in their working types. Every missing cell is null: no NaN and no sentinel is left."""
+
+    read: Callable[[str], pa.Array]
+    ordinals: np.ndarray
+    """Each row's position in the whole dataset, counting through its files in order."""
+    gaps: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """In `apply`: for each column that has any, the rows that this step should fill."""
+
+    def __len__(self) -> int:
+        return len(self.ordinals)
+
+    def __getitem__(self, column: str) -> pa.Array:
+        return self.read(column)
+
+    @classmethod
+    def of(cls, columns: Mapping[str, pa.Array], ordinals: np.ndarray) -> "Batch":
+        return cls(columns.__getitem__, ordinals)
+
+    @classmethod
+    def join(cls, batches: Sequence["Batch"], columns: Sequence[str]) -> "Batch":
+        arrays = {name: concat([batch[name] for batch in batches]) for name in columns}
+        return cls.of(arrays, np.concatenate([batch.ordinals for batch in batches]))
+
+    def take(self, rows: np.ndarray, columns: Sequence[str]) -> "Batch":
+        """Some rows of some columns, as a batch that can be sent between workers."""
+        indices = pa.array(rows, pa.int64())
+        return Batch.of({name: self[name].take(indices) for name in columns}, self.ordinals[rows])
+
+    def groups(self, by: Sequence[str], rows: np.ndarray | None = None) -> np.ndarray:
+        """The hash that names the group of each row, or of the given rows."""
+        batch = self if rows is None else self.take(rows, by)
+        return hash_rows([batch[name] for name in by], len(batch))

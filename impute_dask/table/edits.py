@@ -1,0 +1,45 @@
+"""What a method asks to change in a batch. The data and the audit are both written from this."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pyarrow as pa
+
+
+@dataclass(frozen=True)
+class Fill:
+    """Values for some of a column's gaps."""
+
+    column: str
+    rows: np.ndarray
+    values: pa.Array | np.ndarray
+    """An Arrow array holds values to use as they are. A NumPy array holds a model's estimates in
+    natural units, which are then kept within the observed range and rounded to the type."""
+    method: str | None = None
+    """The method that really made the values, if it is not the step's own."""
+    reason: str | None = None
+    donors: np.ndarray | None = None
+    """For each row, the ordinals of the rows that gave the value, padded with -1."""
+
+    def subset(self, mask: np.ndarray) -> "Fill":
+        if mask.all():
+            return self
+        at = np.flatnonzero(mask)
+        donors = None if self.donors is None else self.donors[at]
+        return replace(self, rows=self.rows[at], values=self.values.take(at), donors=donors)
+
+
+@dataclass(frozen=True)
+class Unfilled:
+    """Gaps that a method cannot fill, and why. A later step may still fill them."""
+
+    column: str
+    rows: np.ndarray
+    reason: str
+
+
+@dataclass
+class Edits:
+    fills: list[Fill] = field(default_factory=list)
+    unfilled: list[Unfilled] = field(default_factory=list)
+    dropped_rows: np.ndarray | None = None

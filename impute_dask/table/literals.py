@@ -1,0 +1,95 @@
+"""Values as text. A recipe keeps what was typed, and the column's type says what it means."""
+
+import datetime
+import math
+from decimal import Decimal
+from fractions import Fraction
+from functools import lru_cache
+from typing import Annotated, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+from pydantic import BeforeValidator
+
+from impute_dask.table import numbers
+from impute_dask.table.arrays import plain, value_type, working, working_type
+
+_BOOLEANS = dict.fromkeys(["true", "yes", "y", "on", "1"], True) | dict.fromkeys(
+    ["false", "no", "n", "off", "0"], False
+)
+_MOST_DIGITS = 400
+
+
+def as_typed(value: Any) -> Any:
+    if isinstance(value, bool | np.bool_):
+        return str(value).lower()
+    if isinstance(value, int | float | Decimal | np.number | datetime.date | datetime.time):
+        return str(value)
+    return value
+
+
+def listed(value: Any) -> Any:
+    """Let one item stand for a list of one."""
+    return value if value is None or isinstance(value, list | tuple | set) else [value]
+
+
+Literal = Annotated[str, BeforeValidator(as_typed)]
+Literals = Annotated[list[Literal], BeforeValidator(listed)]
+Names = Annotated[list[str], BeforeValidator(listed)]
+
+
+@lru_cache(maxsize=4096)
+def parse(text: str, type_: pa.DataType) -> pa.Array:
+    """The one working value that the text spells. Raises ValueError if the type cannot hold it."""
+    try:
+        return working(_parse(text, value_type(type_)))
+    except (ValueError, ArithmeticError, KeyError, pa.ArrowNotImplementedError) as error:
+        raise ValueError(f"{text!r} is not a value of type {value_type(type_)}") from error
+
+
+def _parse(text: str, type_: pa.DataType) -> pa.Array:
+    if types.is_boolean(type_):
+        return pa.array([_BOOLEANS[text.strip().lower()]])
+    if numbers.is_number(type_) or types.is_duration(type_):
+        return numbers.from_ticks(np.array([_ticks(text, type_)], object), type_)
+    if types.is_time(type_):
+        return pa.array([datetime.time.fromisoformat(text.strip())]).cast(type_)
+    if types.is_timestamp(type_) and type_.tz:
+        moment = pa.array([text.strip()])
+        if datetime.datetime.fromisoformat(text.strip()).tzinfo is None:
+            moment = pc.assume_timezone(moment.cast(pa.timestamp(type_.unit)), type_.tz)
+        return moment.cast(type_)
+    if types.is_temporal(type_):
+        return pa.array([text.strip()]).cast(type_)
+    if types.is_string(working_type(type_)):
+        return pa.array([text])
+    raw = bytes.fromhex(text[2:]) if text.startswith("0x") else text.encode()
+    return pa.array([raw]).cast(type_)
+
+
+def _ticks(text: str, type_: pa.DataType) -> float:
+    low, high = numbers.tick_range(type_)
+    number = Decimal(text.lower().replace(".inf", "inf"))
+    if types.is_floating(type_):
+        if number.is_nan() or (number.is_finite() and not low <= float(number) <= high):
+            raise ValueError(text)
+        return float(number)
+    if not math.isfinite(number) or abs(number.adjusted()) > _MOST_DIGITS:
+        raise ValueError(text)
+    exact = Fraction(number) / numbers.tick_size(type_)
+    if exact.denominator != 1 or not low <= exact <= high:
+        raise ValueError(text)
+    return int(exact)
+
+
+def as_text(array: pa.Array) -> pa.Array:
+    """Each value spelt out exactly; bytes in hexadecimal."""
+    type_ = value_type(array.type)
+    if types.is_string(type_):
+        return array
+    if types.is_binary(type_) or types.is_fixed_size_binary(type_):
+        cells = plain(array).to_pylist()
+        return pa.array([None if v is None else f"0x{v.hex()}" for v in cells], pa.string())
+    return array.cast(pa.string())

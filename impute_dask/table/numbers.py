@@ -1,0 +1,122 @@
+"""Numbers, decimals, dates and times on one number line.
+
+*Ticks* are exact: a float itself, or else the whole number that Arrow stores (a decimal without
+its point, a timestamp in its unit). *Floats* are in natural units, with time in seconds, so that
+a model does not depend on how a column is stored.
+"""
+
+from fractions import Fraction
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from impute_dask.table.arrays import from_slots, is_present, slots
+
+_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+
+
+def is_number(type_: pa.DataType) -> bool:
+    return types.is_integer(type_) or types.is_floating(type_) or types.is_decimal(type_)
+
+
+def has_ticks(type_: pa.DataType) -> bool:
+    return is_number(type_) or (types.is_temporal(type_) and not types.is_interval(type_))
+
+
+def tick_size(type_: pa.DataType) -> Fraction:
+    """One tick, in natural units."""
+    if types.is_decimal(type_):
+        return Fraction(10) ** -type_.scale
+    if types.is_date(type_):
+        return Fraction(86_400) if types.is_date32(type_) else Fraction(1, 1000)
+    return Fraction(1, _PER_SECOND[type_.unit]) if types.is_temporal(type_) else Fraction(1)
+
+
+def _dtype(type_: pa.DataType) -> np.dtype:
+    kind = "f" if types.is_floating(type_) else "u" if types.is_unsigned_integer(type_) else "i"
+    return np.dtype(f"{kind}{type_.byte_width}")
+
+
+def tick_range(type_: pa.DataType) -> tuple[float, float]:
+    """The lowest and highest ticks that the type can hold."""
+    if types.is_floating(type_):
+        return -float(np.finfo(_dtype(type_)).max), float(np.finfo(_dtype(type_)).max)
+    if types.is_decimal(type_):
+        return 1 - 10**type_.precision, 10**type_.precision - 1
+    if types.is_time(type_):
+        return 0, int(86_400 / tick_size(type_)) - 1
+    return np.iinfo(_dtype(type_)).min, np.iinfo(_dtype(type_)).max
+
+
+def ticks(array: pa.Array) -> np.ndarray:
+    """The cells' ticks, arbitrary under nulls. Decimals beyond 64 bits give Python integers."""
+    if not types.is_decimal(array.type) or array.type.byte_width <= 8:
+        return slots(array, _dtype(array.type))
+    cells = slots(array, f"V{array.type.byte_width}")
+    words = cells.view(np.int64).reshape(len(array), array.type.byte_width // 8)
+    if (words[:, 1:] == words[:, :1] >> 63).all():
+        return words[:, 0]
+    return np.array([int.from_bytes(cell, "little", signed=True) for cell in cells], object)
+
+
+def from_ticks(values: np.ndarray, type_: pa.DataType) -> pa.Array:
+    if not types.is_decimal(type_):
+        return from_slots(values.astype(_dtype(type_), copy=False), type_)
+    if values.dtype.kind != "i":
+        cells = b"".join(int(v).to_bytes(type_.byte_width, "little", signed=True) for v in values)
+        return from_slots(np.frombuffer(cells, f"V{type_.byte_width}"), type_)
+    words = np.repeat(values.astype(np.int64)[:, None], type_.byte_width // 8, axis=1)
+    words[:, 1:] >>= 63
+    return from_slots(words, type_)
+
+
+def is_finite(array: pa.Array) -> np.ndarray:
+    """A mask of the cells that statistics may use: neither null nor infinite."""
+    present = is_present(array)
+    return present & np.isfinite(ticks(array)) if types.is_floating(array.type) else present
+
+
+def floats(array: pa.Array, out: np.ndarray | None = None) -> np.ndarray:
+    """The cells in natural units, with NaN for null."""
+    out = np.empty(len(array)) if out is None else out
+    out[:] = ticks(array)
+    if (size := tick_size(array.type)) != 1:
+        out *= size.numerator
+        out /= size.denominator
+    if array.null_count:
+        out[np.flatnonzero(~is_present(array))] = np.nan
+    return out
+
+
+def from_floats(values: np.ndarray, type_: pa.DataType) -> pa.Array:
+    """The nearest values that the type can hold; ties go to even."""
+    low, high = tick_range(type_)
+    if not types.is_floating(type_):
+        size = tick_size(type_)
+        values = np.rint(values * size.denominator / size.numerator)
+        # The float nearest to a limit such as 2^63 - 1 may lie beyond it.
+        low, high = (np.nextafter(float(v), 0) if abs(v) > 2**53 else v for v in (low, high))
+    return from_ticks(np.clip(values, low, high), type_)
+
+
+def divide(totals: np.ndarray, counts: np.ndarray | int) -> np.ndarray:
+    """The quotient in ticks: exact for whole numbers, with ties to even."""
+    if totals.dtype.kind == "f":
+        return totals / counts
+    quotient, twice_rest = totals // counts, 2 * (totals % counts)
+    return quotient + ((twice_rest > counts) | ((twice_rest == counts) & (quotient % 2 == 1)))
+
+
+def summable(values: np.ndarray, terms: int) -> np.ndarray:
+    """The ticks in a type that can add so many of them without overflow."""
+    if values.dtype.kind == "f":
+        return values.astype(np.float64, copy=False)
+    largest = max(-int(values.min(initial=0)), int(values.max(initial=0)))
+    return values.astype(np.int64 if largest * terms < 2**62 else object, copy=False)
+
+
+def midpoint(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    if low.dtype.kind == "f":
+        return np.where(low == high, low, low.astype(np.float64) / 2 + high.astype(np.float64) / 2)
+    return divide(summable(low, 2) + summable(high, 2), 2)

@@ -1,0 +1,79 @@
+"""What the pipeline needs of rows that are stored somewhere: in files, or in a frame."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from impute_dask.table.stored import stored
+
+
+class RawBatch(ABC):
+    """Rows in their working types, with NaN and sentinels still in place. Columns load lazily."""
+
+    first: int
+    """The ordinal of the first row."""
+    rows: int
+    types: Mapping[str, pa.DataType]
+
+    @abstractmethod
+    def __getitem__(self, name: str) -> pa.Array: ...
+
+    def load(self, names: Iterable[str]) -> None:
+        """Read several columns at once, which is faster than one by one."""
+        return
+
+    def is_absent(self, name: str) -> bool:
+        """Whether the rows' file lacks the column altogether."""
+        return False
+
+    def null_count(self, name: str) -> int | None:
+        """None if only reading the column would tell."""
+        return self[name].null_count
+
+
+class Reader(Protocol):
+    """The part of a source that is sent to the workers."""
+
+    @property
+    def types(self) -> Mapping[str, pa.DataType]: ...
+
+    @property
+    def keys(self) -> Mapping[str, pa.DataType]:
+        """The columns that stand in the files' paths only."""
+
+    def batches(self, task: Any) -> Iterator[RawBatch]: ...
+
+
+class Source(Protocol):
+    @property
+    def layout(self) -> Reader: ...
+
+    @property
+    def tasks(self) -> Sequence[Any]: ...
+
+    @property
+    def rows(self) -> int: ...
+
+    @property
+    def origins(self) -> "Origins": ...
+
+    def partitions(self) -> list[tuple[dict[str, pa.Array], int]]: ...
+
+
+@stored("origins")
+class Origins:
+    """Turns ordinals back into files and positions."""
+
+    files: pa.Array
+    firsts: np.ndarray
+
+    @classmethod
+    def of(cls, firsts: Mapping[str, int]) -> "Origins":
+        return cls(pa.array(list(firsts), pa.string()), np.array(list(firsts.values()), np.int64))
+
+    def locate(self, ordinals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        index = np.searchsorted(self.firsts, ordinals, side="right") - 1
+        return index.astype(np.int32), ordinals - self.firsts[index]

@@ -1,0 +1,98 @@
+"""Conditions on rows. They are data: nothing here is evaluated as code."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from impute_dask.table.arrays import codes, is_present, is_true, plain
+from impute_dask.table.batch import Batch
+from impute_dask.table.literals import Literal, Literals, parse
+
+_COMPARISONS = {"lt": pc.less, "le": pc.less_equal, "gt": pc.greater, "ge": pc.greater_equal}
+_SPELLINGS = {
+    "=": "eq", "==": "eq", "!=": "ne", "<": "lt", "<=": "le", "lte": "le",
+    ">": "gt", ">=": "ge", "gte": "ge",
+}  # fmt: skip
+
+
+class Condition(BaseModel):
+    """Tests of one column, all of which must hold. A missing cell passes only `missing`."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        defer_build=True,
+        validate_by_name=True,
+        serialize_by_alias=True,
+    )
+
+    eq: Literal | None = None
+    ne: Literal | None = None
+    among: Literals | None = Field(None, alias="in")
+    not_in: Literals | None = None
+    lt: Literal | None = None
+    le: Literal | None = None
+    gt: Literal | None = None
+    ge: Literal | None = None
+    missing: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {_SPELLINGS.get(key, key): item for key, item in value.items()}
+        if isinstance(value, list | tuple | set):
+            return {"in": value}
+        if value is None or value in ("missing", "present"):
+            return {"missing": value != "present"}
+        return {"eq": value}
+
+    def problems(self, type_: pa.DataType) -> Iterator[str]:
+        """Why the condition cannot test a column of this type."""
+        single = [getattr(self, test) for test in ("eq", "ne", *_COMPARISONS)]
+        for text in [*single, *(self.among or []), *(self.not_in or [])]:
+            try:
+                if text is not None:
+                    parse(text, type_)
+            except ValueError as error:
+                yield f"{error}. To compare, write for example {{ge: 18}}."
+
+    def holds(self, array: pa.Array) -> np.ndarray:
+        mask = is_present(array) != bool(self.missing)
+        for texts, wanted in (
+            (None if self.eq is None else [self.eq], True),
+            (None if self.ne is None else [self.ne], False),
+            (self.among, True),
+            (self.not_in, False),
+        ):
+            if texts is not None:
+                mask &= (position_among(array, texts) >= 0) == wanted
+        for test, compare in _COMPARISONS.items():
+            if (text := getattr(self, test)) is not None:
+                mask &= is_true(compare(plain(array), parse(text, array.type)[0]))
+        return mask
+
+
+Where = dict[str, Condition]
+
+
+def matches(where: Where, batch: Batch) -> np.ndarray:
+    """A mask of the rows that meet every condition."""
+    mask = np.ones(len(batch), bool)
+    for column, condition in where.items():
+        mask &= condition.holds(batch[column])
+    return mask
+
+
+def position_among(array: pa.Array, texts: list[str]) -> np.ndarray:
+    """For each cell, which of the texts spells its value, or -1."""
+    if not texts or array.null_count == len(array):
+        return np.full(len(array), -1)
+    if types.is_floating(array.type):
+        array = pc.add(array, pa.scalar(0, array.type))  # -0.0 + 0 is 0.0, and they hash apart
+    return codes(array, pa.concat_arrays([parse(text, array.type) for text in texts]))

@@ -1,0 +1,26 @@
+"""Lets a task use the cores that no other task needs, as when a dataset is one small file."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+allowed: ContextVar[int] = ContextVar("threads", default=1)
+"""How many threads the current task may run. The engine sets it."""
+
+
+def fan_out(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """`map`, on as many threads as the current task is allowed."""
+    items = list(items)
+    if allowed.get() == 1 or len(items) < 2:
+        return [function(item) for item in items]
+    with ThreadPoolExecutor(allowed.get()) as pool:
+        return list(pool.map(function, items))
+
+
+def blocks(length: int, size: int) -> list[slice]:
+    """Consecutive slices of at most `size` that cover `length`."""
+    return [slice(start, min(start + size, length)) for start in range(0, length, size)]
