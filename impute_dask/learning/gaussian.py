@@ -14,6 +14,7 @@ from impute_dask.threads import blocks, fan_out
 
 _ROWS_IN_CACHE = 4096
 _ROWS_A_THREAD = 8 * _ROWS_IN_CACHE
+_LONGEST_LEAP = 32
 _NO_COVARIANCE = np.empty((0, 0))
 
 
@@ -89,6 +90,19 @@ class Gaussian:
         shift = gram.sums / gram.rows
         covariance = gram.products / gram.rows - np.outer(shift, shift)
         return replace(self, mean=self.mean + shift, covariance=covariance)
+
+    @staticmethod
+    def leap(first: "Gaussian", second: "Gaussian", third: "Gaussian") -> "Gaussian":
+        """Extrapolate sweeps that crawl because much is missing (Varadhan and Roland, 2008)."""
+        a, b, c = (np.vstack([g.mean, g.covariance]) for g in (first, second, third))
+        step, bend = b - a, c - 2 * b + a
+        length = min(np.linalg.norm(step) / (np.linalg.norm(bend) + 1e-30), _LONGEST_LEAP)
+        while length > 1.1:
+            far = a + 2 * length * step + length**2 * bend
+            if np.linalg.eigvalsh(far[1:])[0] > -third.ridge / 2:
+                return replace(third, mean=far[0], covariance=far[1:])
+            length = (length + 1) / 2
+        return third
 
     def change_since(self, before: "Gaussian") -> np.ndarray:
         """How far each feature's predictions moved, in standard deviations."""

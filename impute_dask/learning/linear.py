@@ -47,8 +47,13 @@ class Linear:
         for members in _blocks(features, values, widths):
             start = Gaussian.independent(features, members, widths)
             model.blocks.append(_with_ridge(start.maximize(start.expect(values)), values, seed))
+        path: list[list[Gaussian]] = []
         while len(model.changes) < sweeps and not model.has_settled(tolerance):
+            if len(path) == 3:
+                leaps = [Gaussian.leap(*steps) for steps in zip(*path, strict=True)]
+                model, path = replace(model, blocks=leaps), []
             model = model.swept([block.expect(values) for block in model.blocks])
+            path.append(model.blocks)
         return model
 
     def refined(self, data: Data, tolerance: float) -> "Linear":

@@ -1,3 +1,5 @@
+from typing import ClassVar
+
 import numpy as np
 import pyarrow as pa
 from pydantic import Field
@@ -20,6 +22,7 @@ class Constant(Grouped):
 
     name = "constant"
     needs_observed = False
+    example: ClassVar = {"value": 1}
 
     value: Literal = Field(description="The value, read as each column's type.")
 

@@ -1,3 +1,5 @@
+from typing import ClassVar
+
 from pydantic import Field, field_validator
 
 from impute_dask.methods.protocol import Method
@@ -16,6 +18,7 @@ class DropColumns(Method):
     name = "drop_columns"
     fills = False
     needs_observed = False
+    example: ClassVar = {"max_missing": 0.2}
 
     max_missing: float = Field(
         0, ge=0, lt=1, description="Keep a column with at most this share of its cells missing."

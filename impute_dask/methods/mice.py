@@ -19,7 +19,7 @@ class Mice(Modelled):
 
     name = "mice"
 
-    sweeps: int = Field(50, ge=1, le=10_000, description="The most sweeps over the sample.")
+    sweeps: int = Field(100, ge=1, le=10_000, description="The most sweeps over the sample.")
     tolerance: float = Field(
         0.01,
         gt=0,

@@ -10,7 +10,7 @@ from impute_dask.storage.location import locate
 
 def run(job: Job) -> Result:
     model = job.choice.model and locate(job.choice.model).url
-    parameters = _shared(job) | {"model": model}
+    parameters: dict[str, Any] = _shared(job) | {"model": model}
     return flows.impute(locate(job.input).url, locate(job.output).url, **parameters)
 
 

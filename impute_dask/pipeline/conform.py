@@ -40,6 +40,7 @@ class Conformed(NamedTuple):
 def conform(values: pa.Array | np.ndarray, limits: Limits) -> Conformed:
     beyond_range, beyond_bounds, impossible = np.zeros((3, len(values)), bool)
     if isinstance(values, np.ndarray):
+        values = values.astype(np.float64, copy=False)
         impossible = ~np.isfinite(values)
         estimates = np.where(impossible, 0, values) if impossible.any() else values
         values, beyond_range, beyond_bounds = _from_estimates(estimates, limits)

@@ -28,6 +28,9 @@ from impute_dask.storage.rewriter import Rewriter
 from impute_dask.storage.targets import Targets
 from impute_dask.table.changes import Changes
 
+_TAIL = "added rows"
+"""Stands in a receipt for a path: these rows join their data file after all its splits."""
+
 Staged = tuple[str, Written]
 """A file's name in the staging area, and what was written to it."""
 
@@ -112,6 +115,7 @@ class Filler:
                 if replaced.names
                 else None
             )
+            tail = rewriter(_TAIL, targets, [], False)
             audit = AuditWriter(sink(audit_path(split.file.path)), self.audit, self.run)
 
             for batch in source.batches():
@@ -120,6 +124,7 @@ class Filler:
                 audit.write(batch, changes.records)
                 with reading(source.location):
                     data.write(batch, changes)
+                    tail.append(batch, changes)
                     if lost_rows:
                         lost_rows.write(batch, changes.dropped(batch.rows))
                     if lost_columns:
@@ -129,12 +134,8 @@ class Filler:
 
             audit.finish()
             with reading(source.location):
-                for writer in (
-                    data,
-                    lost_columns,
-                    lost_rows if lost_rows and lost_rows.rows else None,
-                ):
-                    if writer:
+                for writer in (data, lost_columns, lost_rows, tail):
+                    if writer and (writer.rows or writer in (data, lost_columns)):
                         writer.finish()
 
         schema = None
@@ -143,7 +144,7 @@ class Filler:
             schema = base64.b64encode(footer.meta.encode()).decode()
         return {
             "outputs": {path: (s.location.name, s.written) for path, s in sinks.items() if s.size},
-            "rows": data.rows,
+            "rows": data.rows + tail.rows,
             "tally": _listed(tally),
             "source_checksum": checksum(source.file) if split.number == 0 else None,
             "source_schema": schema,
@@ -160,11 +161,16 @@ def fill(dataset: Dataset, filler: Filler, engine: Engine, model_id: str) -> Fil
 
     by_file: dict[str, list[Receipt]] = {}
     fragments: dict[str, list[Staged]] = {}
+    tails: dict[str, list[Staged]] = {}
     for name, task in tasks.items():
         for split, receipt in zip(task, done[name], strict=True):
             by_file.setdefault(split.file.path, []).append(receipt)
             for path, staged in receipt["outputs"].items():
-                fragments.setdefault(path, []).append(staged)
+                if path == _TAIL:
+                    tails.setdefault(f"data/{split.file.path}", []).append(staged)
+                else:
+                    fragments.setdefault(path, []).append(staged)
+    fragments |= {path: fragments[path] + parts for path, parts in tails.items()}
 
     def join(parts: list[Staged]) -> Staged:
         with Sink(staging / f"files/{uuid4().hex}") as sink:
@@ -191,7 +197,9 @@ def fill(dataset: Dataset, filler: Filler, engine: Engine, model_id: str) -> Fil
             "rows": sum(receipt["rows"] for receipt in receipts),
             "run": receipts[-1]["run"],
             "model": model_id,
-            "outputs": {path: outputs[path][1] for r in receipts for path in r["outputs"]},
+            "outputs": {
+                path: outputs[path][1] for r in receipts for path in r["outputs"] if path != _TAIL
+            },
             "tally": _listed(tally),
         }
         if schema := receipts[0]["source_schema"]:

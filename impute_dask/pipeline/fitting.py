@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import pyarrow as pa
 
@@ -80,8 +81,19 @@ def for_step(view: View, number: int, origin: Origin) -> View:
     predictors = [name for name in own if kinds.is_predictor(model.columns[name], recipe)]
     if getattr(method, "predictors", None) is not None:
         predictors = references["predictors"]
-    seed, label = seed_of(model.seed, number), f"Fitting {method.name}"
-    return replace(view, targets=targets, predictors=predictors, seed=seed, label=label)
+    # Draws that ignored the label would weaken its relation to the columns that they fill.
+    if getattr(method, "draw", False) and recipe.target in model.summaries:
+        predictors = [*predictors, str(recipe.target)]
+    if method.rebalances:
+        targets = []
+    return _at_step(view, number, "Fitting", targets=targets, predictors=predictors)
+
+
+def _at_step(view: View, number: int, doing: str, **columns: Any) -> View:
+    model = view.program.model
+    recipe, seed = model.recipe, seed_of(model.seed, number)
+    label = f"{doing} {recipe.steps[number].name}"
+    return replace(view, seed=seed, label=label, key=recipe.key, target=recipe.target, **columns)
 
 
 def _is_default_target(
@@ -101,7 +113,9 @@ def _is_default_target(
 def _advance(data: View, step: FittedStep) -> View:
     """The view after one more fitted step."""
     program, method = data.program, data.program.model.recipe.steps[step.number]
-    contexts = {**program.contexts, step.number: method.prepare(step.learnt, data)}
+    applies = program.is_fitted_data or method.applies_to_new_data()
+    prepared = method.prepare(step.learnt, data) if applies else {}
+    contexts = {**program.contexts, step.number: prepared}
     model = replace(program.model, steps=[*program.model.steps, step])
     columns = with_columns_of(data.columns, step)
     changed = [name for name in step.targets if method.fills and not program.is_gapless(name)]
@@ -121,22 +135,20 @@ def with_columns_of(columns: Mapping[str, Column], step: FittedStep) -> dict[str
 def bind(view: View, model: Model) -> Program:
     """Prepare a fitted model for the view's dataset. The view's own model has no steps."""
     for step in model.steps:
-        label = f"Preparing {model.recipe.steps[step.number].name}"
         targets = [name for name in step.targets if name in view.columns]
-        view = _advance(
-            replace(view, targets=targets, seed=seed_of(model.seed, step.number), label=label), step
-        )
+        view = _advance(_at_step(view, step.number, "Preparing", targets=targets), step)
     return view.program
 
 
 def needed_columns(model: Model) -> list[str]:
     """The columns without which the model would fill differently."""
     names = [*model.recipe.key, *(name for blank in model.blank_groups for name in blank.by)]
-    for step in model.steps:
-        names += step.inputs + (step.targets if model.recipe.steps[step.number].fills else [])
+    for step, method in ((step, model.recipe.steps[step.number]) for step in model.steps):
+        if method.applies_to_new_data():
+            names += step.inputs + (step.targets if method.fills else [])
     for name, rule in model.recipe.columns.items():
         names += [*rule.where, *(b for b in (rule.min, rule.max) if b)] if name in names else []
-    return [name for name in dict.fromkeys(names) if name in model.columns]
+    return [n for n in dict.fromkeys(names) if n in model.columns and n != model.recipe.target]
 
 
 def misfits(model: Model, types: Mapping[str, pa.DataType]) -> list[str]:

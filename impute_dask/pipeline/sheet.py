@@ -11,15 +11,16 @@ from pyarrow import types
 
 from impute_dask.methods.protocol import Method
 from impute_dask.pipeline.bounds import Bound
-from impute_dask.pipeline.conform import Limits, conform
+from impute_dask.pipeline.conform import Conformed, Limits, conform
 from impute_dask.pipeline.missing import Cleaned
 from impute_dask.pipeline.model import FittedStep
 from impute_dask.pipeline.program import Program
 from impute_dask.recipe.checking import indicator_name
-from impute_dask.table.arrays import concat, is_present, patch, value_type
+from impute_dask.table.arrays import concat, is_present, patch, value_type, working_type
 from impute_dask.table.batch import Batch
 from impute_dask.table.changes import Action, Changes, Records, Was
-from impute_dask.table.edits import Fill
+from impute_dask.table.edits import AddedRows, Fill
+from impute_dask.table.hashing import hash_rows, seed_of
 from impute_dask.table.source import RawBatch
 from impute_dask.table.where import Where, matches
 
@@ -46,10 +47,12 @@ class Sheet:
 
     def batch(self) -> Batch:
         """The rows that are left, as the steps so far have made them."""
-        alive = self._alive
+        alive, first = self._alive, self.raw.first
         if alive is None:
-            return Batch(self.column, np.arange(self.raw.first, self.raw.first + self.raw.rows))
-        return Batch(cache(lambda name: self.column(name).take(alive)), self.raw.first + alive)
+            ordinals = np.arange(first, first + self.raw.rows)
+            return Batch(self.column, ordinals, identities=cache(self._identities))
+        read = cache(lambda name: self.column(name).take(alive))
+        return Batch(read, first + alive, identities=cache(lambda: self._identities()[alive]))
 
     def column(self, name: str) -> pa.Array:
         """All rows of a column, dropped ones too. Fills are patched in only when it is read."""
@@ -77,7 +80,7 @@ class Sheet:
                 stays = np.full(len(part.rows), part.column not in dropped)
                 stays = stays if keep is None else stays & keep[part.rows]
                 tally[part.column, GONE, None, None] += int(np.sum(~stays))
-                part = _subset(part, stays)
+                part = part.subset(stays)
             records.append(part)
 
         for name in self.raw.types:
@@ -116,17 +119,20 @@ class Sheet:
             if len(rows):
                 gaps[name] = rows if self._alive is None else np.searchsorted(self._alive, rows)
         self._added |= {indicator_name(name): pa.array(mask) for name, mask in indicators.items()}
-        if not gaps:
+        if not gaps and not method.rebalances:
             return
 
         self.raw.load(step.inputs)
         context = self._program.contexts.get(step.number, {}).get(self.raw.first)
-        edits = method.apply(step.learnt, replace(self.batch(), gaps=gaps), context)
+        seed = seed_of(self._program.model.seed, step.number)
+        edits = method.apply(step.learnt, replace(self.batch(), gaps=gaps, seed=seed), context)
         for fill in edits.fills:
             if len(fill.rows):
                 self._fill(replace(fill, rows=self._raw_rows(fill.rows)), step, method)
         for gap in edits.unfilled:
             self._refuse(gap.column, self._raw_rows(gap.rows), gap.reason, step, method)
+        if edits.added_rows is not None and len(edits.added_rows.parents):
+            self._add(edits.added_rows, self._raw_rows(edits.added_rows.parents), step, method)
         if edits.dropped_rows is not None and len(edits.dropped_rows):
             rows = self._raw_rows(edits.dropped_rows)
             self._records.append(
@@ -136,17 +142,31 @@ class Sheet:
                 self._raw_rows(np.arange(len(self.batch()))), edits.dropped_rows
             )
 
-    def _fill(self, fill: Fill, step: FittedStep, method: Method) -> None:
-        name, program = fill.column, self._program
+    def _conform(
+        self, name: str, rows: np.ndarray, values: pa.Array | np.ndarray, is_draw: bool = False
+    ) -> Conformed:
+        program = self._program
         limits = Limits(
             program.types[name],
             program.model.summaries.get(name),
             program.model.columns[name].type,
-            [self._bound(bound, fill.rows) for bound in program.bounds.lower(name)],
-            [self._bound(bound, fill.rows) for bound in program.bounds.upper(name)],
-            program.bounds.is_fixed(name),
+            [self._bound(bound, rows) for bound in program.bounds.lower(name)],
+            [self._bound(bound, rows) for bound in program.bounds.upper(name)],
+            (True, True) if is_draw else program.bounds.is_fixed(name),
         )
-        values, beyond_range, beyond_bounds, impossible = conform(fill.values, limits)
+        return conform(values, limits)
+
+    def _add(self, added: AddedRows, rows: np.ndarray, step: FittedStep, method: Method) -> None:
+        parents = [rows + self.raw.first, *([] if added.partners is None else [added.partners])]
+        cells = {name: self._conform(name, rows, v).values for name, v in added.values.items()}
+        records = Records(Action.ADDED_ROW, rows, None, step.number + 1, method.name, cells=cells)
+        donors, origins = np.column_stack(parents), self._program.origins
+        self._records.append(replace(records, donors=donors, origins=origins))
+
+    def _fill(self, fill: Fill, step: FittedStep, method: Method) -> None:
+        name, program = fill.column, self._program
+        conformed = self._conform(name, fill.rows, fill.values, fill.is_draw)
+        values, beyond_range, beyond_bounds, impossible = conformed
         self._refuse(name, fill.rows[impossible], "no value fits its bounds", step, method)
         whole = Records(
             Action.FILLED,
@@ -158,13 +178,14 @@ class Sheet:
             values=values,
             donors=fill.donors,
             origins=program.origins if method.is_series else program.model.origins,
+            uncertainty=fill.uncertainty,
         )
         remarks = {
             EXTRAPOLATED: self._in_blank_group(name, fill.rows),
             "clipped to the observed range": beyond_range & ~beyond_bounds,
             "clipped to its bounds": beyond_bounds,
         }
-        for part in _remarked(whole, ~impossible, remarks):
+        for part in whole.remarked(~impossible, remarks):
             self._records += self._by_cause(part)
             self._unpatched.setdefault(name, []).append(part)
             self._missing[name][part.rows] = False
@@ -183,16 +204,24 @@ class Sheet:
         is_open = np.bincount(rows, minlength=self.raw.rows) > 0
         unreached = Records(Action.UNFILLED, rows, name, reason="outside every step's `where`")
         for refusal in [*reversed(self._refusals.get(name, [])), unreached]:
-            yield from self._by_cause(_subset(refusal, is_open[refusal.rows]))
+            yield from self._by_cause(refusal.subset(is_open[refusal.rows]))
             is_open[refusal.rows] = False
 
     def _by_cause(self, records: Records) -> list[Records]:
         assert records.column is not None
         otherwise = Was.ABSENT if self.raw.is_absent(records.column) else Was.NULL
         causes = self._clean(records.column).by_cause(records.rows, otherwise)
-        return [replace(_subset(records, mask), was=was) for was, mask in causes if mask.any()]
+        return [replace(records.subset(mask), was=was) for was, mask in causes if mask.any()]
+
+    def _identities(self) -> np.ndarray:
+        if not self._recipe.key:
+            return self.raw.identities()
+        return hash_rows([self._clean(name).array for name in self._recipe.key], self.raw.rows)
 
     def _clean(self, name: str) -> Cleaned:
+        if name not in self.raw.types:  # the target, which new data need not have
+            type_ = working_type(self._program.model.columns[name].type)
+            return Cleaned(pa.nulls(self.raw.rows, type_), {})
         if name not in self._cleaned:
             self._cleaned[name] = Cleaned.of(
                 self.raw[name], self._recipe.missing_values.get(name, ())
@@ -253,27 +282,3 @@ class Sheet:
 
     def _raw_rows(self, rows: np.ndarray) -> np.ndarray:
         return rows if self._alive is None else self._alive[rows]
-
-
-def _subset(records: Records, mask: np.ndarray) -> Records:
-    if mask.all():
-        return records
-    at = np.flatnonzero(mask)
-    return replace(
-        records,
-        rows=records.rows[at],
-        values=None if records.values is None else records.values.take(at),
-        donors=None if records.donors is None else records.donors[at],
-    )
-
-
-def _remarked(records: Records, mask: np.ndarray, remarks: dict[str, np.ndarray]) -> list[Records]:
-    """Split the masked records so that each part has one reason, with the remarks that apply."""
-    parts = [(records.reason, mask)]
-    for remark, applies in remarks.items():
-        if applies.any():
-            marked = [
-                (f"{reason}; {remark}" if reason else remark, m & applies) for reason, m in parts
-            ]
-            parts = [(reason, m & ~applies) for reason, m in parts] + marked
-    return [replace(_subset(records, m), reason=reason) for reason, m in parts if m.any()]

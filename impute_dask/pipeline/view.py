@@ -1,7 +1,7 @@
 """`Data` for a dataset: its rows as the fitted steps leave them, computed on the engine."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from typing import Any, Self, TypeVar
@@ -9,7 +9,9 @@ from typing import Any, Self, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from impute_dask import threads
 from impute_dask.engine import Engine
+from impute_dask.engine.local import LocalEngine
 from impute_dask.pipeline.program import Program
 from impute_dask.pipeline.scan import Filter, Scan
 from impute_dask.pipeline.shuffle import shuffle
@@ -21,6 +23,7 @@ from impute_dask.table.arrays import is_present
 from impute_dask.table.batch import Batch
 from impute_dask.table.column import Column
 from impute_dask.table.hashing import seed_of, uniform
+from impute_dask.table.memory import MemorySource
 from impute_dask.table.source import Source
 from impute_dask.table.stored import Stash
 from impute_dask.table.where import matches
@@ -64,10 +67,14 @@ class View(Data):
     """Where shuffles spill and stashes are kept. None keeps everything in memory."""
     label: str = "Reading"
     filters: Sequence[Filter] = ()
+    span: slice = field(default_factory=lambda: slice(None))
+    """Which of the source's tasks are read."""
     columns: Mapping[str, Column] = field(default_factory=dict)
     targets: Sequence[str] = ()
     predictors: Sequence[str] = ()
     seed: int = 0
+    key: Sequence[str] = ()
+    target: str | None = None
 
     @property
     def rows(self) -> int:
@@ -140,7 +147,9 @@ class View(Data):
             return [(key, function(batch)) for key, batch in scan.keyed(item)]
 
         return dict(
-            pair for pairs in self.engine.map(task, self.source.tasks, self.label) for pair in pairs
+            pair
+            for pairs in self.engine.map(task, self.source.tasks[self.span], self.label)
+            for pair in pairs
         )
 
     def reduce(
@@ -151,7 +160,7 @@ class View(Data):
         def task(item: Any) -> T:
             return reduce(lambda a, b: combine([a, b]), map(chunk, scan.joined(item)))
 
-        return self.engine.reduce(task, combine, self.source.tasks, self.label)
+        return self.engine.reduce(task, combine, self.source.tasks[self.span], self.label)
 
     def shuffle(
         self,
@@ -161,7 +170,7 @@ class View(Data):
     ) -> dict[str, list[T]]:
         scan, scratch = self._scan(columns), self.staging and self.staging / "shuffle"
         try:
-            tasks = self.source.tasks
+            tasks = self.source.tasks[self.span]
             return shuffle(
                 self.engine,
                 lambda t: map(chunk, scan.joined(t)),
@@ -179,6 +188,26 @@ class View(Data):
 
     def only(self, test: Callable[[Batch], np.ndarray], columns: Sequence[str]) -> Self:
         return replace(self, filters=[*self.filters, (test, columns)], known=Known())
+
+    def of(self, batch: Batch, columns: Sequence[str]) -> Self:
+        source = MemorySource(pa.table({name: batch[name] for name in columns}))
+        model = replace(self.program.model, steps=[])
+        return replace(
+            self,
+            source=source,
+            engine=LocalEngine(threads.allowed.get(), None, None, lambda *_: None),
+            program=Program(model, source.types, source.origins, is_fitted_data=False),
+            known=Known(len(batch)),
+            staging=None,
+            filters=(),
+            span=slice(None),
+        )
+
+    def parts(self) -> Iterator[Self]:
+        start, end = 0, 2
+        while start < len(self.source.tasks):
+            yield replace(self, span=slice(start, end), known=Known())
+            start, end = end, 4 * end
 
     def _scan(self, columns: Sequence[str]) -> Scan:
         """Leaves out the last steps if they change nothing that is read."""

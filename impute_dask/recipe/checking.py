@@ -45,6 +45,10 @@ def _problems(
         yield from _where_problems(("columns", name, "where"), rule.where, columns)
 
     for number, step in enumerate(recipe.steps):
+        if step.rebalances and recipe.target is None:
+            yield ("steps", number), f"{step.name} needs a label. Add `target`, or --target."
+        if step.rebalances and number < len(recipe.steps) - 1:
+            yield ("steps", number), f"{step.name} must be the last step. Move it there."
         for option, names in step.references().items():
             for i, name in enumerate(names if option != "where" else []):
                 flat = step.fills or option != "columns"

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
+from functools import reduce
+from operator import getitem
 from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
@@ -80,8 +82,9 @@ def salvage(
             errors = invalid.errors()
         for error in errors if attempt == 0 else []:
             mistakes.add(_existing(document, error["loc"]), _explain(error, document, choices))
-        for error in reversed(errors):
-            _remove(document, _existing(document, error["loc"]))
+        for path in reversed(dict.fromkeys(_existing(document, error["loc"]) for error in errors)):
+            if _existing(document, path) == path:
+                _remove(document, path)
     mistakes.raise_any()
     raise AssertionError("an invalid document has mistakes")
 
@@ -95,26 +98,22 @@ def _existing(document: Any, location: Path) -> Path:
     """The part of pydantic's location that is in the document; it also lists union branches."""
     path: list[str | int] = []
     for part in location:
-        if isinstance(document, Mapping) and part not in document:
-            break
-        if isinstance(document, list) and not (isinstance(part, int) and part < len(document)):
-            break
-        if not isinstance(document, Mapping | list):
+        inside = dict(enumerate(document)) if isinstance(document, list) else document
+        if not isinstance(inside, Mapping) or part not in inside:
             break
         path.append(part)
-        document = document[part]  # type: ignore[index]
+        document = inside[part]
     return tuple(path)
 
 
 def _remove(document: Any, path: Path) -> None:
     if not path:
         return
-    for part in path[:-1]:
-        document = document[part]
-    if len(path) == 2 and path[0] == "steps" and isinstance(document, list):
-        document[int(path[1])] = {"method": "mode"}  # a stand-in keeps the later steps' numbers
+    holder: Any = reduce(getitem, path[:-1], document)
+    if len(path) == 2 and path[0] == "steps":
+        holder[path[1]] = {"method": "mode"}  # a stand-in keeps the later steps' numbers
     else:
-        del document[path[-1]]
+        del holder[path[-1]]
 
 
 def _explain(

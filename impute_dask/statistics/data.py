@@ -1,7 +1,7 @@
 """The dataset as a method's `fit` and `prepare` see it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -32,6 +32,9 @@ class Data(ABC):
     predictors: Sequence[str]
     """The columns that a model may learn from."""
     seed: int
+    key: Sequence[str]
+    target: str | None
+    """The recipe's key and label."""
 
     @property
     @abstractmethod
@@ -79,6 +82,17 @@ class Data(ABC):
     @abstractmethod
     def only(self, test: Callable[[Batch], np.ndarray], columns: Sequence[str]) -> "Data":
         """The rows for which `test`, which reads `columns`, gives true."""
+
+    @abstractmethod
+    def of(self, batch: Batch, columns: Sequence[str]) -> "Data":
+        """The same step over a batch in memory, such as a sample in which cells were hidden.
+
+        Its ordinals count the batch's rows from 0. It runs in this process.
+        """
+
+    @abstractmethod
+    def parts(self) -> Iterator["Data"]:
+        """All rows, in parts of growing size, for a search that may end early."""
 
     @property
     @abstractmethod

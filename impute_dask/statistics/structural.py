@@ -19,6 +19,8 @@ _CHANCE = 1e-6
 Grouping = tuple[str, ...]
 Large = dict[int, tuple[str, int]]
 """For the hash of each group of at least `LEAST_ROWS` rows, its label and its rows."""
+Suspects = dict[tuple[str, Grouping], list[int]]
+"""For a column and a grouping, the groups in which no value has been seen yet."""
 
 
 @stored("blank-groups")
@@ -65,37 +67,38 @@ def find_blank_groups(
         return []
     groups = {by: np.array(sorted(large), np.uint64) for by, large in groupings.items()}
     sample = data.sample(sample_rows, _names(columns, groups))
-    seen = _observing(sample, columns, groups)
-
-    suspects: dict[Grouping, list[tuple[int, str]]] = {}
-    for by, large in groupings.items():
-        for g, c in zip(*np.nonzero(~seen[by]), strict=True):
-            rows = large[int(groups[by][g])][1]
-            if _beyond_chance(summaries[columns[c]], rows):
-                suspects.setdefault(by, []).append((g, columns[c]))
-    if not suspects:
-        return []
-    if len(sample) < data.rows:
-        columns = list(dict.fromkeys(name for pairs in suspects.values() for _, name in pairs))
-        groups = {by: groups[by] for by in suspects}
-        seen = data.reduce(
-            lambda batch: _observing(batch, columns, groups),
-            lambda parts: {by: np.any([part[by] for part in parts], axis=0) for by in groups},
-            _names(columns, groups),
-        )
-
-    position = {name: c for c, name in enumerate(columns)}
-    confirmed: dict[tuple[str, Grouping], list[int]] = {}
-    for by, pairs in suspects.items():
-        for g, name in pairs:
-            if not seen[by][g, position[name]]:
-                confirmed.setdefault((name, by), []).append(int(groups[by][g]))
+    suspects: Suspects = {}
+    for by, seen in _observing(sample, columns, groups).items():
+        for g, c in zip(*np.nonzero(~seen), strict=True):
+            group, name = int(groups[by][g]), columns[c]
+            if _beyond_chance(summaries[name], groupings[by][group][1]):
+                suspects.setdefault((name, by), []).append(group)
+    for part in data.parts() if len(sample) < data.rows else ():
+        suspects = suspects and _still_blank(part, suspects)
     return [
         BlankGroups(
             name, by, np.array(blank, np.uint64), sorted(groupings[by][g][0] for g in blank)
         )
-        for (name, by), blank in confirmed.items()
+        for (name, by), blank in suspects.items()
     ]
+
+
+def _still_blank(data: Data, suspects: Suspects) -> Suspects:
+    columns = list(dict.fromkeys(name for name, _ in suspects))
+    wanted: dict[Grouping, set[int]] = {}
+    for (_, by), blank in suspects.items():
+        wanted.setdefault(by, set()).update(blank)
+    groups = {by: np.array(sorted(blank), np.uint64) for by, blank in wanted.items()}
+    seen = data.reduce(
+        lambda batch: _observing(batch, columns, groups),
+        lambda parts: {by: np.any([part[by] for part in parts], axis=0) for by in groups},
+        _names(columns, groups),
+    )
+    left, position = {}, {name: c for c, name in enumerate(columns)}
+    for (name, by), blank in suspects.items():
+        hashes = np.array(blank, np.uint64)
+        left[name, by] = hashes[~seen[by][find(groups[by], hashes), position[name]]].tolist()
+    return {key: blank for key, blank in left.items() if blank}
 
 
 def _names(columns: Sequence[str], groupings: Mapping[Grouping, object]) -> list[str]:

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from impute_dask.table import numbers
-from impute_dask.table.arrays import is_present, working_type
+from impute_dask.table.arrays import working_type
 from impute_dask.table.stored import stored
 
 MOST_LEVELS = 2_000
@@ -35,12 +35,11 @@ class Counts:
 
     @classmethod
     def of(cls, array: pa.Array) -> "Counts":
-        array = array.drop_null()
         if types.is_dictionary(array.type):
-            counts = np.bincount(numbers.ticks(array.indices))
+            counts = np.bincount(_present_ticks(array.indices))
             used = np.flatnonzero(counts)
             return cls.merge([cls(array.dictionary.take(used), counts[used])])
-        found = pc.value_counts(array)
+        found = pc.value_counts(array.drop_null())
         return cls.merge([cls(found.field("values"), found.field("counts").to_numpy())])
 
 
@@ -68,7 +67,8 @@ class Summary:
         if types.is_nested(array.type) or types.is_null(array.type):
             return cls(len(array), array.null_count)
         head = array[: 4 * MOST_LEVELS]
-        too_many = len(array) > len(head) and len(head.unique()) > MOST_LEVELS + 1
+        is_long = len(array) > len(head) and not types.is_dictionary(array.type)
+        too_many = is_long and len(head.unique()) > MOST_LEVELS + 1
         return cls(
             len(array), array.null_count, levels=None if too_many else _few(Counts.of(array))
         )
@@ -101,10 +101,12 @@ def _few(levels: Counts) -> Counts | None:
     return levels if len(levels.counts) <= _most_levels(levels.values.type) else None
 
 
+def _present_ticks(array: pa.Array) -> np.ndarray:
+    return numbers.ticks(array.drop_null() if array.null_count else array)
+
+
 def _summarise_numbers(array: pa.Array) -> Summary:
-    values = numbers.ticks(array)
-    if array.null_count:
-        values = values.compress(is_present(array))
+    values = _present_ticks(array)
     present = len(values)
     low, high = (values.min(), values.max()) if present else (0, 0)
     if values.dtype.kind == "f" and (np.isinf(low) or np.isinf(high)):
@@ -118,12 +120,15 @@ def _summarise_numbers(array: pa.Array) -> Summary:
         return Summary(*counts, _float_total(values), float(low), float(high), levels)
     low, high = int(low), int(high)
     if high - low >= _DENSE_SPAN or values.dtype == object:
-        total = int(numbers.summable(values, len(values)).sum())
+        # Added in two halves, which cannot overflow.
+        wide = values if values.itemsize == 8 else values.astype(np.int64)
+        total = (int((wide >> 32).sum()) << 32) + int((wide & 0xFFFFFFFF).sum())
         return Summary(*counts, Fraction(total), low, high, _count_spread(values, array.type))
-    start = values.dtype.type(low)
-    dense = np.bincount(np.subtract(values, start, dtype=np.int64, casting="unsafe"))
-    used = np.flatnonzero(dense)
-    total = low * len(values) + int(used @ dense[used])
+    start = values.dtype.type(0 if low >= 0 and high < _DENSE_SPAN else low)
+    is_ready = start == 0 and values.dtype == np.int64
+    offsets = values if is_ready else np.subtract(values, start, dtype=np.int64, casting="unsafe")
+    used = np.flatnonzero(dense := np.bincount(offsets))
+    total = int(start) * len(values) + int(used @ dense[used])
     levels = Counts(numbers.from_ticks(used.astype(values.dtype) + start, array.type), dense[used])
     return Summary(*counts, Fraction(total), low, high, _few(levels))
 

@@ -1,8 +1,10 @@
 """The audit: one Parquet record for each edit."""
 
+import json
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +18,7 @@ from impute_dask.storage.layout import StoredBatch
 from impute_dask.storage.location import Location
 from impute_dask.storage.parquet.assembler import Assembler
 from impute_dask.storage.parquet.chunks import Chunk, Style, encode
-from impute_dask.storage.parquet.footer import Footer
+from impute_dask.storage.parquet.footer import ColumnSchema, Footer
 from impute_dask.storage.parquet.runs import encode_runs
 from impute_dask.table import numbers
 from impute_dask.table.arrays import concat, from_slots, plain, working_type
@@ -26,6 +28,9 @@ from impute_dask.threads import fan_out
 
 EMPTY = "audit/schema.parquet"
 """Always there, so that an audit with no records can still be queried."""
+
+Cells: TypeAlias = pa.Array | str | int | None
+"""One column of some records: a value for each, or one for all."""
 
 _DONOR = pa.struct([pa.field("file", pa.string(), False), pa.field("row", pa.int64(), False)])
 _FIELDS = {
@@ -39,6 +44,7 @@ _FIELDS = {
     "value_text": pa.string(),
     "was": pa.string(),
     "reason": pa.string(),
+    "uncertainty": pa.float64(),
     "step": pa.int32(),
     "run": pa.string(),
     "donors": pa.list_(pa.field("element", _DONOR, False)),
@@ -46,6 +52,7 @@ _FIELDS = {
 _STYLES = {
     "row": Style("none", encoding="DELTA_BINARY_PACKED"),
     "value_float": Style("lz4"),
+    "uncertainty": Style("lz4", encoding="BYTE_STREAM_SPLIT"),
     "value_text": Style(dictionary=True),
 }
 
@@ -106,80 +113,88 @@ class AuditWriter:
     def write(self, batch: StoredBatch, records: Sequence[Records]) -> None:
         if not records:
             return
+        lengths = [len(part.rows) for part in records]
         rows = np.concatenate([part.rows for part in records])
-        values = [None if part.values is None else value_column(part.values) for part in records]
-        keys = [batch[name] for name in self._format.key]
-        constant: dict[str, Callable[[Records], str | int | None]] = {
-            "file": lambda _: batch.source.split.file.path,
-            "run": lambda _: self._run,
-            **{
-                name: _getter(name)
-                for name in ("column", "action", "method", "was", "reason", "step")
-            },
+        columns: dict[str, Sequence[Cells]] = {
+            "file": [batch.source.split.file.path] * len(records),
+            "row": [from_slots(batch.positions(rows), pa.int64())],
+            "run": [self._run] * len(records),
+            "uncertainty": [_uncertainty(part) for part in records],
+            "donors": fan_out(_donors, records),
         }
+        for name in ("column", "action", "method", "was", "reason", "step"):
+            columns[name] = [getattr(part, name) for part in records]
+        values = [_value(part) for part in records]
+        for name in ("value_float", "value_int", "value_text"):
+            columns[name] = [cells if holder == name else None for holder, cells in values]
+        if self._format.key:
+            columns["key"] = [self._key(batch, part) for part in records]
 
         def chunks(name: str) -> list[Chunk]:
-            schema, type_ = self._format.footer.columns[name], self._format.schema.field(name).type
-            parts: list[pa.Array | None] = []
-            if name in constant:
-                runs = [(_plain_bytes(constant[name](part)), len(part.rows)) for part in records]
-                return [encode_runs(runs, schema.leaves[0])]
-            if name == "row":
-                parts = [from_slots(batch.positions(rows), type_)]
-            elif name == "key":
-                parts = [
-                    pa.StructArray.from_arrays(
-                        [plain(k.take(rows)) for k in keys], fields=list(type_)
-                    )
-                ]
-            else:
-                if name == "donors":
-                    parts = [_donors(part) for part in records]
-                else:
-                    parts = [value[1] if value and value[0] == name else None for value in values]
-                cells = [None if part is None else _only_value(part) for part in parts]
-                if all(
-                    part is None or cell is not None
-                    for part, cell in zip(parts, cells, strict=True)
-                ):
-                    runs = [
-                        (cell, len(part.rows)) for cell, part in zip(cells, records, strict=True)
-                    ]
-                    return [encode_runs(runs, leaf) for leaf in schema.leaves]
-                type_ = next(part.type for part in parts if part is not None)
-                lengths = (len(part.rows) for part in records)
-                parts = [
-                    pa.nulls(n, type_) if p is None else p
-                    for p, n in zip(parts, lengths, strict=True)
-                ]
-            return encode(concat(parts), schema, _STYLES.get(name, Style()))
+            return _encode(columns[name], lengths, self._format.footer.columns[name])
 
-        columns = fan_out(chunks, self._format.schema.names)
-        self._assembler.add([chunk for column in columns for chunk in column], len(rows))
+        encoded = fan_out(chunks, self._format.schema.names)
+        self._assembler.add([chunk for column in encoded for chunk in column], len(rows))
+
+    def _key(self, batch: StoredBatch, records: Records) -> pa.Array:
+        names = list(self._format.key)
+        parts = (
+            records.cells[n] if n in records.cells else batch[n].take(records.rows) for n in names
+        )
+        return pa.StructArray.from_arrays([plain(part) for part in parts], names)
 
     def finish(self, even_if_empty: bool = False) -> None:
         if self._assembler.groups or even_if_empty:
             self._assembler.finish()
 
 
-def _getter(name: str) -> Callable[[Records], str | int | None]:
-    return lambda records: getattr(records, name)
+def _encode(parts: Sequence[Cells], lengths: Sequence[int], schema: ColumnSchema) -> list[Chunk]:
+    singles = [_single(part) for part in parts]
+    if len(parts) == len(lengths) and not any(isinstance(cell, pa.Array) for cell in singles):
+        return [encode_runs(list(zip(singles, lengths, strict=True)), f) for f in schema.leaves]
+    type_ = next(part.type for part in parts if isinstance(part, pa.Array))
+    arrays = [pa.nulls(lengths[i], type_) if part is None else part for i, part in enumerate(parts)]
+    return encode(concat(arrays), schema, _STYLES.get(schema.name, Style()))
 
 
-def _plain_bytes(value: str | int | None) -> bytes | None:
-    if isinstance(value, int):
-        return struct.pack("<i", value)
-    return None if value is None else value.encode()
+def _single(cells: Cells) -> bytes | pa.Array | None:
+    """The plain bytes of the one value that the cells repeat, or else the cells."""
+    if isinstance(cells, int):
+        return struct.pack("<i", cells)
+    if not isinstance(cells, pa.Array):
+        return None if cells is None else cells.encode()
+    if types.is_dictionary(cells.type) and len(cells.dictionary) == 1:
+        return bytes(cells.dictionary[0].as_buffer())
+    if numbers.is_number(cells.type) and not cells.null_count:
+        ticks = numbers.ticks(cells)
+        if ticks[0] == ticks[-1] and (ticks == ticks[0]).all():
+            return ticks[:1].tobytes()
+    return cells
 
 
-def _only_value(values: pa.Array) -> bytes | None:
-    """The plain bytes of the one value that a statistic or a constant repeats."""
-    if types.is_dictionary(values.type) and len(values.dictionary) == 1:
-        return bytes(values.dictionary[0].as_buffer())
-    if numbers.is_number(values.type):
-        ticks = numbers.ticks(values)
-        return ticks[:1].tobytes() if ticks[0] == ticks[-1] and (ticks == ticks[0]).all() else None
-    return None
+def _value(records: Records) -> tuple[str | None, pa.Array | None]:
+    """An added row's value is a JSON object of the cells in which it differs from its parent."""
+    if not records.cells:
+        return (None, None) if records.values is None else value_column(records.values)
+    pieces: list[Any] = []
+    for name, cells in records.cells.items():
+        text = as_text(cells)
+        if not numbers.is_number(cells.type):
+            text = pc.dictionary_encode(text)
+            text = pa.array(map(json.dumps, text.dictionary.to_pylist()), pa.string()).take(
+                text.indices
+            )
+        pieces += [f"{',' if pieces else '{'}{json.dumps(name)}:", pc.fill_null(text, "null")]
+    return "value_text", pc.binary_join_element_wise(*pieces, "}", "")
+
+
+def _uncertainty(records: Records) -> pa.Array | None:
+    if records.uncertainty is None:
+        return None
+    # An uncertainty needs few digits, and without the others it compresses to a third.
+    bits = records.uncertainty.astype(np.float64).view(np.uint64) + np.uint64(1 << 39)
+    rounded = (bits >> np.uint64(40) << np.uint64(40)).view(np.float64)
+    return from_slots(rounded, pa.float64(), np.isfinite(rounded))
 
 
 def _donors(records: Records) -> pa.Array | None:

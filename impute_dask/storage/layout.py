@@ -16,6 +16,7 @@ from impute_dask.storage.parquet.physical import physical_footer
 from impute_dask.storage.parquet.reader import Span, SpanReader, leaf_positions, reading
 from impute_dask.storage.schemas import widen
 from impute_dask.table.arrays import repeat, value_type, working, working_type
+from impute_dask.table.hashing import seed_of
 from impute_dask.table.literals import parse
 from impute_dask.table.source import RawBatch
 
@@ -157,6 +158,10 @@ class StoredBatch(RawBatch):
             with reading(self.source.location):
                 self._physical |= self.source.physical_reader.read(self.span, [name])
         return self._physical[name]
+
+    def identities(self) -> np.ndarray:
+        positions = self.positions(np.arange(self.rows)).astype(np.uint64)
+        return positions + np.uint64(seed_of(self.source.split.file.path))
 
     def is_absent(self, name: str) -> bool:
         return name not in self.source.leaves and name not in self.source.split.file.partition

@@ -19,7 +19,7 @@ from impute_dask.storage.parquet.chunks import Chunk, Style, encode, join
 from impute_dask.storage.parquet.format import RowGroup
 from impute_dask.storage.targets import Target, Targets
 from impute_dask.table.arrays import concat, patch
-from impute_dask.table.changes import Changes, Records
+from impute_dask.table.changes import Action, Changes, Records
 from impute_dask.threads import fan_out
 
 _MOST_ROWS_AT_ONCE = 2**26
@@ -96,6 +96,23 @@ class Rewriter:
             chunks = fan_out(lambda item: self._encode(*item), work)
             count = rows.stop - rows.start if keep is None else int(keep.sum())
             self._add(g, dict(zip((t.name for t in encoded), chunks, strict=True)), count, filled)
+
+    def append(self, batch: StoredBatch, changes: Changes) -> None:
+        """Write the batch's added rows, and only those."""
+        fills, g = changes.fills(), batch.span.groups[0]
+        for added in (part for part in changes.records if part.action == Action.ADDED_ROW):
+            work = []
+            for target in self._targets.columns:
+                if target.name in added.cells:
+                    work.append((target, target.store(added.cells[target.name]), g))
+                else:
+                    work.append(
+                        (target, _patched(target, batch, changes, fills).take(added.rows), g)
+                    )
+            encoded = fan_out(lambda item: self._encode(*item), work)
+            self._untouched = None
+            self._assembler.add([chunk for chunks in encoded for chunk in chunks], len(added.rows))
+            self.rows += len(added.rows)
 
     def finish(self) -> None:
         if self._untouched is not None:

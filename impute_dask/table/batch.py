@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from impute_dask.table.arrays import concat
-from impute_dask.table.hashing import hash_rows
+from impute_dask.table.hashing import hash_rows, seed_of, uniform
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,10 @@ class Batch:
     """Each row's position in the whole dataset, counting through its files in order."""
     gaps: Mapping[str, np.ndarray] = field(default_factory=dict)
     """In `apply`: for each column that has any, the rows that this step should fill."""
+    identities: Callable[[], np.ndarray] | None = None
+    """A hash of each row's key, or else of its file and position. Gone after `take`."""
+    seed: int = 0
+    """In `apply`: the step's seed."""
 
     def __len__(self) -> int:
         return len(self.ordinals)
@@ -39,6 +43,12 @@ class Batch:
         """Some rows of some columns, as a batch that can be sent between workers."""
         indices = pa.array(rows, pa.int64())
         return Batch.of({name: self[name].take(indices) for name in columns}, self.ordinals[rows])
+
+    def uniform(self, rows: np.ndarray, *purpose: object) -> np.ndarray:
+        """A random number in (0, 1) for each row, the same in any batch. Each purpose, such as
+        a column and a sweep, gets numbers of its own."""
+        identities = self.ordinals if self.identities is None else self.identities()
+        return uniform(identities[rows], seed_of(self.seed, *purpose))
 
     def groups(self, by: Sequence[str], rows: np.ndarray | None = None) -> np.ndarray:
         """The hash that names the group of each row, or of the given rows."""

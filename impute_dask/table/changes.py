@@ -1,6 +1,6 @@
 """A batch's edits once they are final. The writer and the audit both read this one object."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 import numpy as np
@@ -41,6 +41,30 @@ class Records:
     donors: np.ndarray | None = None
     origins: Origins | None = None
     """The dataset that the donors' ordinals count through."""
+    uncertainty: np.ndarray | None = None
+    cells: dict[str, pa.Array] = field(default_factory=dict)
+    """For added rows, whose `rows` are their parents: the cells in which they differ."""
+
+    def subset(self, mask: np.ndarray) -> "Records":
+        if mask.all():
+            return self
+        at = np.flatnonzero(mask)
+        return replace(
+            self,
+            rows=self.rows[at],
+            values=None if self.values is None else self.values.take(at),
+            donors=None if self.donors is None else self.donors[at],
+            uncertainty=None if self.uncertainty is None else self.uncertainty[at],
+        )
+
+    def remarked(self, mask: np.ndarray, remarks: dict[str, np.ndarray]) -> list["Records"]:
+        """The masked records in parts of one reason each, with the remarks that apply to them."""
+        parts = [(self.reason, mask)]
+        for remark, applies in remarks.items():
+            if applies.any():
+                marked = [(f"{why}; {remark}" if why else remark, m & applies) for why, m in parts]
+                parts = [(why, m & ~applies) for why, m in parts] + marked
+        return [replace(self.subset(m), reason=why) for why, m in parts if m.any()]
 
 
 @dataclass

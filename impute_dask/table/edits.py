@@ -20,13 +20,22 @@ class Fill:
     reason: str | None = None
     donors: np.ndarray | None = None
     """For each row, the ordinals of the rows that gave the value, padded with -1."""
+    uncertainty: np.ndarray | None = None
+    """For each row, the standard error of a number or the probability of a class."""
+    is_draw: bool = False
+    """Draws are not kept within the observed range, which would bias them."""
 
     def subset(self, mask: np.ndarray) -> "Fill":
         if mask.all():
             return self
         at = np.flatnonzero(mask)
-        donors = None if self.donors is None else self.donors[at]
-        return replace(self, rows=self.rows[at], values=self.values.take(at), donors=donors)
+        return replace(
+            self,
+            rows=self.rows[at],
+            values=self.values.take(at),
+            donors=None if self.donors is None else self.donors[at],
+            uncertainty=None if self.uncertainty is None else self.uncertainty[at],
+        )
 
 
 @dataclass(frozen=True)
@@ -38,8 +47,21 @@ class Unfilled:
     reason: str
 
 
+@dataclass(frozen=True)
+class AddedRows:
+    """New rows, each a copy of a row of the batch with some cells replaced."""
+
+    parents: np.ndarray
+    """In ascending order; a row may be copied many times."""
+    values: dict[str, pa.Array | np.ndarray] = field(default_factory=dict)
+    """The replaced cells, by column, as in `Fill.values`."""
+    partners: np.ndarray | None = None
+    """For each new row, the ordinal of its second parent."""
+
+
 @dataclass
 class Edits:
     fills: list[Fill] = field(default_factory=list)
     unfilled: list[Unfilled] = field(default_factory=list)
     dropped_rows: np.ndarray | None = None
+    added_rows: AddedRows | None = None

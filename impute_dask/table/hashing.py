@@ -37,9 +37,9 @@ def seed_of(*parts: object) -> int:
 
 
 def uniform(identities: np.ndarray, seed: int) -> np.ndarray:
-    """A number in [0, 1) for each identity, the same wherever it is asked for."""
+    """A number in (0, 1) for each identity, the same wherever it is asked for."""
     bits = mix(identities.astype(np.uint64, copy=False) * _GOLDEN + np.uint64(seed))
-    return (bits >> np.uint64(11)).view(np.int64) * 2.0**-53
+    return (bits >> np.uint64(11) | np.uint64(1)).view(np.int64) * 2.0**-53
 
 
 def hash_rows(columns: Sequence[pa.Array], rows: int) -> np.ndarray:

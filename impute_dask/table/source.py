@@ -25,6 +25,10 @@ class RawBatch(ABC):
         """Read several columns at once, which is faster than one by one."""
         return
 
+    def identities(self) -> np.ndarray:
+        """A number for each row that other rows, wherever they lie, do not have."""
+        return np.arange(self.first, self.first + self.rows, dtype=np.uint64)
+
     def is_absent(self, name: str) -> bool:
         """Whether the rows' file lacks the column altogether."""
         return False

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -31,6 +31,10 @@ class Method(BaseModel, ABC):
     needs_observed: ClassVar[bool] = True
     """Whether a column must have an observed value for the method to fill it."""
     changes_rows: ClassVar[bool] = False
+    rebalances: ClassVar[bool] = False
+    """A last step that needs the recipe's target, and is applied to batches without gaps too."""
+    example: ClassVar[dict[str, Any]] = {}
+    """The options that it needs to run on the table of `impute_dask.testing`."""
     is_series: ClassVar[bool] = False
     """Whether fills come from the rows around them, and not from the rows that were fitted."""
 
@@ -71,7 +75,16 @@ class Method(BaseModel, ABC):
         return []
 
     def applies_to_new_data(self) -> bool:
-        return True
+        return not self.rebalances
+
+    def is_random(self) -> bool:
+        """Whether its fills are draws, so that imputations under other seeds differ."""
+        return bool(getattr(self, "draw", False))
+
+    def drawing(self) -> Self:
+        """The step as it runs for multiple imputation: with `draw` on, if it has that option."""
+        is_open = "draw" in type(self).model_fields.keys() - self.model_fields_set
+        return self.model_copy(update={"draw": True}) if is_open else self
 
     def diagnostics(self, model: Any) -> dict[str, Any]:
         """Facts about the fit, as JSON values, for the manifest."""

@@ -1,0 +1,1 @@
+"""Times impute-dask beside its peers: `python -m benchmarks --help`."""

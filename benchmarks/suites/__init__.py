@@ -1,0 +1,1 @@
+"""Each module lists `CASES`, and is a suite of that name."""
