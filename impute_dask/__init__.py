@@ -7,27 +7,37 @@ from impute_dask.errors import CheckError, ImputeError, InputError, RecipeError
 from impute_dask.version import __version__
 
 if TYPE_CHECKING:
-    from impute_dask.api import audit, fit, restore, run, verify
+    from impute_dask.api import audit, evaluate, fit, restore, run, verify
+    from impute_dask.frames.impute import impute
+    from impute_dask.frames.imputer import Imputer
     from impute_dask.pipeline.result import Result
     from impute_dask.recipe import Recipe
 
 __all__ = [
     "CheckError",
     "ImputeError",
+    "Imputer",
     "InputError",
     "Recipe",
     "RecipeError",
     "Result",
     "__version__",
     "audit",
+    "evaluate",
     "fit",
+    "impute",
     "restore",
     "run",
     "verify",
 ]
 
 # Imported on first use, so that `impute-dask --help` loads no heavy library.
-_HOMES = {"Recipe": "recipe", "Result": "pipeline.result"}
+_HOMES = {
+    "impute": "frames.impute",
+    "Imputer": "frames.imputer",
+    "Recipe": "recipe",
+    "Result": "pipeline.result",
+}
 
 
 def __getattr__(name: str) -> Any:

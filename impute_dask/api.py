@@ -1,7 +1,7 @@
 """The Python interface. Each function does what the command of its name does."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -11,12 +11,13 @@ from impute_dask.pipeline import restore as restoring
 from impute_dask.pipeline import run as pipeline
 from impute_dask.pipeline import verify as verifying
 from impute_dask.pipeline.dry_run import plan
-from impute_dask.pipeline.job import Choice, Job, Place
+from impute_dask.pipeline.job import Choice, Job, Place, RecipeLike
 from impute_dask.pipeline.result import FitResult
 from impute_dask.pipeline.watcher import Watcher
-from impute_dask.recipe import Recipe
+from impute_dask.table.literals import listed
 
-RecipeLike = Place | Mapping[str, Any] | Recipe
+if TYPE_CHECKING:
+    from impute_dask.evaluation.evaluate import Evaluation
 
 
 def run(
@@ -102,3 +103,21 @@ def restore(
 ) -> restoring.Restored:
     """Write the input's values, order and schema to `folder`, from `output` alone."""
     return restoring.restore(output, folder, EngineOptions(workers, scheduler=scheduler), Watcher())
+
+
+def evaluate(
+    input: Place,
+    methods: Sequence[str | Mapping[str, Any]] = (),
+    *,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    **settings: Any,
+) -> "Evaluation":
+    """Hide observed cells of a sample, fill them with each method, and rank the methods.
+
+    The settings are `recipes`, `target`, `downstream`, `hide`, `share`, `rows` and `seed`.
+    """
+    from impute_dask.evaluation import evaluate as evaluation
+
+    trial = evaluation.Trial(listed(settings.pop("method", methods)), **settings)
+    return evaluation.evaluate(input, trial, EngineOptions(workers, scheduler=scheduler), Watcher())

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from impute_dask.cli import commands, inspecting
+from impute_dask.cli import commands, evaluating, inspecting
 from impute_dask.errors import ImputeError
 from impute_dask.retrying import is_passing
 from impute_dask.version import __version__
@@ -23,6 +23,7 @@ for command in (
     commands.demo,
     commands.run,
     commands.fit,
+    evaluating.evaluate,
     inspecting.audit,
     inspecting.verify,
     inspecting.restore,

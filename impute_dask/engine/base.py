@@ -16,7 +16,7 @@ R = TypeVar("R")
 Progress = Callable[[str, int, int], None]
 """Told the label of the work, how many of its tasks are done, and how many there are."""
 
-_FAN_IN = 8
+FAN_IN = 8
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def perform(work: Work, item: Any) -> Any:
         threads.allowed.reset(token)
 
 
-def _merge(work: Work, *parts: Any) -> Any:
+def merge(work: Work, *parts: Any) -> Any:
     assert work.combine is not None
     return work.combine(list(parts))
 
@@ -60,10 +60,10 @@ class Graph:
         level, depth = leaves, 0
         # The tree depends on the items alone, so sums round alike on any number of workers.
         while reduces and len(level) > 1:
-            children = [level[part] for part in threads.blocks(len(level), _FAN_IN)]
+            children = [level[part] for part in threads.blocks(len(level), FAN_IN)]
             level, depth = [(f"combine-{name}", depth, i) for i in range(len(children))], depth + 1
             for key, below in zip(level, children, strict=True):
-                tasks[key] = Task(key, _merge, work, *map(TaskRef, below))
+                tasks[key] = Task(key, merge, work, *map(TaskRef, below))
         return cls(tasks, str(work.key), leaves, level)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from impute_dask.engine import Engine
 from impute_dask.errors import InputError, listing
 from impute_dask.methods.protocol import Method
 from impute_dask.pipeline import kinds
@@ -15,10 +16,11 @@ from impute_dask.pipeline.view import Known, View
 from impute_dask.pipeline.watcher import Watcher
 from impute_dask.recipe.checking import check, indicator_name
 from impute_dask.recipe.mistakes import Mistakes, Origin
+from impute_dask.storage.location import Location
 from impute_dask.storage.schemas import is_compatible
 from impute_dask.table.column import Column, Kind
 from impute_dask.table.hashing import seed_of
-from impute_dask.table.source import Reader
+from impute_dask.table.source import Reader, Source
 
 
 def fit(view: View, watcher: Watcher, origin: Origin) -> Program:
@@ -82,7 +84,8 @@ def for_step(view: View, number: int, origin: Origin) -> View:
     if getattr(method, "predictors", None) is not None:
         predictors = references["predictors"]
     # Draws that ignored the label would weaken its relation to the columns that they fill.
-    if getattr(method, "draw", False) and recipe.target in model.summaries:
+    is_draw = getattr(method, "draw", False) and getattr(method, "predictors", None) is None
+    if is_draw and recipe.target in model.summaries:
         predictors = [*predictors, str(recipe.target)]
     if method.rebalances:
         targets = []
@@ -130,6 +133,16 @@ def with_columns_of(columns: Mapping[str, Column], step: FittedStep) -> dict[str
     added = map(indicator_name, step.indicated)
     kept = {name: column for name, column in columns.items() if name not in step.dropped}
     return kept | {name: Column(name, pa.bool_(), Kind.CATEGORY, "an indicator") for name in added}
+
+
+def view_of(
+    source: Source, model: Model, engine: Engine, staging: Location | None, is_fitted_data: bool
+) -> View:
+    """A dataset as a fitted model sees it before its first step."""
+    types = source.layout.types
+    program = Program(replace(model, steps=[]), types, source.origins, is_fitted_data)
+    columns = {n: replace(c, type=types[n]) for n, c in model.columns.items() if n in types}
+    return View(source, engine, program, Known(source.rows), staging, columns=columns)
 
 
 def bind(view: View, model: Model) -> Program:

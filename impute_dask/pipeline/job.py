@@ -7,13 +7,20 @@ from typing import Any
 
 from impute_dask import recipe as recipes
 from impute_dask.engine import EngineOptions
-from impute_dask.errors import InputError
+from impute_dask.errors import InputError, listing
 from impute_dask.methods import DEFAULT
 from impute_dask.recipe import Recipe
 from impute_dask.recipe.reading import Draft
 from impute_dask.storage.location import Location, locate
+from impute_dask.storage.manifest import imputation_folder
+from impute_dask.table.hashing import seed_of
 
 Place = str | os.PathLike[str]
+RecipeLike = Place | Mapping[str, Any] | Recipe
+
+MOST_IMPUTATIONS = 1_000
+_DRAWS = "mice"
+"""The method of draws, when none is named."""
 
 
 @dataclass(frozen=True)
@@ -23,10 +30,11 @@ class Choice:
     method: str | None = None
     options: Mapping[str, Any] | Sequence[str] = ()
     """The method's options, or the OPTION=VALUE texts of the command line."""
-    recipe: Place | Mapping[str, Any] | Recipe | None = None
+    recipe: RecipeLike | None = None
     model: Place | None = None
     target: str | None = None
     seed: int | None = None
+    imputations: int | None = None
 
     def __post_init__(self) -> None:
         has_method = self.method is not None or bool(self.options)
@@ -34,18 +42,44 @@ class Choice:
             raise InputError("Give only one of --method (with its --set), --recipe and --model.")
         if self.model is not None and (self.target is not None or self.seed is not None):
             raise InputError("A saved model has its own target and seed. Leave these options out.")
+        if self.imputations is not None and not 1 <= self.imputations <= MOST_IMPUTATIONS:
+            raise InputError(f"--imputations: give a number from 1 to {MOST_IMPUTATIONS:,}.")
+
+    def chains(self) -> list["Choice"]:
+        """One choice for each imputation: the recipe with its draws on, under a seed of its own."""
+        numbers = range(1, (self.imputations or 1) + 1)
+        if self.model is not None:
+            folders = [locate(self.model) / imputation_folder(number) for number in numbers]
+            if not all(folder.exists() for folder in folders):
+                raise InputError(
+                    f"{self.model} does not hold a model for each of {len(folders)} imputations. "
+                    "Give the OUTPUT of a run with as many."
+                )
+            return [Choice(model=folder.url) for folder in folders]
+        recipe, mistakes = self.draft()
+        mistakes.raise_any()
+        steps = [step.drawing() for step in recipe.steps]
+        if len(numbers) > 1 and not any(step.is_random() for step in steps):
+            raise InputError(
+                f"Nothing in {listing(step.name for step in steps)} is random, so all imputations "
+                f"would be the same. Use a method that draws, such as {_DRAWS}."
+            )
+        drawing = recipe.model_copy(update={"steps": steps})
+        return [Choice(recipe=drawing, seed=seed_of(self.seed or 0, n) >> 12) for n in numbers]
 
     def draft(self) -> Draft:
+        named = (str(option).partition("=")[0].strip() for option in self.options)
+        method = self.method or (_DRAWS if self.imputations or "draw" in named else DEFAULT)
         if isinstance(self.recipe, str | os.PathLike):
             location = locate(self.recipe)
             recipe, mistakes = recipes.from_yaml(read_settings(location, "recipe"), location.name)
         elif self.recipe is not None:
             recipe, mistakes = recipes.from_document(self.recipe)
         elif isinstance(self.options, Mapping):
-            step = {"method": self.method or DEFAULT, **self.options}
+            step = {"method": method, **self.options}
             recipe, mistakes = recipes.from_document({"steps": [step]})
         else:
-            recipe, mistakes = recipes.from_settings(self.method or DEFAULT, self.options)
+            recipe, mistakes = recipes.from_settings(method, self.options)
         if self.target is not None:
             if recipe.target not in (None, self.target):
                 mistakes.add(["target"], f"--target says {self.target!r}. Give it in one place.")

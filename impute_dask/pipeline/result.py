@@ -1,5 +1,6 @@
 """What `run` and `fit` give back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +39,23 @@ class Result:
         """The manifest without its lists of files, as `--json` prints it."""
         places = {"output": self.output, "data": self.data, "audit": self.audit}
         return places | {"changed": self.changed} | _brief(self.manifest)
+
+
+@dataclass(frozen=True)
+class Imputations(Sequence[Result]):
+    """The result of each imputation."""
+
+    output: str
+    results: list[Result]
+
+    def __len__(self) -> int:
+        return len(self.results)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.results[index]
+
+    def document(self) -> dict[str, Any]:
+        return {"output": self.output, "imputations": [result.document() for result in self]}
 
 
 @dataclass(frozen=True)

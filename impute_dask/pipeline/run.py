@@ -49,7 +49,9 @@ def fit(job: Job, watcher: Watcher) -> FitResult:
             dataset = watcher.stage("Discover", lambda: session.discover(found))
             staging = output.staging(session.plan_id(found))
             saved, _ = session.obtain_model(dataset, staging)
-        head = session.head("model", saved, accounts.notes(saved.model, found, True))
+        head = session.head(
+            "model", saved.id, saved.model.diagnostics(), accounts.notes(saved.model, found, True)
+        )
         head["other_files"] = saved.files
         staged = {path: saved.folder / path for path in saved.files}
         watcher.stage("Publish", lambda: output.commit(staged, head, staging))
@@ -86,7 +88,7 @@ def _publish(session: Session, saved: SavedModel, filler: Filler, filled: Filled
         for s in layout.schemas
     ]
     manifest: Manifest = {
-        **session.head("run", saved, notes),
+        **session.head("run", saved.id, model.diagnostics(), notes),
         "refitted": session.given is None,
         "counts": accounts.counts(filled.entries, columns, tally),
         "columns": columns,

@@ -21,7 +21,7 @@ from impute_dask.pipeline.keys import check_key
 from impute_dask.pipeline.model import DOCUMENT, SavedModel, fingerprint
 from impute_dask.pipeline.program import Program
 from impute_dask.pipeline.survey import survey
-from impute_dask.pipeline.view import Known, View
+from impute_dask.pipeline.view import View
 from impute_dask.pipeline.watcher import Watcher
 from impute_dask.recipe.checking import check
 from impute_dask.recipe.mistakes import Mistakes
@@ -33,6 +33,8 @@ from impute_dask.storage.location import Location, locate
 from impute_dask.storage.objects import forget_stashes
 from impute_dask.storage.publishing import Output
 from impute_dask.version import __version__
+
+_KINDS = {"run": "the output of a run", "model": "a saved model", "imputations": "imputations"}
 
 logger = logging.getLogger(__name__)
 
@@ -79,9 +81,7 @@ class Session:
         """Read the footers, and refuse a recipe, a model or a budget that does not fit them."""
         model = self.given and self.given.model
         hints = {name: column.type for name, column in model.columns.items()} if model else {}
-        dataset = Dataset.open(
-            found, lambda f, items: self.engine.map(f, items, "Reading footers"), known, hints
-        )
+        dataset = Dataset.open(found, self.engine.map, known, hints)
         if model:
             fitting.check_model(model, dataset.layout)
         else:
@@ -116,12 +116,8 @@ class Session:
         return view
 
     def _bind(self, saved: SavedModel, dataset: Dataset, staging: Location) -> Program:
-        model, types = saved.model, dataset.layout.types
-        program = Program(replace(model, steps=[]), types, dataset.origins, self.given is None)
-        columns = {
-            name: replace(c, type=types[name]) for name, c in model.columns.items() if name in types
-        }
-        view = View(dataset, self.engine, program, Known(dataset.rows), staging, columns=columns)
+        model = saved.model
+        view = fitting.view_of(dataset, model, self.engine, staging, self.given is None)
         if self.given and model.recipe.key:
             check_key(replace(view, label="Checking the key"), model.recipe.key)
         return fitting.bind(view, model)
@@ -143,7 +139,7 @@ class Session:
         if previous is None or self.job.overwrite or self.mistakes.found:
             return
         if previous["kind"] != kind:
-            other = "a saved model" if previous["kind"] == "model" else "the output of a run"
+            other = _KINDS[previous["kind"]]
         elif (previous["recipe"], previous["seed"]) != (self.recipe.document(), self.seed):
             methods = ", ".join(step["method"] for step in previous["recipe"]["steps"])
             other = f"the result of another recipe or seed ({methods}; seed {previous['seed']})"
@@ -156,7 +152,9 @@ class Session:
             "another folder."
         )
 
-    def head(self, kind: str, saved: SavedModel, notes: list[str]) -> manifest.Head:
+    def head(
+        self, kind: str, model: str, steps: list[dict[str, Any]], notes: list[str]
+    ) -> manifest.Head:
         versions = {"impute-dask": __version__, "python": platform.python_version()}
         return {
             "format": manifest.FORMAT,
@@ -169,8 +167,8 @@ class Session:
             "recipe": self.recipe.document(),
             "seed": self.seed,
             "versions": versions | {"pyarrow": pa.__version__, "numpy": np.__version__},
-            "model": saved.id,
-            "steps": saved.model.diagnostics(),
+            "model": model,
+            "steps": steps,
             "notes": notes,
             "other_files": {},
             "files": [],

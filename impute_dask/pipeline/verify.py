@@ -77,6 +77,17 @@ def verify(
         return Verdict(
             output.folder.url, [f"{manifests.NAME} is missing or damaged. Run the job again."]
         )
+    if folders := (manifests.find_manifest(output.folder) or {}).get("imputations"):
+        each = {
+            n: verify((output.folder / n).url, source, with_input, options, watcher)
+            for n in folders
+        }
+        problems = [f"{name}: {problem}" for name, v in each.items() for problem in v.problems]
+        files, compared = (
+            sum(v.files for v in each.values()),
+            sum(v.compared for v in each.values()),
+        )
+        return Verdict(output.folder.url, problems, files, compared)
     manifest = manifests.read_manifest(output.folder)
     problems = list(inventory_problems(output, manifest))
     root = None

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from functools import reduce
-from operator import getitem
 from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
@@ -109,9 +108,9 @@ def _existing(document: Any, location: Path) -> Path:
 def _remove(document: Any, path: Path) -> None:
     if not path:
         return
-    holder: Any = reduce(getitem, path[:-1], document)
+    holder = reduce(lambda inner, part: inner[part], path[:-1], document)
     if len(path) == 2 and path[0] == "steps":
-        holder[path[1]] = {"method": "mode"}  # a stand-in keeps the later steps' numbers
+        holder[path[-1]] = {"method": "mode"}  # a stand-in keeps the later steps' numbers
     else:
         del holder[path[-1]]
 

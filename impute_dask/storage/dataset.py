@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
+from typing import Any
 
 import pyarrow as pa
 from pyarrow import types
@@ -25,9 +26,8 @@ SPLIT_BYTES = 256 * 2**20
 _TASK_BYTES = 32 * 2**20
 _TASK_FILES = 200
 
-Mapper = Callable[
-    [Callable[[list[Location]], list[Inspected]], list[list[Location]]], list[list[Inspected]]
-]
+Mapper = Callable[[Callable[[Any], Any], Sequence[Any], str], list[Any]]
+"""Runs a function on each item, under a label."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,9 @@ class Dataset:
         bundles = [
             [found.root / p for p in paths[part]] for part in blocks(len(paths), _TASK_FILES)
         ]
-        inspected = [item for bundle in mapper(_inspect_all, bundles) for item in bundle]
+        inspected = [
+            item for bundle in mapper(_inspect_all, bundles, "Reading footers") for item in bundle
+        ]
 
         examples: dict[bytes, Location] = {}
         for path, item in zip(paths, inspected, strict=True):

@@ -75,6 +75,8 @@ class Head(TypedDict):
     notes: list[str]
     other_files: dict[str, Written]
     files: list[FileEntry]
+    imputations: NotRequired[list[str]]
+    """The folders that hold one output each."""
 
 
 class Manifest(Head):
@@ -85,6 +87,10 @@ class Manifest(Head):
     added_columns: list[str]
     widened_columns: dict[str, str]
     source_schemas: dict[str, str]
+
+
+def imputation_folder(number: int) -> str:
+    return f"imputation-{number}"
 
 
 def inventory(manifest: Head) -> dict[str, Written]:
@@ -118,6 +124,10 @@ def find_manifest(folder: Location) -> Any:
 
 def read_manifest(folder: Location) -> Manifest:
     manifest: Manifest | None = find_manifest(folder)
+    if manifest and (folders := manifest.get("imputations")):
+        raise InputError(
+            f"{folder} holds several imputations. Give one, such as {folder / folders[0]}."
+        )
     if manifest is None or manifest["kind"] != "run":
         raise InputError(
             f"{folder} has no readable {NAME} of a run. Give the OUTPUT folder of `impute-dask "

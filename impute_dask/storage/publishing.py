@@ -28,6 +28,7 @@ class Output:
         self.previous: Any = None
         """The manifest of the last commit."""
         self.files: dict[str, Stamp] = {}
+        self._inner: set[str] = set()
 
     def refuse_overlap(self, found: Listing) -> None:
         source = found.root if found.source.stamp() is None else found.source
@@ -53,6 +54,10 @@ class Output:
             raise InputError(f"The output {self.folder} is a file. Give a new or empty folder.")
         self.files = self.visible_files()
         self.previous = manifest.find_manifest(self.folder)
+        # Each imputation is an output that guards its own files.
+        inner = {path.partition("/")[0] for path in self.files if path.startswith("imputation-")}
+        self._inner = {name for name in inner if Output(self.folder / name).is_ours()}
+        self.files = {p: s for p, s in self.files.items() if p.partition("/")[0] not in self._inner}
         ours = {manifest.NAME, *manifest.inventory(self.previous)} if self.previous else set()
         if journal := self.journal():
             ours |= {*journal["moves"], *journal["deletes"], *journal["keeps"]}
@@ -62,12 +67,19 @@ class Output:
                 "Move them away, or give a new or empty folder."
             )
 
+    def is_ours(self) -> bool:
+        """Whether a run wrote here. If so, files of others are refused."""
+        if not (retried(self.control.exists) or manifest.find_manifest(self.folder)):
+            return False
+        self.refuse_foreign()
+        return True
+
     def visible_files(self) -> dict[str, Stamp]:
         """Without our own bookkeeping, and without litter such as .DS_Store."""
         return {
             path: stamp
             for path, stamp in retried(self.folder.files).items()
-            if not path.startswith(f"{CONTROL}/") and not path.rpartition("/")[2].startswith(".")
+            if CONTROL not in path.split("/") and not path.rpartition("/")[2].startswith(".")
         }
 
     def is_intact(self) -> bool:
@@ -125,6 +137,7 @@ class Output:
                 for path, location in {**staged, manifest.NAME: described}.items()
             },
             "deletes": sorted(self.files.keys() - wanted.keys() - {manifest.NAME}),
+            "folders": sorted(self._inner - set(document.get("imputations", []))),
             "keeps": sorted(wanted.keys() - staged.keys()),
         }
         self._lease.confirm()
@@ -164,6 +177,8 @@ class Output:
         with ThreadPoolExecutor(1 if isinstance(self.folder, Local) else _PARALLEL_MOVES) as pool:
             list(pool.map(delete, journal["deletes"]))
             list(pool.map(move, [path for path in moves if path != manifest.NAME]))
+        for name in journal["folders"]:
+            retried((self.folder / name).remove)
         move(manifest.NAME)
         retried((self.control / "staging").remove)
         for name in retried(self._journals.files):

@@ -1,0 +1,129 @@
+"""Scores each way of handling gaps by the model that is then trained on the table."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+from sklearn import metrics
+from sklearn.compose import make_column_transformer
+from sklearn.ensemble import (
+    HistGradientBoostingClassifier,
+    HistGradientBoostingRegressor,
+    VotingClassifier,
+)
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import KFold, StratifiedKFold
+from sklearn.naive_bayes import GaussianNB
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn.svm import LinearSVC
+
+from impute_dask.errors import InputError
+from impute_dask.learning.features import Feature, Features
+from impute_dask.table.arrays import whole, working
+from impute_dask.table.batch import Batch
+
+Learner = Literal["boost", "vote"]
+Treatment = Callable[[pa.Table, pa.Table], tuple[pa.Table, pa.Table]]
+"""Prepares training and test rows, having learnt from the training rows alone."""
+
+_FOLDS = 3
+_RARE = 0.2
+_MOST_LEVELS = 250
+_LEAST_ROWS = 20
+
+
+def compare(
+    table: pa.Table,
+    features: Features,
+    label: Feature,
+    treatments: Mapping[str, Treatment],
+    learner: Learner,
+    seed: int,
+) -> list[dict[str, Any]]:
+    """Cross-validated scores, best first. Rows without a label are left out."""
+    is_class = label.levels is not None
+    if learner == "vote" and not is_class:
+        raise InputError(
+            f"The voting ensemble predicts classes, and {label.name!r} is a number. Use "
+            "--downstream boost."
+        )
+    table = table.filter(~np.isnan(_matrix(Features([label]), table)[:, 0]))
+    labels = _matrix(Features([label]), table)[:, 0]
+    if len(labels) < 2 * _LEAST_ROWS or len(np.unique(labels)) < 2 or not len(features):
+        raise InputError(
+            f"Too little to learn {label.name!r} from: it needs {2 * _LEAST_ROWS} rows, two "
+            "different values and a predictor. Leave --target out."
+        )
+    shares = np.unique(labels, return_counts=True)[1] / len(labels)
+    is_stratified = is_class and shares.min() * len(labels) >= _FOLDS
+    splitter = (StratifiedKFold if is_stratified else KFold)(
+        _FOLDS, shuffle=True, random_state=seed % 2**32
+    )
+    folds, is_rare = list(splitter.split(labels, labels)), is_class and bool(shares.min() < _RARE)
+
+    def predicted(treat: Treatment | None, complete_only: bool, kind: Learner) -> np.ndarray | None:
+        predictions = np.empty(len(labels))
+        for train, test in folds:
+            pair = table.take(train), table.take(test)
+            known, new = treat(*pair) if treat else pair
+            kept = Features([f for f in features.members if f.name in known.column_names])
+            x, y = _matrix(kept, known), _matrix(Features([label]), known)[:, 0]
+            usable = ~np.isnan(x).any(axis=1) if complete_only else np.ones(len(x), bool)
+            if usable.sum() < _LEAST_ROWS or len(np.unique(y[usable])) < 2:
+                return None
+            informative = ~np.isnan(x[usable]).all(axis=0)
+            model = _model(kind, kept.is_category[informative], is_class, is_rare, seed % 2**32)
+            model.fit(x[usable][:, informative], y[usable])
+            predictions[test] = model.predict(_matrix(kept, new)[:, informative])
+        return predictions
+
+    found = {name: predicted(treat, False, learner) for name, treat in treatments.items()}
+    found["drop rows"] = predicted(None, True, learner)
+    found["no imputation"] = predicted(None, False, "boost")
+    rows = [{"method": name, **_scores(labels, p, is_class)} for name, p in found.items()]
+    by = "balanced_accuracy" if is_class else "r2"
+    return sorted(rows, key=lambda row: -row.get(by, -np.inf))
+
+
+def _matrix(features: Features, table: pa.Table) -> np.ndarray:
+    columns = {name: working(whole(table[name])) for name in features.names}
+    values = features.matrix(Batch.of(columns, np.arange(len(table)))).T
+    return np.where(features.is_category, np.minimum(values, _MOST_LEVELS), values)
+
+
+def _model(
+    kind: Learner, is_category: Sequence[bool], is_class: bool, is_rare: bool, seed: int
+) -> Any:
+    weights = "balanced" if is_rare else None
+    if kind == "boost":
+        options = {"categorical_features": np.array(is_category), "random_state": seed}
+        if is_class:
+            return HistGradientBoostingClassifier(class_weight=weights, **options)
+        return HistGradientBoostingRegressor(**options)
+    levels = OneHotEncoder(handle_unknown="ignore", max_categories=32, sparse_output=False)
+    numeric = make_pipeline(SimpleImputer(), StandardScaler())
+    voters = [
+        ("knn", KNeighborsClassifier()),
+        ("svm", LinearSVC(class_weight=weights, random_state=seed)),
+        ("bayes", GaussianNB()),
+        ("logistic", LogisticRegression(class_weight=weights, max_iter=500)),
+    ]
+    encoder = make_column_transformer((levels, np.flatnonzero(is_category)), remainder=numeric)
+    return make_pipeline(encoder, VotingClassifier(voters))
+
+
+def _scores(labels: np.ndarray, predictions: np.ndarray | None, is_class: bool) -> dict[str, Any]:
+    if predictions is None:
+        return {"note": "too few rows are left to train on"}
+    if not is_class:
+        error = metrics.root_mean_squared_error(labels, predictions)
+        return {"r2": float(metrics.r2_score(labels, predictions)), "rmse": float(error)}
+    return {
+        "balanced_accuracy": float(metrics.balanced_accuracy_score(labels, predictions)),
+        "macro_f1": float(metrics.f1_score(labels, predictions, average="macro")),
+        "accuracy": float(metrics.accuracy_score(labels, predictions)),
+    }

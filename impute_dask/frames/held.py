@@ -1,0 +1,126 @@
+"""A frame as a source for the pipeline, whether it is in this process or partitioned by Dask."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types as arrow_types
+
+from impute_dask.engine import Engine, EngineOptions, open_engine
+from impute_dask.frames.kinds import kind_of, library_of
+from impute_dask.pipeline.in_memory import revise
+from impute_dask.pipeline.program import Program
+from impute_dask.table.memory import MemoryBatch, MemorySource
+from impute_dask.table.source import Origins, Source
+
+Types = Mapping[str, pa.DataType]
+
+
+class Frame(ABC):
+    source: Source
+
+    @abstractmethod
+    def engine(self) -> AbstractContextManager[Engine]: ...
+
+    @abstractmethod
+    def filled(self, program: Program) -> Any:
+        """A new frame of the same kind."""
+
+
+def hold(frame: Any, hints: Types | None = None) -> Frame:
+    """`hints` gives a type to columns that have no value to tell theirs by."""
+    return (Partitioned if library_of(frame) == "dask" else Whole)(frame, hints or {})
+
+
+def _typed(table: pa.Table, hints: Types) -> pa.Table:
+    for position, name in enumerate(table.column_names):
+        if name in hints and table[name].null_count == len(table):
+            table = table.set_column(position, name, pa.nulls(len(table), hints[name]))
+    return table
+
+
+class Whole(Frame):
+    def __init__(self, frame: Any, hints: Types) -> None:
+        self._frame, self._kind = frame, kind_of(frame)
+        table = self._kind.to_arrow(frame)
+        untyped = {f.name for f in table.schema if arrow_types.is_null(f.type)}
+        self.source = MemorySource(_typed(table, {n: hints[n] for n in untyped & hints.keys()}))
+
+    def engine(self) -> AbstractContextManager[Engine]:
+        return open_engine(EngineOptions(), lambda *_: None)
+
+    def filled(self, program: Program) -> Any:
+        batches = (
+            batch for task in self.source.tasks for batch in self.source.layout.batches(task)
+        )
+        return self._kind.revised(self._frame, revise(batches, program))
+
+
+@dataclass(frozen=True)
+class _Partitions:
+    types: Types
+    keys: Types = field(default_factory=dict)
+
+    def batches(self, task: Sequence[tuple[int, Any]]) -> Iterator[MemoryBatch]:
+        for first, frame in task:
+            if len(frame):
+                table = _typed(kind_of(frame).to_arrow(frame), self.types)
+                yield MemoryBatch(
+                    table.select(list(self.types)).cast(pa.schema(self.types)), first, self.types
+                )
+
+
+@dataclass(frozen=True)
+class _DaskSource:
+    layout: _Partitions
+    tasks: list[list[tuple[int, Any]]]
+    rows: int
+    origins: Origins
+
+    def partitions(self) -> list[tuple[dict[str, pa.Array], int]]:
+        return []
+
+
+class Partitioned(Frame):
+    """Fitting computes the frame; filling is lazy, and no partition comes to the driver."""
+
+    def __init__(self, frame: Any, hints: Types) -> None:
+        from impute_dask.engine.collection import CollectionEngine
+        from impute_dask.storage.schemas import unify
+
+        self._frame, self._engine, parts = frame, CollectionEngine(), frame.to_delayed()
+        found = self._engine.map(_describe, list(parts), "Reading")
+        firsts = np.cumsum([0, *(rows for rows, _ in found)]).tolist()
+        schema = unify(
+            [schema for _, schema in found], [f"partition {i}" for i in range(len(parts))]
+        )
+        types = {
+            f.name: hints.get(f.name, f.type) if arrow_types.is_null(f.type) else f.type
+            for f in schema
+        }
+        tasks = [[pair] for pair in zip(firsts, parts, strict=False)]
+        self._firsts, self._layout = firsts, _Partitions(types)
+        self.source = _DaskSource(self._layout, tasks, firsts[-1], Origins.of({"": 0}))
+
+    def engine(self) -> AbstractContextManager[Engine]:
+        return nullcontext(self._engine)
+
+    def filled(self, program: Program) -> Any:
+        from impute_dask.engine.collection import map_partitions
+
+        fill = partial(_fill_partition, self._layout, program)
+        filled = map_partitions(self._frame, fill, self._firsts[:-1])
+        return filled.clear_divisions() if program.changes_rows else filled
+
+
+def _describe(frame: Any) -> tuple[int, pa.Schema]:
+    return len(frame), kind_of(frame).to_arrow(frame).schema
+
+
+def _fill_partition(layout: _Partitions, program: Program, frame: Any, first: int) -> Any:
+    return kind_of(frame).revised(frame, revise(layout.batches([(first, frame)]), program))

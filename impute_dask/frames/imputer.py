@@ -1,0 +1,91 @@
+"""`Imputer`: any method or recipe as a scikit-learn transformer."""
+
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from impute_dask.errors import InputError
+from impute_dask.frames import impute
+from impute_dask.frames.kinds import library_of
+from impute_dask.pipeline.job import Choice, RecipeLike
+
+
+class Imputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
+    """Fills gaps with a `method` and its options as keywords, or with a `recipe`.
+
+    A data frame may have columns of any type and comes back as the same kind of frame; an array
+    comes back as an array of floats. Rows are never dropped or added.
+    """
+
+    def __init__(
+        self,
+        method: str | None = None,
+        *,
+        recipe: RecipeLike | None = None,
+        random_state: Any = 0,
+        **options: Any,
+    ) -> None:
+        self.method = method
+        self.recipe = recipe
+        self.random_state = random_state
+        self._options = options
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return dict(super().get_params(deep)) | self._options
+
+    def set_params(self, **params: Any) -> Self:
+        own = {name: params.pop(name) for name in super().get_params(False) if name in params}
+        self._options = self._options | params
+        super().set_params(**own)
+        return self
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        is_seed = isinstance(self.random_state, int | np.integer)
+        seed = (
+            self.random_state if is_seed else check_random_state(self.random_state).randint(2**31)
+        )
+        choice = Choice(self.method, self._options, self.recipe, seed=int(seed))
+        if changing := [step.name for step in choice.draft()[0].steps if step.changes_rows]:
+            raise InputError(
+                f"{changing[0]} changes rows, which a transformer may not. Use `impute` for it."
+            )
+        self.model_ = impute.fit(self._frame(X, reset=True), choice)
+        return self
+
+    def transform(self, X: Any) -> Any:
+        check_is_fitted(self)
+        filled = impute.apply(self.model_, self._frame(X, reset=False))
+        if library_of(X):
+            return filled
+        return np.column_stack([column.to_numpy() for column in filled.columns])
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        given = super().get_feature_names_out(input_features)
+        names = dict(zip(self._columns, given, strict=True))
+        kept = [name for column, name in names.items() if column not in self.model_.dropped_columns]
+        flags = [
+            f"{names[column]}_missing" for step in self.model_.steps for column in step.indicated
+        ]
+        return np.array([*kept, *flags], object)
+
+    def _frame(self, X: Any, reset: bool) -> Any:
+        if library_of(X):
+            validate_data(self, X, reset=reset, skip_check_array=True)
+            if reset:
+                self._columns = [str(name) for name in getattr(X, "column_names", X.columns)]
+            return X
+        dtypes = [np.float64, np.float32]
+        values = validate_data(self, X, reset=reset, dtype=dtypes, ensure_all_finite="allow-nan")
+        if reset:
+            self._columns = [f"x{j}" for j in range(values.shape[1])]
+        return pa.table(list(np.ascontiguousarray(values.T)), self._columns)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags

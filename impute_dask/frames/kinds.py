@@ -1,0 +1,128 @@
+"""Each kind of frame as an Arrow table, and a revision put back into it without a round trip."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from impute_dask.errors import InputError, listing
+from impute_dask.pipeline.in_memory import Revision
+from impute_dask.table.arrays import patch, plain, whole, working
+
+
+class Kind(NamedTuple):
+    to_arrow: Callable[[Any], pa.Table]
+    revised: Callable[[Any, Revision], Any]
+
+
+def library_of(frame: Any) -> str:
+    """Told by its class, so that no library is imported only to rule it out."""
+    classes = (
+        cls for cls in type(frame).__mro__ if cls.__name__ in ("DataFrame", "Table", "RecordBatch")
+    )
+    return next((cls.__module__.partition(".")[0] for cls in classes), "")
+
+
+def kind_of(frame: Any) -> Kind:
+    if (kind := _KINDS.get(library_of(frame))) is None:
+        raise InputError(
+            f"Cannot fill a {type(frame).__name__}. Give a pandas, Polars or Dask DataFrame or an "
+            "Arrow table; use `Imputer` for a NumPy array and `run` for files."
+        )
+    return kind
+
+
+def _distinct(names: list[str]) -> list[str]:
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"The frame has several columns named {listing(twice)}. Rename them.")
+    return names
+
+
+def _from_arrow(frame: Any) -> pa.Table:
+    _distinct(frame.schema.names)
+    return pa.table(frame)
+
+
+def _patched(column: pa.ChunkedArray, rows: np.ndarray, values: pa.Array) -> pa.Array:
+    array = whole(column)
+    if types.is_dictionary(array.type):
+        own = array.cast(pa.dictionary(pa.int32(), working(array.dictionary).type))
+        patched = patch(own, rows, plain(values))
+        indices = patched.indices.cast(array.type.index_type)
+        levels = patched.dictionary.cast(array.type.value_type)
+        return pa.DictionaryArray.from_arrays(indices, levels, ordered=array.type.ordered)
+    return patch(working(array), rows, values).cast(array.type)
+
+
+def _arrow_revised(frame: Any, revision: Revision) -> Any:
+    table = pa.table(frame) if revision.rows is None else pa.table(frame).take(revision.rows)
+    for name, (rows, values) in revision.values.items():
+        position = table.schema.get_field_index(name)
+        table = table.set_column(
+            position, table.field(position), _patched(table[name], rows, values)
+        )
+    table = table.drop_columns(revision.dropped)
+    for name, flags in revision.added.items():
+        table = table.append_column(pa.field(name, pa.bool_(), False), pa.array(flags))
+    if isinstance(frame, pa.RecordBatch):
+        return pa.RecordBatch.from_arrays([whole(c) for c in table.columns], schema=table.schema)
+    return table
+
+
+def _from_pandas(frame: Any) -> pa.Table:
+    """A column of mixed Python objects has no Arrow type, and is left as it is."""
+    columns = {}
+    for position, name in enumerate(_distinct([str(label) for label in frame.columns])):
+        with suppress(pa.ArrowException, TypeError):
+            columns[name] = pa.array(frame.iloc[:, position], from_pandas=True)
+    return pa.table(columns)
+
+
+def _pandas_revised(frame: Any, revision: Revision) -> Any:
+    import pandas as pd
+
+    labels = {str(label): label for label in frame.columns}
+    result = frame.copy() if revision.rows is None else frame.iloc[revision.rows].copy()
+    if revision.added_rows and pd.api.types.is_integer_dtype(frame.index) and frame.index.is_unique:
+        fresh = frame.index.max() + 1 + np.arange(revision.added_rows)
+        result.index = result.index[: -revision.added_rows].append(
+            pd.Index(fresh, name=frame.index.name)
+        )
+    for name, (rows, values) in revision.values.items():
+        cells, values = result[labels[name]].array.copy(), plain(values)
+        if isinstance(cells.dtype, pd.CategoricalDtype):
+            new = values.to_pandas()
+            cells = cells.add_categories(pd.Index(new.unique()).difference(cells.categories))
+            cells[rows] = new.to_numpy()
+        elif pd.api.types.is_object_dtype(cells.dtype):
+            cells[rows] = values.to_pylist()
+        else:
+            cells[rows] = values.to_pandas().astype(cells.dtype).array
+        result[labels[name]] = pd.Series(
+            cells,
+            index=result.index,
+            dtype=object if pd.api.types.is_object_dtype(cells.dtype) else None,
+        )
+    return result.drop(columns=[labels[name] for name in revision.dropped]).assign(**revision.added)
+
+
+def _polars_revised(frame: Any, revision: Revision) -> Any:
+    import polars as pl
+
+    result = frame if revision.rows is None else frame[revision.rows]
+    columns = [pl.Series(name, flags) for name, flags in revision.added.items()]
+    for name, (rows, values) in revision.values.items():
+        patched = patch(plain(working(result[name].to_arrow())), rows, values)
+        columns.append(pl.Series(name, patched).cast(result[name].dtype))
+    return result.with_columns(columns).drop(revision.dropped)
+
+
+_KINDS = {
+    "pyarrow": Kind(_from_arrow, _arrow_revised),
+    "pandas": Kind(_from_pandas, _pandas_revised),
+    "polars": Kind(lambda frame: frame.to_arrow(), _polars_revised),
+}

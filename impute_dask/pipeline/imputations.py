@@ -1,0 +1,31 @@
+"""Multiple imputation: one whole output for each chain, in OUTPUT/imputation-1 and so on."""
+
+from dataclasses import replace
+
+from impute_dask.pipeline.job import Job
+from impute_dask.pipeline.result import Imputations
+from impute_dask.pipeline.run import run
+from impute_dask.pipeline.session import Session
+from impute_dask.pipeline.watcher import Watcher
+from impute_dask.storage.manifest import imputation_folder
+
+
+def run_chains(job: Job, watcher: Watcher) -> Imputations:
+    chains = job.choice.chains()
+    session = Session(replace(job, choice=chains[0]), watcher)
+    output = session.output
+    with output.claim():
+        session.refuse_other_recipe("imputations")
+        results = [
+            run(
+                replace(job, choice=chain, output=(output.folder / imputation_folder(i)).url),
+                watcher,
+            )
+            for i, chain in enumerate(chains, 1)
+        ]
+        folders = [imputation_folder(i) for i in range(1, len(chains) + 1)]
+        if (output.previous or {}).get("imputations") != folders or any(r.changed for r in results):
+            head = session.head("imputations", results[0].manifest["model"], [], [])
+            head["imputations"] = folders
+            output.commit({}, head, output.staging(session.run))
+    return Imputations(output.folder.url, results)

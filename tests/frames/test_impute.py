@@ -1,0 +1,113 @@
+import subprocess
+import sys
+from decimal import Decimal
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from sklearn.base import clone
+from sklearn.linear_model import LinearRegression
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import impute_dask as imp
+from impute_dask.testing import tables
+
+
+@pytest.fixture
+def frame():
+    return pd.DataFrame(
+        {
+            "count": pd.array([10, 21, None, 2**53 + 1], "Int64"),
+            "size": pd.Categorical(["L", "S", None, "S"], ["S", "M", "L"], ordered=True),
+            "ratio": np.array([1, np.nan, 2, 3], np.float32),
+            "word": ["a", None, "a", "b"],
+            "price": [Decimal("1.50"), None, Decimal("2.50"), Decimal("3.50")],
+            "odd": [1, "one", None, 1.0],
+            7: pd.array([True, None, True, False], "boolean"),
+        },
+        index=range(1000, 1004),
+    )
+
+
+def test_pandas_keeps_its_index_dtypes_and_observed_cells(frame):
+    before, expected = frame.copy(), frame.copy()
+    expected.loc[1002, ["count", "size"]] = [21, "S"]
+    expected.loc[1001, ["ratio", "word", "price", 7]] = [2.0, "a", Decimal("2.50"), True]
+    pd.testing.assert_frame_equal(imp.impute(frame, method="median"), expected, check_exact=True)
+    pd.testing.assert_frame_equal(frame, before)
+
+
+def test_a_constant_joins_a_categorical(frame):
+    filled = imp.impute(frame, method="constant", value="?", columns=["size"])
+    assert filled["size"].cat.categories.tolist() == ["S", "M", "L", "?"]
+    assert filled["size"].tolist() == ["L", "S", "?", "S"]
+
+
+def test_rows_and_columns_change_as_in_pandas(frame):
+    frame = frame.drop(columns="odd")
+    pd.testing.assert_frame_equal(imp.impute(frame, method="drop_rows"), frame.dropna())
+    flagged = imp.impute(frame, method="mode", columns=["word"], indicator=True)
+    assert flagged["word_missing"].equals(frame["word"].isna())
+
+
+@pytest.mark.parametrize("method", ["median", "locf", "mice", "knn"])
+def test_every_kind_of_frame_gets_the_fills_of_a_run(method, run):
+    table = tables.mixed_table(300)
+    expected = run(table, method=method).table
+    tables.assert_close(imp.impute(table, method=method), expected)
+
+    polars = pl.from_arrow(table).with_columns(pl.col("colour").cast(pl.Categorical))
+    filled = imp.impute(polars, method=method)
+    assert filled.schema == polars.schema
+    tables.assert_close(filled.to_arrow().cast(expected.schema), expected)
+
+    whole = table.drop_columns("tags").to_pandas(types_mapper=pd.ArrowDtype)
+    lazy = imp.impute(dd.from_pandas(whole, npartitions=3), method=method)
+    assert isinstance(lazy, dd.DataFrame)
+    expected = expected.drop_columns("tags")
+    found = pa.Table.from_pandas(lazy.compute(), expected.schema, preserve_index=False)
+    tables.assert_close(found, expected)
+
+
+def test_a_saved_model_fills_a_frame(run):
+    fitted = run({"x": [1.0, 3.0], "c": ["a", "a"]}, method="mean").result
+    filled = imp.impute(pd.DataFrame({"x": [np.nan], "c": [None]}), model=fitted.model)
+    assert filled.to_dict("list") == {"x": [2.0], "c": ["a"]}
+
+
+def test_a_small_frame_loads_no_cluster():
+    code = (
+        "import sys, pyarrow as pa, impute_dask as imp;"
+        "imp.impute(pa.table({'x': [1, None]}), method='mean');"
+        "print({'dask', 'distributed', 'prefect'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_other_objects_are_refused():
+    with pytest.raises(imp.InputError, match="Cannot fill a list"):
+        imp.impute([1, None])
+
+
+@parametrize_with_checks([imp.Imputer("mean"), imp.Imputer("knn", k=3), imp.Imputer("mice")])
+def test_estimator_checks(estimator, check):
+    check(estimator)
+
+
+def test_imputer_in_a_search_and_with_set_output():
+    rng = np.random.default_rng(0)
+    truth = rng.normal(size=(200, 1)) + 0.1 * rng.normal(size=(200, 3))
+    holed = np.where(rng.random(truth.shape) < 0.2, np.nan, truth)
+    pipeline = make_pipeline(imp.Imputer("knn"), LinearRegression())
+    search = GridSearchCV(pipeline, {"imputer__k": [5, 130]}, cv=3).fit(holed, truth[:, 0])
+    assert search.best_params_ == {"imputer__k": 5}
+
+    imputer = clone(imp.Imputer("mean", indicator=True)).set_output(transform="pandas")
+    filled = imputer.fit_transform(holed)
+    assert list(filled) == ["x0", "x1", "x2", "x0_missing", "x1_missing", "x2_missing"]
+    np.testing.assert_allclose(filled["x0"][np.isnan(holed[:, 0])], np.nanmean(holed[:, 0]))
