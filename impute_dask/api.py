@@ -11,8 +11,9 @@ from impute_dask.pipeline import restore as restoring
 from impute_dask.pipeline import run as pipeline
 from impute_dask.pipeline import verify as verifying
 from impute_dask.pipeline.dry_run import plan
-from impute_dask.pipeline.job import Choice, Job, Place, RecipeLike
-from impute_dask.pipeline.result import FitResult
+from impute_dask.pipeline.imputations import run_job
+from impute_dask.pipeline.job import Choice, Job, Place, RecipeLike, Reprocess
+from impute_dask.pipeline.result import FitResult, Result
 from impute_dask.pipeline.watcher import Watcher
 from impute_dask.table.literals import listed
 
@@ -29,7 +30,11 @@ def run(
     model: Place | None = None,
     target: str | None = None,
     seed: int | None = None,
+    imputations: int | None = None,
     overwrite: bool = False,
+    incremental: bool = False,
+    accept: str | Sequence[str] = (),
+    delta: bool | None = None,
     dry_run: bool = False,
     workers: int | None = None,
     memory_limit: str | int | None = None,
@@ -39,13 +44,38 @@ def run(
     """Fill the gaps of a Parquet dataset, and write data, audit, model and manifest to `output`.
 
     Give a `method` with its options as keywords, or a `recipe` (a YAML file, a dictionary or a
-    `Recipe`), or a saved `model`. Returns a `Result`, or with `dry_run` a `Plan`. Bad input
-    raises `InputError`.
+    `Recipe`), or a saved `model`. Returns a `Result`; with `imputations` a sequence of them; with
+    `dry_run` a `Plan`. Bad input raises `InputError`, and a failed check `CheckError`.
     """
-    choice = Choice(method, options, recipe, model, target, seed)
+    choice = Choice(method, options, recipe, model, target, seed, imputations)
     engine = EngineOptions(workers, memory_limit, scheduler)
-    job = Job(input, output, choice, engine, overwrite)
-    return plan(job, Watcher()) if dry_run else pipeline.run(job, Watcher())
+    job = Job(input, output, choice, engine, overwrite, incremental, listed(accept), delta)
+    return (plan if dry_run else run_job)(job, Watcher())
+
+
+def reprocess(
+    input: Place,
+    output: Place,
+    start: str | None = None,
+    end: str | None = None,
+    *,
+    refit: bool = False,
+    recipe: RecipeLike | None = None,
+    model: Place | None = None,
+    accept: str | Sequence[str] = (),
+    workers: int | None = None,
+    memory_limit: str | int | None = None,
+    scheduler: str | None = None,
+) -> Result:
+    """Write the partitions from `start` to `end` again, under the output's model or a new one."""
+    choice, engine = (
+        Choice(recipe=recipe, model=model),
+        EngineOptions(workers, memory_limit, scheduler),
+    )
+    job = Job(
+        input, output, choice, engine, accept=listed(accept), reprocess=Reprocess(start, end, refit)
+    )
+    return pipeline.run(job, Watcher())
 
 
 def fit(

@@ -1,7 +1,8 @@
 """The errors that users see. Each message names the cause and the remedy."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from typing import Any
 
 
 class ImputeError(Exception):
@@ -21,9 +22,13 @@ class RecipeError(InputError):
 
 
 class CheckError(ImputeError):
-    """The data failed a check."""
+    """The data failed a check. `result` is what an incremental run published all the same."""
 
     exit_code = 3
+
+    def __init__(self, message: str, checks: Sequence[Any] = (), result: Any = None) -> None:
+        super().__init__(message)
+        self.checks, self.result = list(checks), result
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -19,16 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    commands.demo,
-    commands.run,
-    commands.fit,
-    evaluating.evaluate,
-    inspecting.audit,
-    inspecting.verify,
-    inspecting.restore,
-    inspecting.methods,
-):
+for command in (*commands.COMMANDS, evaluating.evaluate, *inspecting.COMMANDS):
     app.command()(command)
 
 

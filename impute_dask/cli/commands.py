@@ -1,10 +1,15 @@
 """The commands that fit and fill."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from impute_dask.cli import options as o
+from impute_dask.errors import CheckError
+
+if TYPE_CHECKING:
+    from impute_dask.pipeline.job import Job
+    from impute_dask.pipeline.result import Imputations, Result
 
 
 def run(
@@ -16,8 +21,19 @@ def run(
     model: o.Model = None,
     target: o.Target = None,
     seed: o.Seed = None,
+    imputations: Annotated[
+        int | None, Option(metavar="M", help="Draw M tables, in OUTPUT/imputation-1 and so on.")
+    ] = None,
+    incremental: Annotated[
+        bool, Option("--incremental", help="Keep the model, and fill only what is new or changed.")
+    ] = False,
+    accept: o.Accept = None,
+    delta: Annotated[
+        bool | None,
+        Option(help="Also keep OUTPUT/delta, a Delta table. Default: if INPUT is one."),
+    ] = None,
     overwrite: o.Overwrite = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Show the plan, and write nothing.")] = False,
+    dry_run: o.DryRun = False,
     json: o.Json = False,
     workers: o.Workers = None,
     memory_limit: o.MemoryLimit = None,
@@ -26,28 +42,77 @@ def run(
     prefect: o.Prefect = False,
 ) -> None:
     """Fit, fill and audit: write OUTPUT/data, audit, model and manifest.json."""
-    from impute_dask.cli import summary, terminal
     from impute_dask.engine import EngineOptions
-    from impute_dask.pipeline import run as pipeline
     from impute_dask.pipeline.job import Choice, Job
 
-    choice = Choice(method, settings or (), recipe, model, target, seed)
+    choice = Choice(method, settings or (), recipe, model, target, seed, imputations)
     engine = EngineOptions(workers, memory_limit, scheduler, stall_timeout)
-    job = Job(input, output, choice, engine, overwrite)
+    job = Job(input, output, choice, engine, overwrite, incremental, accept or (), delta)
+    _perform(job, dry_run, prefect, json)
+
+
+def reprocess(
+    input: o.Input,
+    output: o.Output,
+    start: Annotated[
+        str | None, Option("--from", metavar="PARTITION", help="The first, such as day=2026-03-01.")
+    ] = None,
+    end: Annotated[str | None, Option("--to", metavar="PARTITION", help="The last.")] = None,
+    refit: Annotated[bool, Option("--refit", help="Fit a new model on the whole input.")] = False,
+    method: o.Method = None,
+    settings: o.Settings = None,
+    recipe: o.Recipe = None,
+    model: o.Model = None,
+    accept: o.Accept = None,
+    dry_run: o.DryRun = False,
+    json: o.Json = False,
+    workers: o.Workers = None,
+    memory_limit: o.MemoryLimit = None,
+    scheduler: o.Scheduler = None,
+    stall_timeout: o.StallTimeout = 300,
+    prefect: o.Prefect = False,
+) -> None:
+    """Write a range of partitions, or all, again. Other partitions stay as they are."""
+    from impute_dask.engine import EngineOptions
+    from impute_dask.pipeline.job import Choice, Job, Reprocess
+
+    choice, wanted = Choice(method, settings or (), recipe, model), Reprocess(start, end, refit)
+    engine = EngineOptions(workers, memory_limit, scheduler, stall_timeout)
+    _perform(
+        Job(input, output, choice, engine, accept=accept or (), reprocess=wanted),
+        dry_run,
+        prefect,
+        json,
+    )
+
+
+def _perform(job: "Job", dry_run: bool, prefect: bool, json: bool) -> None:
+    from impute_dask.cli import summary, terminal
+    from impute_dask.pipeline.imputations import run_job
+
     if dry_run:
         from impute_dask.pipeline.dry_run import plan
 
         with terminal.watching() as watcher:
             planned = plan(job, watcher)
         terminal.show(planned, summary.of_plan, json)
-    elif prefect:
-        from impute_dask.orchestration import launch
+        return
+    result: Result | Imputations
+    try:
+        if prefect:
+            from impute_dask.orchestration import launch
 
-        terminal.show(launch.run(job), summary.of_run, json)
-    else:
-        with terminal.watching() as watcher:
-            result = pipeline.run(job, watcher)
-        terminal.show(result, summary.of_run, json)
+            result = launch.run(job)
+        else:
+            with terminal.watching() as watcher:
+                result = run_job(job, watcher)
+    except CheckError as error:
+        if error.result is not None:
+            terminal.show(error.result, summary.of_run, json)
+        elif json:
+            terminal.print_json({"changed": False, "checks": error.checks})
+        raise
+    terminal.show(result, summary.of_run, json)
 
 
 def fit(
@@ -96,3 +161,6 @@ def demo(
     terminal.say(f"Filling {bundled.CREDIT}\nStarting Prefect, which takes a few seconds...")
     result = launch.run(bundled.job(output))
     terminal.out.print(summary.before_and_after(*bundled.examples(result)), summary.of_run(result))
+
+
+COMMANDS = [demo, run, fit, reprocess]

@@ -112,3 +112,6 @@ def methods(
         terminal.out.print(
             summary.of_method(described[0]) if name else summary.of_methods(described)
         )
+
+
+COMMANDS = [audit, verify, restore, methods]

@@ -58,3 +58,8 @@ Prefect = Annotated[
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the result of another recipe.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document, and nothing else.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Show the plan, and write nothing.")]
+Accept = Annotated[
+    list[str] | None,
+    Option(metavar="PARTITION", help="Publish it although it fails a check, on the record."),
+]

@@ -1,6 +1,6 @@
 """Results as tables for the terminal."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rich import box
@@ -15,12 +15,13 @@ from impute_dask.errors import listing
 if TYPE_CHECKING:
     from impute_dask.methods.protocol.reference import MethodHelp
     from impute_dask.pipeline.dry_run import Plan
-    from impute_dask.pipeline.result import FitResult, Result
+    from impute_dask.pipeline.result import FitResult, Imputations, Result
     from impute_dask.pipeline.verify import Verdict
-    from impute_dask.storage.manifest import ColumnEntry, Outcome
+    from impute_dask.storage.manifest import ColumnEntry, Manifest, Outcome
 
 _MOST_ROWS = 100
 _MOST_PROBLEMS = 30
+_MOST_SHIFTS = 5
 
 
 def table(
@@ -75,7 +76,52 @@ def _column_row(name: str, column: "ColumnEntry") -> list[object]:
     ]
 
 
-def of_run(result: "Result") -> RenderableType:
+def _shifts(step: dict[str, Any]) -> Iterator[RenderableType]:
+    """The columns that a step's dropping of rows moved most."""
+    moved = sorted(step.get("shifts", {}).items(), key=lambda item: -abs(item[1]["shift"]))
+    if moved := [(name, shift) for name, shift in moved[:_MOST_SHIFTS] if shift["shift"]]:
+        yield text(f"Dropping rows in step {step['step']} moved these most:")
+    for name, shift in moved:
+        said = "mean {before:.4g} to {after:.4g} ({shift:+.2f} standard deviations)"
+        if "level" in shift:
+            said = "share of {level!r} {before:.1%} to {after:.1%}"
+        yield text(f"  {name}: {said.format_map(shift)}")
+
+
+def _checks(manifest: "Manifest") -> Iterator[RenderableType]:
+    for found in manifest["checks"][:_MOST_PROBLEMS]:
+        where = f" in {found['partition']}" if found["partition"] else ""
+        style = "red" if found["status"] == "failed" else "yellow"
+        yield text(f"{found['status'].capitalize()}{where}: {found['message']}", style)
+    if (more := len(manifest["checks"]) - _MOST_PROBLEMS) > 0:
+        yield text(f"{more:,} more findings are in manifest.json.")
+    if manifest["held"]:
+        yield text(f"Held back until mended or accepted: {listing(manifest['held'], 12)}", "red")
+
+
+def _held_out(step: dict[str, Any], columns: Iterable[str]) -> Iterator[RenderableType]:
+    scored = step.get("held_out", {})
+    rows = [
+        [
+            name,
+            step.get("chosen", {}).get(name, step["method"]),
+            f"{found['error']:.4g}",
+            f"{found['relative']:.2f}",
+        ]
+        for name in list(columns)[:_MOST_ROWS]
+        if (found := scored.get(name)) and found["relative"] is not None
+    ]
+    if rows:
+        headings = ["column", "model", "error to expect", "against mean or mode"]
+        yield from ("", table(headings, rows, numbers=headings[2:]), "")
+
+
+def of_run(result: "Result | Imputations") -> RenderableType:
+    if isinstance(result, Sequence):
+        places = line(
+            f"Each of the {len(result)} imputations is in {result.output}/imputation-N.", "bold"
+        )
+        return Group(of_run(result[0]), places)
     manifest, counts = result.manifest, result.counts
     holed = {name: column for name, column in result.columns.items() if column["missing"]}
     parts: list[RenderableType] = []
@@ -107,7 +153,9 @@ def of_run(result: "Result") -> RenderableType:
                     f"converged in {step['sweeps']} sweeps."
                 )
             )
+        parts += [*_held_out(step, holed), *_shifts(step)]
     parts += [text(note, "yellow") for note in manifest["notes"]]
+    parts += _checks(manifest)
     if advice := [column["advice"] for column in holed.values() if column["advice"]]:
         parts.append(text("To fill what was left, add to the recipe's steps:"))
         parts += [line(f"  - {step}") for step in advice[:_MOST_PROBLEMS]]
@@ -118,6 +166,8 @@ def of_run(result: "Result") -> RenderableType:
         for verb in ("dropped", "added")
         if counts[f"{verb}_rows"]
     )
+    if result.changed and counts["files_written"] < counts["files"]:
+        done += ". This run wrote {files_written:,} of the {files:,} files".format_map(counts)
     state = "" if result.changed else " Nothing has changed since, so nothing was written."
     return Group(
         *parts,

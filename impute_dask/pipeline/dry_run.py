@@ -3,14 +3,17 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from impute_dask.pipeline import accounts
+from impute_dask.pipeline import accounts, scope
 from impute_dask.pipeline.budget import memory_need
 from impute_dask.pipeline.fitting import for_step, with_columns_of
 from impute_dask.pipeline.job import Job
 from impute_dask.pipeline.model import FittedStep, Model
+from impute_dask.pipeline.run import discover
 from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.watcher import Watcher
 from impute_dask.storage.dataset import Dataset
+from impute_dask.storage.location import locate
+from impute_dask.storage.manifest import imputation_folder
 
 
 @dataclass(frozen=True)
@@ -32,15 +35,19 @@ class Plan:
 
 
 def plan(job: Job, watcher: Watcher) -> Plan:
+    if job.choice.imputations:
+        first = (locate(job.output) / imputation_folder(1)).url
+        job = replace(job, choice=job.choice.chains()[0], output=first)
     session = Session(job, watcher)
     session.output.refuse_foreign()
-    session.refuse_other_recipe("run")
+    session.take_up_output()
+    due = scope.choose(session)
     with session.working():
-        dataset = session.discover(session.listing)
+        dataset = discover(session, due)[0]
         model = session.given.model if session.given else _unfitted(session, dataset)
         engine = session.engine
 
-    methods = model.recipe.steps
+    methods, dataset = model.recipe.steps, dataset.only(due.todo)
     fixed = 1 + bool(model.recipe.key) + (session.given is None)
     passes = [m.passes(dataset.rows) for m in methods if m.is_series or session.given is None]
     steps: dict[str, list[str]] = {name: [] for name in dataset.layout.types}

@@ -11,22 +11,28 @@ from typing import TypedDict
 from uuid import uuid4
 
 import pyarrow as pa
+import xxhash
 
 from impute_dask.engine import Engine
+from impute_dask.pipeline import drift
+from impute_dask.pipeline.drift import Reference, Seen
+from impute_dask.pipeline.model import fingerprint
 from impute_dask.pipeline.program import Program
 from impute_dask.pipeline.sheet import Sheet, TallyKey
 from impute_dask.retrying import retried
 from impute_dask.storage.audit import AuditFormat, AuditWriter, audit_path, removed_paths
 from impute_dask.storage.checksums import Sink, Written, checksum
 from impute_dask.storage.dataset import Dataset
-from impute_dask.storage.layout import Layout, OpenSplit, Split
+from impute_dask.storage.layout import Layout, OpenSplit, Split, StoredBatch
 from impute_dask.storage.location import Location
 from impute_dask.storage.manifest import FileEntry, Tally
 from impute_dask.storage.parquet.assembler import join_files
 from impute_dask.storage.parquet.reader import reading
 from impute_dask.storage.rewriter import Rewriter
 from impute_dask.storage.targets import Targets
-from impute_dask.table.changes import Changes
+from impute_dask.table.arrays import factorize
+from impute_dask.table.changes import Changes, Records
+from impute_dask.table.hashing import hash_rows
 
 _TAIL = "added rows"
 """Stands in a receipt for a path: these rows join their data file after all its splits."""
@@ -44,6 +50,31 @@ class Receipt(TypedDict):
     source_checksum: str | None
     source_schema: str | None
     run: str
+    series: str
+    seen: dict[str, Seen]
+
+
+class SeriesDigest:
+    """Sums up a split's series fills, with their donors by file and position."""
+
+    def __init__(self, program: Program) -> None:
+        self._steps = {step.number + 1 for step, method in program.steps if method.is_series}
+        self._origins, self._digest = program.origins, xxhash.xxh3_64()
+
+    def add(self, batch: StoredBatch, edits: Sequence[Records]) -> None:
+        for part in edits:
+            if part.step in self._steps and part.values is not None:
+                self._digest.update(f"{part.column} {part.reason}".encode())
+                self._digest.update(batch.positions(part.rows).tobytes())
+                self._digest.update(hash_rows([part.values], len(part.rows)).tobytes())
+                if part.donors is not None:
+                    files, rows = self._origins.locate(part.donors[part.donors >= 0])
+                    names = self._origins.files.take(factorize(files)[0]).to_pylist()
+                    self._digest.update(rows.tobytes() + json.dumps(names).encode())
+
+    @property
+    def value(self) -> str:
+        return self._digest.hexdigest() if self._steps else ""
 
 
 @dataclass(frozen=True)
@@ -51,6 +82,8 @@ class Filled:
     entries: list[FileEntry]
     staged: dict[str, Location]
     source_schemas: dict[str, str]
+    seen: dict[str, dict[str, Seen]]
+    """For each file, its columns' distributions, if the model was fitted on other data."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +107,11 @@ class Filler:
             {name: self.layout.types[name] for name in self.program.model.recipe.key}
         )
 
+    @cached_property
+    def references(self) -> dict[str, Reference]:
+        known = {} if self.program.is_fitted_data else self.program.model.references
+        return {name: known[name] for name in known if name in self.layout.types}
+
     def __call__(self, item: tuple[str, Sequence[Split]]) -> list[Receipt]:
         name, task = item
         receipts = []
@@ -88,7 +126,8 @@ class Filler:
         own, replaced = self.layout.schemas[split.file.schema], targets.replaced()
         unread = [name for name in own.names if name not in program.surveyed]
         may_fill = [name for name in program.model.filled_columns if not program.is_gapless(name)]
-        tally, sinks = Counter[TallyKey](), {}
+        tally, sinks, series = Counter[TallyKey](), {}, SeriesDigest(program)
+        seen: dict[str, Seen] = {}
         with ExitStack() as stack:
 
             def sink(path: str) -> Sink:
@@ -119,8 +158,13 @@ class Filler:
             audit = AuditWriter(sink(audit_path(split.file.path)), self.audit, self.run)
 
             for batch in source.batches():
-                changes, counted = Sheet(batch, program).finish()
+                sheet = Sheet(batch, program)
+                changes, counted = sheet.finish()
                 tally += counted
+                series.add(batch, sheet.edits_so_far())
+                drift.merge(
+                    seen, {n: r.count(sheet.as_read(n)) for n, r in self.references.items()}
+                )
                 audit.write(batch, changes.records)
                 with reading(source.location):
                     data.write(batch, changes)
@@ -130,7 +174,7 @@ class Filler:
                     if lost_columns:
                         lost_columns.write(batch, Changes())
                 batch.check(unread)
-                del batch, changes
+                del batch, sheet, changes
 
             audit.finish()
             with reading(source.location):
@@ -149,12 +193,16 @@ class Filler:
             "source_checksum": checksum(source.file) if split.number == 0 else None,
             "source_schema": schema,
             "run": self.run,
+            "series": series.value,
+            "seen": seen,
         }
 
 
 def fill(dataset: Dataset, filler: Filler, engine: Engine, model_id: str) -> Filled:
     """Fill the tasks that have no receipt yet, and join the fragments of large files."""
-    staging, tasks = filler.staging, {f"{i}.json": task for i, task in enumerate(dataset.tasks)}
+    staging = filler.staging
+    names = (fingerprint([(split.file.path, split.number) for split in t]) for t in dataset.tasks)
+    tasks = {f"{name}.json": task for name, task in zip(names, dataset.tasks, strict=True)}
     done = _valid_receipts(staging)
     todo = [(name, task) for name, task in tasks.items() if name not in done]
     done |= zip((name for name, _ in todo), engine.map(filler, todo, "Filling"), strict=True)
@@ -181,13 +229,14 @@ def fill(dataset: Dataset, filler: Filler, engine: Engine, model_id: str) -> Fil
     outputs = {path: parts[0] for path, parts in fragments.items()}
     outputs |= zip(large, engine.map(join, list(large.values()), "Joining"), strict=True)
 
-    entries, schemas = [], dict[str, str]()
+    entries, schemas, seen = [], dict[str, str](), dict[str, dict[str, Seen]]()
     for file in dataset.files:
         receipts, tally = by_file[file.path], Counter[TallyKey]()
         for column, outcome, method, reason, count in (t for r in receipts for t in r["tally"]):
             tally[column, outcome, method, reason] += count
         entry: FileEntry = {
             "path": file.path,
+            "partition": file.partition,
             "source": {
                 "size": file.stamp.size,
                 "version": file.stamp.version,
@@ -205,9 +254,13 @@ def fill(dataset: Dataset, filler: Filler, engine: Engine, model_id: str) -> Fil
         if schema := receipts[0]["source_schema"]:
             entry["source_schema"] = checksum(pa.BufferReader(schema.encode()))[-16:]
             schemas[entry["source_schema"]] = schema
+        if receipts[0]["series"]:
+            entry["series"] = [receipt["series"] for receipt in receipts]
+        for receipt in receipts:
+            drift.merge(seen.setdefault(file.path, {}), receipt["seen"])
         entries.append(entry)
     return Filled(
-        entries, {p: staging / f"files/{name}" for p, (name, _) in outputs.items()}, schemas
+        entries, {p: staging / f"files/{name}" for p, (name, _) in outputs.items()}, schemas, seen
     )
 
 

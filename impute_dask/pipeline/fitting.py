@@ -12,6 +12,7 @@ from impute_dask.methods.protocol import Method
 from impute_dask.pipeline import kinds
 from impute_dask.pipeline.model import FittedStep, Model
 from impute_dask.pipeline.program import Program
+from impute_dask.pipeline.shifts import shifts
 from impute_dask.pipeline.view import Known, View
 from impute_dask.pipeline.watcher import Watcher
 from impute_dask.recipe.checking import check, indicator_name
@@ -51,9 +52,10 @@ def _fit_step(view: View, number: int, origin: Origin) -> View:
         mistakes.add(("steps", number), "this would drop every column. Raise `max_missing`.")
     mistakes.raise_any()
     inputs = list(dict.fromkeys(method.inputs(data)))
-    return _advance(
-        data, FittedStep(number, list(data.targets), inputs, indicated, dropped, learnt)
-    )
+    step = FittedStep(number, list(data.targets), inputs, indicated, dropped, learnt)
+    if method.changes_rows and not method.rebalances:
+        step = replace(step, shifts=shifts(data, step))
+    return _advance(data, step)
 
 
 def for_step(view: View, number: int, origin: Origin) -> View:

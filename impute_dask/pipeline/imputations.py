@@ -3,14 +3,19 @@
 from dataclasses import replace
 
 from impute_dask.pipeline.job import Job
-from impute_dask.pipeline.result import Imputations
+from impute_dask.pipeline.result import Imputations, Result
 from impute_dask.pipeline.run import run
 from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.watcher import Watcher
 from impute_dask.storage.manifest import imputation_folder
 
 
-def run_chains(job: Job, watcher: Watcher) -> Imputations:
+def run_job(job: Job, watcher: Watcher) -> Result | Imputations:
+    """What every front calls."""
+    return run(job, watcher) if job.choice.imputations is None else _run_chains(job, watcher)
+
+
+def _run_chains(job: Job, watcher: Watcher) -> Imputations:
     chains = job.choice.chains()
     session = Session(replace(job, choice=chains[0]), watcher)
     output = session.output

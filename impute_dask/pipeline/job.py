@@ -45,6 +45,11 @@ class Choice:
         if self.imputations is not None and not 1 <= self.imputations <= MOST_IMPUTATIONS:
             raise InputError(f"--imputations: give a number from 1 to {MOST_IMPUTATIONS:,}.")
 
+    @property
+    def is_open(self) -> bool:
+        """Whether nothing was chosen, so that an existing output's recipe may go on."""
+        return self == Choice(options=self.options) and not self.options
+
     def chains(self) -> list["Choice"]:
         """One choice for each imputation: the recipe with its draws on, under a seed of its own."""
         numbers = range(1, (self.imputations or 1) + 1)
@@ -88,12 +93,35 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class Reprocess:
+    """Write these partitions again, changed or not, and leave the others."""
+
+    start: str | None = None
+    end: str | None = None
+    """The first and the last partition, such as day=2026-03-01. Default: all."""
+    refit: bool = False
+    """Fit a new model, on the whole input, instead of using the output's."""
+
+
+@dataclass(frozen=True)
 class Job:
     input: Place
     output: Place
     choice: Choice = field(default_factory=Choice)
     engine: EngineOptions = field(default_factory=EngineOptions)
     overwrite: bool = False
+    incremental: bool = False
+    accept: Sequence[str] = ()
+    """Partitions to publish although they fail a check."""
+    delta: bool | None = None
+    """Also keep OUTPUT/delta. Default: if the input is a Delta table, or the output has one."""
+    reprocess: Reprocess | None = None
+
+    def __post_init__(self) -> None:
+        if self.reprocess and self.incremental:
+            raise InputError("A run is incremental or reprocesses partitions, not both.")
+        if self.reprocess and self.reprocess.refit and self.choice.model is not None:
+            raise InputError("Give --refit or --model, not both.")
 
 
 def read_settings(location: Location, what: str) -> bytes:

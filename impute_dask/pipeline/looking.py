@@ -10,7 +10,7 @@ from impute_dask.pipeline.view import View
 from impute_dask.pipeline.watcher import Watcher
 from impute_dask.recipe.checking import check
 from impute_dask.recipe.reading import Draft
-from impute_dask.storage.dataset import Dataset
+from impute_dask.storage.dataset import Dataset, inspect_files
 from impute_dask.storage.listing import list_input
 from impute_dask.storage.location import locate
 
@@ -23,7 +23,7 @@ def look(
     recipe, mistakes = draft
     found = list_input(locate(source))
     with open_engine(options, watcher.progress) as engine:
-        dataset = Dataset.open(found, engine.map)
+        dataset = Dataset.of(found, inspect_files(found, engine.map))
         check(recipe, dataset.layout.types, dataset.layout.keys, mistakes)
         mistakes.raise_any()
         yield survey(dataset, recipe, seed, engine, None)

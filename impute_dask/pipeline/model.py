@@ -1,13 +1,14 @@
 """A fitted recipe, and its folder on disk."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import xxhash
 
 from impute_dask.errors import InputError
+from impute_dask.pipeline.drift import Reference
 from impute_dask.recipe import Recipe
 from impute_dask.recipe.checking import indicator_name
 from impute_dask.retrying import retried
@@ -36,6 +37,7 @@ class FittedStep:
     """The targets that get an indicator column."""
     dropped: list[str]
     learnt: Any
+    shifts: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
 @stored("model")
@@ -50,6 +52,7 @@ class Model:
     blank_groups: list[BlankGroups]
     origins: Origins
     steps: list[FittedStep]
+    references: dict[str, Reference] = field(default_factory=dict)
 
     @cached_property
     def recipe(self) -> Recipe:
@@ -81,6 +84,7 @@ class Model:
         return [
             {"step": step.number + 1, "method": methods[step.number].name, "columns": step.targets}
             | methods[step.number].diagnostics(step.learnt)
+            | ({"shifts": step.shifts} if step.shifts else {})
             for step in self.steps
         ]
 

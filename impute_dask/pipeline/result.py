@@ -6,6 +6,8 @@ from typing import Any
 
 from impute_dask.storage.manifest import ColumnEntry, Head, Manifest
 
+_BULK = ("files", "other_files", "source_schemas", "schema", "keys")
+
 
 @dataclass(frozen=True)
 class Result:
@@ -72,6 +74,4 @@ class FitResult:
 
 
 def _brief(manifest: Head) -> dict[str, Any]:
-    return {
-        k: v for k, v in manifest.items() if k not in ("files", "other_files", "source_schemas")
-    }
+    return {k: v for k, v in manifest.items() if k not in _BULK}

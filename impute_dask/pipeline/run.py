@@ -2,40 +2,51 @@
 
 import logging
 
-from impute_dask.errors import InputError
-from impute_dask.pipeline import accounts
-from impute_dask.pipeline.filling import Filled, Filler, fill
+from impute_dask.errors import CheckError, InputError
+from impute_dask.pipeline import accounts, checks, extending, scope
+from impute_dask.pipeline.filling import Filler, fill
 from impute_dask.pipeline.job import Job
 from impute_dask.pipeline.model import SavedModel
+from impute_dask.pipeline.publish import Work, publish, refuse_other_columns
 from impute_dask.pipeline.result import FitResult, Result
+from impute_dask.pipeline.scope import Scope
 from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.watcher import Watcher
-from impute_dask.retrying import retried
-from impute_dask.storage import audit
-from impute_dask.storage.checksums import Sink, Written
-from impute_dask.storage.location import Location
-from impute_dask.storage.manifest import Manifest
-from impute_dask.storage.schemas import stored_form
+from impute_dask.storage.dataset import Dataset
+from impute_dask.storage.manifest import Finding
+
+_FAILURES_SHOWN = 20
 
 logger = logging.getLogger(__name__)
 
 
 def run(job: Job, watcher: Watcher) -> Result:
+    """Raises `CheckError` if a check fails; an incremental run has then published the rest."""
     session = Session(job, watcher)
-    output, found = session.output, session.listing
+    output = session.output
     with output.claim():
-        session.refuse_other_recipe("run")
-        if _is_up_to_date(session):
+        session.take_up_output()
+        due = scope.choose(session)
+        if _has_nothing_to_do(session, due):
             logger.info("The output is up to date")
-            return Result(output.folder.url, output.previous, changed=False)
-        with session.working():
-            dataset = watcher.stage("Discover", lambda: session.discover(found))
-            staging = output.staging(session.plan_id(found))
-            saved, program = session.obtain_model(dataset, staging)
-            filler = Filler(dataset.layout, program, staging, session.run)
-            filled = watcher.stage("Fill", lambda: fill(dataset, filler, session.engine, saved.id))
-        manifest = watcher.stage("Publish", lambda: _publish(session, saved, filler, filled))
-    return Result(output.folder.url, manifest, changed=True)
+            result = Result(output.folder.url, output.previous, changed=False)
+            findings = _check_again(session)
+        else:
+            with session.working():
+                work = _stage(session, due)
+            findings = work.findings
+            if work.failed and not job.incremental:
+                raise _failure(findings, None)
+            result = Result(
+                output.folder.url, watcher.stage("Publish", lambda: publish(session, work)), True
+            )
+        if session.writes_delta:
+            from impute_dask.storage import delta
+
+            watcher.stage("Commit to Delta", lambda: delta.mirror(output.folder, result.manifest))
+    if any(found["status"] == "failed" for found in findings):
+        raise _failure(findings, result)
+    return result
 
 
 def fit(job: Job, watcher: Watcher) -> FitResult:
@@ -47,70 +58,98 @@ def fit(job: Job, watcher: Watcher) -> FitResult:
         session.refuse_other_recipe("model")
         with session.working():
             dataset = watcher.stage("Discover", lambda: session.discover(found))
-            staging = output.staging(session.plan_id(found))
+            staging = output.staging(session.plan_id())
             saved, _ = session.obtain_model(dataset, staging)
-        head = session.head(
-            "model", saved.id, saved.model.diagnostics(), accounts.notes(saved.model, found, True)
-        )
+        notes = accounts.notes(saved.model, found, is_fitted_data=True)
+        head = session.head("model", saved.id, saved.model.diagnostics(), notes)
         head["other_files"] = saved.files
         staged = {path: saved.folder / path for path in saved.files}
         watcher.stage("Publish", lambda: output.commit(staged, head, staging))
     return FitResult(output.folder.url, head)
 
 
-def _is_up_to_date(session: Session) -> bool:
-    previous: Manifest | None = session.output.previous
-    if previous is None or session.job.overwrite or session.mistakes.found:
+def discover(session: Session, due: Scope) -> tuple[Dataset, list[Finding]]:
+    if session.extends:
+        return extending.discover(session, due)
+    return session.discover(session.listing), []
+
+
+def _stage(session: Session, due: Scope) -> Work:
+    watcher, attempted = session.watcher, list(due.todo)
+    dataset, findings = watcher.stage("Discover", lambda: discover(session, due))
+    staging = session.output.staging(
+        session.plan_id(sorted(due.todo), dataset.layout.schema.to_string())
+    )
+    saved, program = session.obtain_model(dataset, staging)
+    refuse_other_columns(session, due, saved)
+    due.todo += extending.moved_by_series(session, due, dataset, program)
+
+    filler = Filler(dataset.layout, program, staging, session.run)
+    if session.writes_delta:
+        from impute_dask.storage import delta
+
+        delta.table_schema(filler.schema, dataset.layout.keys)
+    filled = watcher.stage(
+        "Fill", lambda: fill(dataset.only(due.todo), filler, session.engine, saved.id)
+    )
+
+    def check() -> list[Finding]:
+        # Files that are rewritten only for their neighbours' sake have passed before.
+        new = set(attempted)
+        entries = [entry for entry in filled.entries if entry["path"] in new]
+        seen = None if program.is_fitted_data else filled.seen
+        found = checks.check_files(
+            session.checks, saved.model, entries, seen, session.job.incremental
+        )
+        found = _with_acceptances(session, due.findings + findings + found)
+        watcher.checked(found)
+        return found
+
+    return Work(due, saved, filler, filled, watcher.stage("Check", check), attempted)
+
+
+def _with_acceptances(session: Session, findings: list[Finding]) -> list[Finding]:
+    for found in findings:
+        if found["status"] == "failed" and found["partition"] in session.accepted:
+            found["status"] = "accepted"
+    return findings
+
+
+def _has_nothing_to_do(session: Session, due: Scope) -> bool:
+    previous = session.output.previous
+    if previous is None or session.job.reprocess or previous.get("delta") != session.writes_delta:
         return False
-    before = {f["path"]: (f["source"]["size"], f["source"]["version"]) for f in previous["files"]}
+    if not session.extends:
+        return scope.is_up_to_date(session)
+    # Once a file has left the input, its series may have changed, and its output must be guarded.
+    has_left = previous["counts"]["files"] - len(due.kept.keys() & session.listing.files.keys())
     return (
-        before == session.listing.files
-        and previous["input"] == session.listing.source.url
-        and previous["refitted"] == (session.given is None)
-        and session.output.is_intact()
+        not due.todo
+        and due.holds == previous["held"]
+        and has_left == previous["counts"]["files_gone"]
     )
 
 
-def _publish(session: Session, saved: SavedModel, filler: Filler, filled: Filled) -> Manifest:
-    staging, layout, model = filler.staging, filler.layout, saved.model
-    if session.given:
-        saved.copy_to(staging / "model")
-    staged = filled.staged | {f"model/{path}": staging / f"model/{path}" for path in saved.files}
-    staged[audit.EMPTY] = staging / "empty-audit"
-    other_files = {f"model/{path}": written for path, written in saved.files.items()}
-    other_files[audit.EMPTY] = retried(lambda: _write_empty_audit(staged[audit.EMPTY], filler))
-
-    tally = accounts.total(filled.entries)
-    columns = accounts.column_entries(model, layout.types, layout.keys, tally)
-    notes = accounts.notes(model, session.listing, session.given is None)
-    forms = [
-        {field.name: (stored_form(field.type), field.nullable) for field in s}
-        for s in layout.schemas
-    ]
-    manifest: Manifest = {
-        **session.head("run", saved.id, model.diagnostics(), notes),
-        "refitted": session.given is None,
-        "counts": accounts.counts(filled.entries, columns, tally),
-        "columns": columns,
-        "dropped_columns": model.dropped_columns,
-        "added_columns": model.added_columns,
-        "widened_columns": {
-            field.name: str(field.type)
-            for field in layout.schema
-            if any(
-                form.get(field.name) != (stored_form(field.type), field.nullable) for form in forms
-            )
-        },
-        "source_schemas": filled.source_schemas,
-        "other_files": other_files,
-        "files": filled.entries,
-    }
-    session.refuse_changed_input(session.listing)
-    session.output.commit(staged, manifest, staging)
-    return manifest
+def _check_again(session: Session) -> list[Finding]:
+    """A repeated incremental run ends as it did; a full one is held to the checks it has now."""
+    previous = session.output.previous
+    if session.extends or previous["recipe"].get("checks") == session.document().get("checks"):
+        return list(previous["checks"])
+    model = SavedModel.load(session.output.folder / "model").model
+    found = checks.check_files(session.checks, model, previous["files"], None, False)
+    return _with_acceptances(session, found)
 
 
-def _write_empty_audit(location: Location, filler: Filler) -> Written:
-    with Sink(location) as sink:
-        audit.AuditWriter(sink, filler.audit, filler.run).finish(even_if_empty=True)
-    return sink.written
+def _failure(findings: list[Finding], result: Result | None) -> CheckError:
+    failed = [found for found in findings if found["status"] == "failed"]
+    lines = [f"  {checks.spell(found)}" for found in failed[:_FAILURES_SHOWN]]
+    lines += [f"  and {len(failed) - _FAILURES_SHOWN:,} more"] * (len(failed) > _FAILURES_SHOWN)
+    if result and result.manifest["held"]:
+        outcome = (
+            "These partitions are held back, and all others are published. Mend their files, or "
+            f"release one as it is with --accept {failed[0]['partition']}"
+        )
+    else:
+        outcome = "Nothing was published. Mend the input, or change `checks` in the recipe."
+    count = "A check" if len(failed) == 1 else f"{len(failed):,} checks"
+    return CheckError("\n".join([f"{count} failed:", *lines, outcome]), findings, result)

@@ -3,7 +3,7 @@
 import datetime
 import logging
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -23,11 +23,13 @@ from impute_dask.pipeline.program import Program
 from impute_dask.pipeline.survey import survey
 from impute_dask.pipeline.view import View
 from impute_dask.pipeline.watcher import Watcher
+from impute_dask.recipe import Recipe
 from impute_dask.recipe.checking import check
 from impute_dask.recipe.mistakes import Mistakes
 from impute_dask.retrying import retried
 from impute_dask.storage import manifest
-from impute_dask.storage.dataset import Dataset
+from impute_dask.storage.dataset import Dataset, inspect_files
+from impute_dask.storage.inspection import Inspected
 from impute_dask.storage.listing import Listing, list_input
 from impute_dask.storage.location import Location, locate
 from impute_dask.storage.objects import forget_stashes
@@ -46,22 +48,53 @@ class Session:
         self.job, self.watcher = job, watcher
         self.run = f"{_now():%Y%m%dT%H%M%SZ}-{uuid4().hex[:6]}"
         self.given: SavedModel | None = None
+        self.extends = False
+        """Whether the run adds to an existing output, rather than replacing it."""
+        self.accepted = {partition.strip("/") for partition in job.accept}
         if job.choice.model is None:
             self.recipe, self.mistakes = job.choice.draft()
             self.seed = job.choice.seed or 0
         else:
             self.use(SavedModel.load(locate(job.choice.model)))
+        self.checks = self.recipe.checks
         self.output = Output(locate(job.output))
         try:
             self.listing = list_input(locate(job.input))
         except InputError:
             self.mistakes.raise_any()
             raise
+        self._read = self.listing.only([])
         self.output.refuse_overlap(self.listing)
 
     def use(self, saved: SavedModel) -> None:
         self.given, self.recipe, self.seed = saved, saved.model.recipe, saved.model.seed
         self.mistakes = Mistakes()
+
+    def take_up_output(self) -> None:
+        """Decide what the existing output means for this run. It must have been read."""
+        job, previous = self.job, self.output.previous
+        is_partial = job.reprocess or (job.incremental and not job.overwrite)
+        self.extends = bool(is_partial and previous and previous["kind"] == "run")
+        if self.extends and job.choice.is_open:
+            self.recipe, self.seed = Recipe.model_validate(previous["recipe"]), previous["seed"]
+            self.checks = self.recipe.checks
+        is_renewed = job.reprocess and (job.reprocess.refit or self.given)
+        if not (self.extends and is_renewed):
+            self.refuse_other_recipe("run", may_overwrite=not self.extends)
+        if self.extends and not is_renewed:
+            self.mistakes.raise_any()
+            self.use(SavedModel.load(self.output.folder / "model"))
+
+    @property
+    def writes_delta(self) -> bool:
+        usual = self.listing.declared is not None or (self.output.previous or {}).get(
+            "delta", False
+        )
+        return bool(usual if self.job.delta is None else self.job.delta)
+
+    def document(self) -> dict[str, Any]:
+        """The recipe in force. Its checks may be newer than the model."""
+        return self.recipe.model_copy(update={"checks": self.checks}).document()
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -72,16 +105,23 @@ class Session:
             try:
                 yield
             except (InputError, FileNotFoundError):
-                self.refuse_changed_input(self.listing)
+                self.refuse_changed_input()
                 raise
             finally:
                 forget_stashes()
 
-    def discover(self, found: Listing, known: pa.Schema | None = None) -> Dataset:
+    def discover(
+        self,
+        found: Listing,
+        footers: Mapping[str, Inspected | InputError] | None = None,
+        known: pa.Schema | None = None,
+        known_keys: pa.Schema | None = None,
+    ) -> Dataset:
         """Read the footers, and refuse a recipe, a model or a budget that does not fit them."""
-        model = self.given and self.given.model
+        model, self._read = self.given and self.given.model, found
         hints = {name: column.type for name, column in model.columns.items()} if model else {}
-        dataset = Dataset.open(found, self.engine.map, known, hints)
+        footers = inspect_files(found, self.engine.map) if footers is None else footers
+        dataset = Dataset.of(found, footers, known, hints, known_keys)
         if model:
             fitting.check_model(model, dataset.layout)
         else:
@@ -91,10 +131,12 @@ class Session:
         logger.info("Found %s rows in %s files", f"{dataset.rows:,}", f"{len(dataset.files):,}")
         return dataset
 
-    def plan_id(self, found: Listing, *more: Any) -> str:
+    def plan_id(self, *more: Any) -> str:
         """Equal for two runs exactly if one may use the other's staged work."""
-        how = self.given.id if self.given else [self.recipe.document(), self.seed]
-        return fingerprint(__version__, how, found.root.url, list(found.files.items()), *more)
+        how = self.given.id if self.given else [_how(self.recipe.document()), self.seed]
+        return fingerprint(
+            __version__, how, self._read.root.url, list(self._read.files.items()), *more
+        )
 
     def obtain_model(self, dataset: Dataset, staging: Location) -> tuple[SavedModel, Program]:
         """Take the given model, or that of an interrupted run, or else fit one."""
@@ -106,7 +148,7 @@ class Session:
             return saved, self.watcher.stage("Prepare", lambda: self._bind(saved, dataset, staging))
         view = self.watcher.stage("Profile", lambda: self.profile(dataset, staging))
         program = fitting.fit(view, self.watcher, self.mistakes.origin)
-        self.refuse_changed_input(self.listing)
+        self.refuse_changed_input()
         return SavedModel.save(program.model, staging / "model"), program
 
     def profile(self, dataset: Dataset, staging: Location | None) -> View:
@@ -122,34 +164,37 @@ class Session:
             check_key(replace(view, label="Checking the key"), model.recipe.key)
         return fitting.bind(view, model)
 
-    def refuse_changed_input(self, used: Listing) -> None:
+    def refuse_changed_input(self) -> None:
         """Files that arrived meanwhile are left to the next run; those we read must stand."""
+        if self.listing.declared is not None:
+            return  # a Delta snapshot's files never change
         try:
             now = list_input(self.listing.source).files
         except InputError:
             now = {}
-        if changed := [path for path, stamp in used.files.items() if now.get(path) != stamp]:
+        if changed := [path for path, stamp in self._read.files.items() if now.get(path) != stamp]:
             raise ImputeError(
                 f"The input changed during the run: {listing(changed)}. Nothing was published. "
                 "Run again when its writer has finished."
             )
 
-    def refuse_other_recipe(self, kind: str) -> None:
+    def refuse_other_recipe(self, kind: str, may_overwrite: bool = True) -> None:
         previous = self.output.previous
-        if previous is None or self.job.overwrite or self.mistakes.found:
+        if previous is None or (self.job.overwrite and may_overwrite) or self.mistakes.found:
             return
         if previous["kind"] != kind:
             other = _KINDS[previous["kind"]]
-        elif (previous["recipe"], previous["seed"]) != (self.recipe.document(), self.seed):
+        elif (_how(previous["recipe"]), previous["seed"]) != (_how(self.document()), self.seed):
             methods = ", ".join(step["method"] for step in previous["recipe"]["steps"])
             other = f"the result of another recipe or seed ({methods}; seed {previous['seed']})"
         elif self.given and previous["model"] != self.given.id:
             other = "the result of another model"
         else:
             return
+        option = "--refit" if self.job.reprocess else "--overwrite"
         raise InputError(
-            f"{self.output.folder} holds {other}. Add --overwrite to replace it, or choose "
-            "another folder."
+            f"{self.output.folder} holds {other}. Add {option} to replace it, or choose another "
+            "folder."
         )
 
     def head(
@@ -164,7 +209,7 @@ class Session:
             "run": self.run,
             "finished": _now().isoformat(timespec="seconds"),
             "input": self.listing.source.url,
-            "recipe": self.recipe.document(),
+            "recipe": self.document(),
             "seed": self.seed,
             "versions": versions | {"pyarrow": pa.__version__, "numpy": np.__version__},
             "model": model,
@@ -173,6 +218,11 @@ class Session:
             "other_files": {},
             "files": [],
         }
+
+
+def _how(recipe: dict[str, Any]) -> dict[str, Any]:
+    """The part of a recipe that decides the fills."""
+    return {name: value for name, value in recipe.items() if name != "checks"}
 
 
 def _now() -> datetime.datetime:

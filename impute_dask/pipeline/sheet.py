@@ -68,6 +68,13 @@ class Sheet:
             self._current[name] = patch(self._current[name], rows, values)
         return self._current[name]
 
+    def edits_so_far(self) -> list[Records]:
+        return self._records
+
+    def as_read(self, name: str) -> pa.Array:
+        """A column before any step, with every missing cell null."""
+        return self._clean(name).array
+
     def finish(self) -> tuple[Changes, Counter[TallyKey]]:
         """The final edits, and a count of what became of every gap."""
         model, keep, tally = self._program.model, None, Counter[TallyKey]()

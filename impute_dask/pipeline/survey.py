@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from impute_dask.engine import Engine
 from impute_dask.pipeline import kinds
+from impute_dask.pipeline.drift import Reference
 from impute_dask.pipeline.model import Model
 from impute_dask.pipeline.program import Program
 from impute_dask.pipeline.scan import Scan
@@ -25,6 +26,7 @@ from impute_dask.table.literals import as_text
 from impute_dask.table.source import Source
 
 _SAMPLE_CELLS = 2_000_000
+_LEAST_SAMPLE = 4_000
 
 
 def survey(
@@ -51,7 +53,7 @@ def survey(
         if column.kind != Kind.NESTED
         and (name in named or _is_used(column, recipe, head.get(name)))
     ]
-    sample_rows = int(np.clip(_SAMPLE_CELLS // max(len(wanted), 1), 4_000, 50_000))
+    sample_rows = int(np.clip(_SAMPLE_CELLS // max(len(wanted), 1), _LEAST_SAMPLE, 50_000))
     view.survey(wanted, sample_rows)
     summaries = dict(view.known.summaries)
     columns |= {name: kinds.by_values(columns[name], s, True) for name, s in summaries.items()}
@@ -64,8 +66,17 @@ def survey(
     fillable = [name for name in summaries if name not in unsafe or name in named]
     blanks = structural.find_blank_groups(view, fillable, groupings, sample_rows)
     model = replace(model, columns=columns, unsafe=unsafe, summaries=summaries, blank_groups=blanks)
+    if staging:
+        model = replace(model, references=_references(view, model, keys))
     view.program = replace(program, model=model)
     return view
+
+
+def _references(view: View, model: Model, keys: Collection[str]) -> dict[str, Reference]:
+    names = [name for name in model.summaries if name not in keys and name != model.recipe.target]
+    sample = view.sample(_LEAST_SAMPLE, names)
+    found = {n: Reference.of(model.columns[n], model.summaries[n], sample[n]) for n in names}
+    return {name: reference for name, reference in found.items() if reference}
 
 
 def _is_used(column: Column, recipe: Recipe, head: Summary | None) -> bool:

@@ -12,6 +12,7 @@ from pyarrow import types
 
 from impute_dask.engine import EngineOptions, open_engine
 from impute_dask.errors import InputError
+from impute_dask.pipeline.checks import partition_of
 from impute_dask.pipeline.job import Place
 from impute_dask.pipeline.missing import Cleaned
 from impute_dask.pipeline.watcher import Watcher
@@ -90,13 +91,19 @@ def verify(
         return Verdict(output.folder.url, problems, files, compared)
     manifest = manifests.read_manifest(output.folder)
     problems = list(inventory_problems(output, manifest))
-    root = None
+    root, skipped = None, set[str]()
     if with_input:
         try:
             found = list_input(locate(source or manifest["input"]))
             root = found.root
             known = {entry["path"] for entry in manifest["files"]}
-            problems += [f"{root / p} is new since the run." for p in found.files if p not in known]
+            new = [
+                p for p in found.files if p not in known and partition_of(p) not in manifest["held"]
+            ]
+            problems += [f"{root / path} is new since the run." for path in new]
+            # An incremental output keeps what has left the input, and what is held back.
+            skipped = {path for path in known if partition_of(path) in manifest["held"]}
+            skipped |= known - found.files.keys() if manifest["incremental"] else set()
         except InputError as error:
             problems.append(
                 f"{error} Give its new place with --input, or leave it out with --no-input."
@@ -105,6 +112,7 @@ def verify(
         _check_files,
         output.folder,
         root,
+        skipped,
         manifest["source_schemas"],
         manifest["recipe"].get("missing_values", {}),
     )
@@ -118,7 +126,8 @@ def inventory_problems(output: Output, manifest: Manifest) -> Iterator[Problem]:
     """What is wrong with the files that belong to no input file, or with the manifest's sums."""
     listed = manifests.inventory(manifest)
     for path in sorted(output.visible_files().keys() - listed.keys() - {manifests.NAME}):
-        yield f"{path} is not in the manifest."
+        if path.partition("/")[0] not in manifests.inner_folders(manifest):
+            yield f"{path} is not in the manifest."
     for path, written in manifest["other_files"].items():
         yield from file_problems(output.folder, path, written)
     tallies = [tally for entry in manifest["files"] for tally in entry["tally"]]
@@ -140,6 +149,7 @@ def file_problems(folder: Location, path: str, written: Written) -> Iterator[Pro
 def _check_files(
     folder: Location,
     root: Location | None,
+    skipped: set[str],
     schemas: dict[str, str],
     sentinels: dict[str, list[str]],
     entries: list[FileEntry],
@@ -147,7 +157,7 @@ def _check_files(
     problems, compared = [], 0
     for entry in entries:
         damage = [p for path, w in entry["outputs"].items() for p in file_problems(folder, path, w)]
-        source = root and root / entry["path"]
+        source = root / entry["path"] if root and entry["path"] not in skipped else None
         if source and source.stamp() is None:
             problems.append(f"The input file {source} is gone.")
             source = None

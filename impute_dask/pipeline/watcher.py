@@ -1,7 +1,10 @@
 """How a front follows a run: the command line draws bars, and the flows make Prefect tasks."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from impute_dask.storage.manifest import Finding
 
 T = TypeVar("T")
 
@@ -14,6 +17,9 @@ class Watcher:
 
     def progress(self, label: str, done: int, total: int) -> None:
         pass
+
+    def checked(self, findings: "Sequence[Finding]") -> None:
+        """Told what the checks found, before anything is published."""
 
     def dashboard(self, url: str) -> None:
         pass

@@ -44,6 +44,11 @@ def _problems(
             yield from _rule_problems(name, rule, columns)
         yield from _where_problems(("columns", name, "where"), rule.where, columns)
 
+    for setting in ("max_filled", "max_unfilled"):
+        if isinstance(limits := getattr(recipe.checks, setting), dict):
+            for name in limits:
+                yield from _unusable(("checks", setting, name), name, columns, flat=False)
+
     for number, step in enumerate(recipe.steps):
         if step.rebalances and recipe.target is None:
             yield ("steps", number), f"{step.name} needs a label. Add `target`, or --target."

@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 from impute_dask.errors import RecipeError, suggest
 from impute_dask.recipe.document import read_yaml
 from impute_dask.recipe.mistakes import Mistakes, Origin, Path
-from impute_dask.recipe.schema import ColumnRule, Recipe, method_class
+from impute_dask.recipe.schema import Checks, ColumnRule, Recipe, method_class
 from impute_dask.table.where import Condition
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -79,8 +79,15 @@ def salvage(
             return model.model_validate(document)
         except ValidationError as invalid:
             errors = invalid.errors()
+        # A value that fits no branch of a union has an error for each; the first will do.
+        firsts = {_existing(document, error["loc"]): error for error in reversed(errors)}
         for error in errors if attempt == 0 else []:
-            mistakes.add(_existing(document, error["loc"]), _explain(error, document, choices))
+            path = _existing(document, error["loc"])
+            is_branch = any(other[: len(path)] == path for other in firsts.keys() - {path})
+            if error["type"] in ("missing", "extra_forbidden") or (
+                error is firsts[path] and not is_branch
+            ):
+                mistakes.add(path, _explain(error, document, choices))
         for path in reversed(dict.fromkeys(_existing(document, error["loc"]) for error in errors)):
             if _existing(document, path) == path:
                 _remove(document, path)
@@ -139,7 +146,10 @@ def _choices(document: Any, location: Path) -> list[str]:
         model = Condition
     elif location[0] == "columns" and len(location) > 1:
         model = ColumnRule
+    elif location[0] == "checks" and len(location) > 1:
+        model = Checks
     elif location[0] == "steps" and len(location) > 1:
         steps = document["steps"]
-        model = method_class((steps[location[1]] if isinstance(steps, list) else steps)["method"])
+        step = steps[int(location[1])] if isinstance(steps, list) else steps
+        model = method_class(step["method"])
     return [field.alias or name for name, field in model.model_fields.items()]

@@ -35,6 +35,29 @@ class ColumnRule(Settings):
     where: Where = Field({}, description="In other rows the value does not exist.")
 
 
+Share = Annotated[float, Field(ge=0, le=1)]
+Level = OneOf["fail", "warn", "ignore"]
+
+
+class Checks(Settings):
+    max_filled: Share | dict[str, Share] | None = Field(
+        None, description="The most of a column that may be filled, in all and in each partition."
+    )
+    max_unfilled: Share | dict[str, Share] | None = Field(
+        None, description="The most of a column that may be left missing."
+    )
+    drift: Level = Field("warn", description="When new data differs from what was fitted.")
+    outage: Level | None = Field(
+        None,
+        description="When a mostly present column is blank. Default: an incremental run fails.",
+    )
+    replaced: OneOf["fail", "keep", "drop"] = Field(
+        "fail",
+        description="When all of a partition's files have given way to others: keep the old "
+        "rows beside the new, or drop them.",
+    )
+
+
 def method_class(name: Any) -> type[Method]:
     """The method that users mean by a name, in any letter case."""
     spelt = str(name).strip().lower().replace("-", "_")
@@ -71,6 +94,9 @@ class Recipe(Settings):
         min_length=1,
         max_length=500,
         description="In order; each sees what the earlier ones did.",
+    )
+    checks: Checks = Field(
+        Checks.model_construct(), description="What stops a run from publishing."
     )
 
     def rule(self, column: str) -> ColumnRule:

@@ -1,6 +1,6 @@
 """An input dataset, cut into splits: the units of work."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -36,22 +36,23 @@ class Dataset:
     splits: list[Split]
 
     @classmethod
-    def open(
+    def of(
         cls,
         found: Listing,
-        mapper: Mapper,
+        footers: Mapping[str, Inspected | InputError],
         known: pa.Schema | None = None,
         hints: Mapping[str, pa.DataType] | None = None,
+        known_keys: pa.Schema | None = None,
     ) -> "Dataset":
-        """Read the footers. The schema will be at least `known`, and `hints` gives a type to the
-        columns and keys whose own files cannot tell."""
-        paths, hints = list(found.files), hints or {}
-        bundles = [
-            [found.root / p for p in paths[part]] for part in blocks(len(paths), _TASK_FILES)
-        ]
-        inspected = [
-            item for bundle in mapper(_inspect_all, bundles, "Reading footers") for item in bundle
-        ]
+        """The schema will be at least `known`, and the path keys at least `known_keys`. `hints`
+        gives a type to the columns and keys whose own files cannot tell."""
+        paths, inspected = list(found.files), list[Inspected]()
+        for item in (footers[path] for path in paths):
+            if isinstance(item, InputError):
+                raise item
+            inspected.append(item)
+        declared, settled = found.declared or [], {f.name: f.type for f in known_keys or []}
+        hints = {f.name: f.type for f in declared} | dict(hints or {}) | settled
 
         examples: dict[bytes, Location] = {}
         for path, item in zip(paths, inspected, strict=True):
@@ -66,6 +67,12 @@ class Dataset:
             for f in schema
         )
 
+        # A Delta table can declare columns that no file has yet.
+        keyed = {key for path in paths for key in found.partition(path)} | settled.keys()
+        schema = pa.schema(
+            [*schema, *(f for f in declared if f.name not in {*schema.names, *keyed})]
+        )
+
         index, splits, first = {schema: i for i, schema in enumerate(examples)}, [], 0
         for path, item in zip(paths, inspected, strict=True):
             rows = sum(span.rows for span in item.spans)
@@ -75,7 +82,7 @@ class Dataset:
             runs = list(_runs(item.spans))
             splits += [Split(file, run, i, len(runs)) for i, run in enumerate(runs)]
             first += rows
-        keys = _key_types([split.file for split in splits], schema, hints)
+        keys = settled | _key_types([split.file for split in splits], schema, hints)
         donors = _templates(schema, schemas, list(examples.values()))
         return cls(Layout(found.root, schemas, schema, keys, donors), splits)
 
@@ -107,7 +114,12 @@ class Dataset:
                 size = 0
             tasks[-1].append(split)
             size += own
-        return tasks
+        return tasks or [[]]
+
+    def only(self, paths: Iterable[str]) -> "Dataset":
+        """Some of the files, whose rows keep their ordinals."""
+        wanted = set(paths)
+        return Dataset(self.layout, [split for split in self.splits if split.file.path in wanted])
 
     def partitions(self) -> list[tuple[dict[str, pa.Array], int]]:
         """Each file's partition keys, and its rows."""
@@ -117,8 +129,22 @@ class Dataset:
         ]
 
 
-def _inspect_all(locations: list[Location]) -> list[Inspected]:
-    return [inspect(location) for location in locations]
+def inspect_files(found: Listing, mapper: Mapper) -> dict[str, Inspected | InputError]:
+    """Each file's footer, or why it cannot be read."""
+    locations = [found.root / path for path in found.files]
+    bundles = [locations[part] for part in blocks(len(locations), _TASK_FILES)]
+    results = mapper(_inspect_all, bundles, "Reading footers")
+    return dict(zip(found.files, (item for bundle in results for item in bundle), strict=True))
+
+
+def _inspect_all(locations: list[Location]) -> list[Inspected | InputError]:
+    results: list[Inspected | InputError] = []
+    for location in locations:
+        try:
+            results.append(inspect(location))
+        except InputError as error:
+            results.append(error)
+    return results
 
 
 def _runs(spans: Sequence[Span]) -> Iterator[list[Span]]:

@@ -1,7 +1,9 @@
 """Finds the data files of an INPUT: a file, a folder, a glob or a URL."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
 from urllib.parse import unquote
 
 from impute_dask.errors import InputError, listing
@@ -29,9 +31,18 @@ class Listing:
     files: dict[str, Stamp]
     """By path relative to the root, in natural order."""
     skipped: list[str] = field(default_factory=list)
+    partitions: dict[str, dict[str, str | None]] | None = None
+    declared: Any = None
+    """A Delta table's log gives each file's partition values, and the table's Arrow schema."""
+
+    def only(self, paths: Iterable[str]) -> "Listing":
+        wanted = set(paths)
+        return replace(self, files={p: stamp for p, stamp in self.files.items() if p in wanted})
 
     def partition(self, path: str) -> dict[str, str | None]:
         """The keys in a file's folders, with those that INPUT itself ends in."""
+        if self.partitions is not None:
+            return self.partitions[path]
         above = re.search(r"(/[^/=]+=[^/]*)*$", self.root.url)
         folders = f"{above[0] if above else ''}/{path}".split("/")[:-1]
         pairs = (folder.partition("=") for folder in folders if "=" in folder[1:])
@@ -51,16 +62,20 @@ def list_input(source: Location) -> Listing:
 def _list(source: Location) -> Listing:
     if (stamp := source.stamp()) is not None:
         return Listing(source, source.parent, {source.name: stamp})
+    if (source / "_delta_log").exists():
+        from impute_dask.storage import delta
+
+        return delta.snapshot(source)
     root, found = source, source.files()
     if not found and _GLOB.search(source.url):
         while _GLOB.search(root.url) and not root.exists():
             root = root.parent
         found = root.files()
+    if root == source and any(path.startswith(f"{CONTROL}/") for path in found):
+        raise InputError(f"{source} is an output of impute-dask. Its table is {source / 'data'}.")
     _refuse_table_formats(root, list(found))
     if root != source:
         found = _matching(found, source.url.removeprefix(root.url).lstrip("/"))
-    elif any(path.startswith(f"{CONTROL}/") for path in found):
-        raise InputError(f"{source} is an output of impute-dask. Its table is {source / 'data'}.")
 
     visible = sorted((path for path in found if not _is_hidden(path)), key=natural)
     files = {p: found[p] for p in visible if found[p].size and _extension(p) not in _SIDE_FILES}
@@ -126,7 +141,7 @@ def _refuse_table_formats(root: Location, paths: list[str]) -> None:
 
 
 def _table_format(root: Location, kind: str) -> InputError:
-    return InputError(
-        f"{root} holds a table in {kind} format, whose folder also keeps deleted rows. Export "
-        "its current snapshot to plain Parquet first."
-    )
+    remedy = "Export its current snapshot to plain Parquet first."
+    if kind == "Delta Lake":
+        remedy = "Give the folder that holds _delta_log, and no part or parent of it."
+    return InputError(f"{root} holds a table in {kind} format, which keeps deleted files. {remedy}")

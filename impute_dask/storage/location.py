@@ -106,6 +106,10 @@ class Location(ABC):
     def move(self, target: Self) -> None: ...
 
     @abstractmethod
+    def duplicate(self, target: Self) -> None:
+        """Give the file a second name that outlives this one, without copying where possible."""
+
+    @abstractmethod
     def remove(self) -> None:
         """Delete the file or the whole folder, if it is there."""
 
@@ -153,6 +157,11 @@ class Local(Location):
     def move(self, target: Self) -> None:
         os.makedirs(target.parent.url, exist_ok=True)
         os.replace(self.url, target.url)
+
+    def duplicate(self, target: Self) -> None:
+        os.makedirs(target.parent.url, exist_ok=True)
+        target.remove()
+        os.link(self.url, target.url)
 
     def remove(self) -> None:
         if os.path.isdir(self.url) and not os.path.islink(self.url):
@@ -260,8 +269,11 @@ class Remote(Location):
         return True
 
     def move(self, target: Self) -> None:
-        self._fs.cp_file(self.url, target.url)
+        self.duplicate(target)
         self._fs.rm_file(self.url)
+
+    def duplicate(self, target: Self) -> None:
+        self._fs.cp_file(self.url, target.url)
 
     def remove(self) -> None:
         # Files are named one by one, because a recursive `rm` would read [ and * as a pattern.

@@ -1,7 +1,10 @@
 """manifest.json: what a run read, what it wrote, and what it did to each column."""
 
+import base64
 import json
 from typing import Any, NotRequired, TypedDict
+
+import pyarrow as pa
 
 from impute_dask.errors import InputError
 from impute_dask.retrying import retried
@@ -9,6 +12,8 @@ from impute_dask.storage.checksums import Written
 from impute_dask.storage.location import Location
 
 NAME = "manifest.json"
+DELTA = "delta"
+"""The folder of the Delta table, which keeps its own list of files."""
 FORMAT = "impute-dask"
 FORMAT_VERSION = 1
 
@@ -25,6 +30,7 @@ class SourceEntry(TypedDict):
 
 class FileEntry(TypedDict):
     path: str
+    partition: dict[str, str | None]
     source: SourceEntry
     rows: int
     run: str
@@ -33,6 +39,30 @@ class FileEntry(TypedDict):
     tally: list[Tally]
     source_schema: NotRequired[str]
     """Where the output's columns differ from the input's: a key of `source_schemas`."""
+    series: NotRequired[list[str]]
+    """For each split, a digest of its series fills, which other files can change."""
+
+
+class Finding(TypedDict):
+    check: str
+    status: str
+    """failed, warning or accepted."""
+    partition: str | None
+    column: str | None
+    message: str
+
+
+class Hold(TypedDict):
+    run: str
+    state: str
+    """A digest of the partition's files and of the checks that it failed under."""
+    checks: list[Finding]
+
+
+class Acceptance(TypedDict):
+    run: str
+    partition: str
+    checks: list[Finding]
 
 
 class Outcome(TypedDict):
@@ -81,6 +111,15 @@ class Head(TypedDict):
 
 class Manifest(Head):
     refitted: bool
+    """Whether the model was fitted on exactly these files."""
+    incremental: bool
+    delta: bool
+    checks: list[Finding]
+    held: dict[str, Hold]
+    accepted: list[Acceptance]
+    schema: str
+    keys: str
+    """The input's unified columns and the keys in its paths; see `encode_schema`."""
     counts: dict[str, int]
     columns: dict[str, ColumnEntry]
     dropped_columns: list[str]
@@ -89,8 +128,21 @@ class Manifest(Head):
     source_schemas: dict[str, str]
 
 
+def encode_schema(schema: pa.Schema) -> str:
+    return base64.b64encode(schema.serialize()).decode()
+
+
+def decode_schema(text: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
+
+
 def imputation_folder(number: int) -> str:
     return f"imputation-{number}"
+
+
+def inner_folders(manifest: Head) -> set[str]:
+    """The folders whose files the manifest does not list."""
+    return {*manifest.get("imputations", []), *([DELTA] if manifest.get("delta") else [])}
 
 
 def inventory(manifest: Head) -> dict[str, Written]:

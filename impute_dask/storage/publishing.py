@@ -57,6 +57,8 @@ class Output:
         # Each imputation is an output that guards its own files.
         inner = {path.partition("/")[0] for path in self.files if path.startswith("imputation-")}
         self._inner = {name for name in inner if Output(self.folder / name).is_ours()}
+        if self.previous and self.previous.get("delta"):
+            self._inner.add(manifest.DELTA)
         self.files = {p: s for p, s in self.files.items() if p.partition("/")[0] not in self._inner}
         ours = {manifest.NAME, *manifest.inventory(self.previous)} if self.previous else set()
         if journal := self.journal():
@@ -137,7 +139,7 @@ class Output:
                 for path, location in {**staged, manifest.NAME: described}.items()
             },
             "deletes": sorted(self.files.keys() - wanted.keys() - {manifest.NAME}),
-            "folders": sorted(self._inner - set(document.get("imputations", []))),
+            "folders": sorted(self._inner - manifest.inner_folders(document)),
             "keeps": sorted(wanted.keys() - staged.keys()),
         }
         self._lease.confirm()

@@ -7,7 +7,7 @@ were declared here, from their fields: it never runs code from the file.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar, dataclass_transform
 
 T = TypeVar("T")
@@ -16,7 +16,7 @@ CLASSES: dict[str, type] = {}
 NAMES: dict[type, str] = {}
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def stored(name: str) -> Callable[[type[T]], type[T]]:
     """Make a frozen dataclass that is saved under `name`. Name and fields are file format."""
 

@@ -1,0 +1,134 @@
+"""The checks that stand between the staged files and the commit."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from impute_dask.errors import listing
+from impute_dask.pipeline import drift
+from impute_dask.pipeline.drift import Seen
+from impute_dask.pipeline.model import Model
+from impute_dask.pipeline.sheet import LEFT_ALONE
+from impute_dask.recipe.schema import Checks
+from impute_dask.storage.manifest import FileEntry, Finding
+from impute_dask.table.changes import Action
+
+_BLANK = 0.99
+_MOSTLY_PRESENT = 0.5
+_BY_CHANCE = 1e-4
+_RATE_SHIFT = 0.1
+_INSTABILITY = 0.25
+
+
+def partition_of(path: str) -> str:
+    """A file's folder; a file that has none is a partition by itself."""
+    return path.rpartition("/")[0] or path
+
+
+def check_files(
+    checks: Checks,
+    model: Model,
+    entries: Sequence[FileEntry],
+    seen: Mapping[str, Mapping[str, Seen]] | None,
+    is_incremental: bool,
+) -> list[Finding]:
+    """`seen` holds each file's distributions, unless the model was fitted on these files."""
+    groups: dict[str | None, list[FileEntry]] = {} if is_incremental else {None: list(entries)}
+    for entry in entries:
+        if is_incremental or "/" in entry["path"]:
+            groups.setdefault(partition_of(entry["path"]), []).append(entry)
+    findings: list[Finding] = []
+    for partition, files in groups.items():
+        rows = _Rows(model, partition, files)
+        findings += rows.over_limits(checks)
+        # Drift is told for each partition, and for the whole only if there are none.
+        if seen is not None and (partition is not None or len(groups) == 1):
+            outage = checks.outage or ("fail" if is_incremental else "warn")
+            findings += rows.drifts(checks.drift, outage, [seen.get(f["path"], {}) for f in files])
+    return findings
+
+
+def finding(
+    check: str, level: str, partition: str | None, column: str | None, message: str
+) -> Finding:
+    status = "failed" if level == "fail" else "warning"
+    return {
+        "check": check,
+        "status": status,
+        "partition": partition,
+        "column": column,
+        "message": message,
+    }
+
+
+def spell(found: Finding) -> str:
+    return f"{found['partition']}: {found['message']}" if found["partition"] else found["message"]
+
+
+class _Rows:
+    """The files of one partition, or all."""
+
+    def __init__(self, model: Model, partition: str | None, files: Sequence[FileEntry]) -> None:
+        self._model, self._partition = model, partition
+        self._rows = sum(file["source"]["rows"] for file in files)
+        self._filled, self._left, self._missing = Counter[str](), Counter[str](), Counter[str]()
+        expected = {blank.reason for blank in model.blank_groups}
+        for column, outcome, _, reason, cells in (t for file in files for t in file["tally"]):
+            if column is not None:
+                self._filled[column] += cells * (outcome == Action.FILLED)
+                self._left[column] += cells * (outcome in (Action.UNFILLED, LEFT_ALONE))
+                self._missing[column] += cells * (reason not in expected)
+
+    def over_limits(self, checks: Checks) -> Iterator[Finding]:
+        recipe = self._model.recipe
+        for check, limits, cells, verb in (
+            ("max_filled", checks.max_filled, self._filled, "filled"),
+            ("max_unfilled", checks.max_unfilled, self._left, "left missing"),
+        ):
+            for name, count in cells.items():
+                is_meant = name == recipe.target or recipe.rule(name).fill is False
+                limit = (
+                    limits.get(name) if isinstance(limits, dict) else None if is_meant else limits
+                )
+                if limit is not None and count / self._rows > limit:
+                    said = f"{count / self._rows:.1%} of {name!r} ({count:,} cells) was {verb}"
+                    yield self._finding(check, "fail", name, f"{said}; `{check}` is {limit:g}.")
+
+    def drifts(
+        self, level: str, outage: str, files: Iterable[Mapping[str, Seen]]
+    ) -> Iterator[Finding]:
+        model, blanked = self._model, set()
+        for name, missing in self._missing.items():
+            summary = model.summaries.get(name)
+            if not summary or not summary.rows or name == model.recipe.target:
+                continue
+            then, now = summary.missing / summary.rows, missing / self._rows
+            said = f"{name!r} is {now:.0%} missing, against {then:.0%} when the model was fitted."
+            noise = 5 * (max(then * (1 - then), 0.05) * (1 / self._rows + 1 / summary.rows)) ** 0.5
+            if (
+                now >= _BLANK
+                and then < _MOSTLY_PRESENT
+                and max(then, 0.05) ** self._rows < _BY_CHANCE
+            ):
+                blanked.add(name)
+                if outage != "ignore":
+                    yield self._finding("outage", outage, name, f"{said} Is its source down?")
+            elif level != "ignore" and now - then > max(_RATE_SHIFT, noise):
+                yield self._finding("missing_rate", level, name, said)
+
+        total: dict[str, Seen] = {}
+        for seen in files if level != "ignore" else ():
+            drift.merge(total, seen)
+        for name, own in total.items():
+            if own["new"]:
+                examples = listing(own["examples"])
+                said = f"{own['new']:,} cells of {name!r} hold new categories: {examples}."
+                yield self._finding("new_categories", level, name, said)
+            index = model.references[name].instability(own)
+            if index > _INSTABILITY and name not in blanked:
+                said = (
+                    f"{name!r} is distributed otherwise than at fit (stability index {index:.2f})."
+                )
+                yield self._finding("distribution", level, name, said)
+
+    def _finding(self, check: str, level: str, column: str, message: str) -> Finding:
+        return finding(check, level, self._partition, column, message)

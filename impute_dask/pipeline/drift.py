@@ -1,0 +1,91 @@
+"""Compares new rows with the rows that a model was fitted on, column by column."""
+
+from collections.abc import Mapping
+from typing import TypedDict
+
+import numpy as np
+import pyarrow as pa
+
+from impute_dask.statistics.summary import Summary
+from impute_dask.table import numbers
+from impute_dask.table.arrays import codes, is_present, plain
+from impute_dask.table.column import Column, Kind
+from impute_dask.table.literals import as_text
+from impute_dask.table.stored import stored
+
+_BINS = 10
+_ROWS_A_BATCH = 4_096
+_EXAMPLES = 5
+
+
+class Seen(TypedDict):
+    """Some rows of one column, counted in the bins of its reference."""
+
+    bins: list[int]
+    new: int
+    examples: list[str]
+    """The cells whose category the model never saw, and a few such categories."""
+
+
+@stored("reference")
+class Reference:
+    """A column's distribution at fit: its deciles, or its commonest levels and the rest."""
+
+    counts: np.ndarray
+    edges: np.ndarray | None = None
+    levels: pa.Array | None = None
+
+    @classmethod
+    def of(cls, column: Column, summary: Summary, sample: pa.Array) -> "Reference | None":
+        if column.kind == Kind.CATEGORY and summary.levels and summary.observed:
+            order = np.argsort(-summary.levels.counts, kind="stable")
+            bins = np.minimum(np.arange(len(order)), _BINS)
+            counts = np.bincount(bins, summary.levels.counts[order], _BINS + 1)
+            return cls(counts, levels=summary.levels.values.take(order))
+        if column.kind != Kind.NUMBER or not len(values := np.sort(_finite(sample))):
+            return None
+        edges = np.unique(values[np.arange(1, _BINS) * len(values) // _BINS])
+        return cls(
+            np.diff(np.searchsorted(values, edges, "right"), prepend=0, append=len(values)), edges
+        )
+
+    def count(self, array: pa.Array) -> Seen:
+        if self.levels is None:
+            assert self.edges is not None
+            some = array.take(np.arange(0, len(array), max(len(array) // _ROWS_A_BATCH, 1)))
+            bins = np.bincount(
+                np.searchsorted(self.edges, _finite(some)), minlength=len(self.counts)
+            )
+            return {"bins": bins.tolist(), "new": 0, "examples": []}
+        found = codes(array, self.levels)
+        bins = np.bincount(np.clip(found, -1, _BINS) + 1, minlength=_BINS + 2)
+        if not (new := int(bins[0]) - array.null_count):
+            return {"bins": bins[1:].tolist(), "new": 0, "examples": []}
+        examples = plain(array.filter((found < 0) & is_present(array))).unique()[:_EXAMPLES]
+        return {"bins": bins[1:].tolist(), "new": new, "examples": as_text(examples).to_pylist()}
+
+    def instability(self, seen: Seen) -> float:
+        """The population stability index, or 0 where chance alone could give as much."""
+        now = np.array(seen["bins"])
+        if not now.sum():
+            return 0.0
+        rows = 1 / (1 / now.sum() + 1 / self.counts.sum())
+        p, q = (c / c.sum() + 0.5 / rows for c in (self.counts, now))
+        index = float(np.sum((q - p) * np.log(q / p)))
+        # Rows times the index is about chi-square with one degree for each bin: p < 1e-6.
+        return index if index * rows > 50 else 0.0
+
+
+def merge(total: dict[str, Seen], more: Mapping[str, Seen]) -> None:
+    for name, seen in more.items():
+        if before := total.get(name):
+            seen = {
+                "bins": np.add(before["bins"], seen["bins"]).tolist(),
+                "new": before["new"] + seen["new"],
+                "examples": list(dict.fromkeys(before["examples"] + seen["examples"]))[:_EXAMPLES],
+            }
+        total[name] = seen
+
+
+def _finite(array: pa.Array) -> np.ndarray:
+    return numbers.floats(array)[numbers.is_finite(array)]

@@ -1,0 +1,182 @@
+"""Delta Lake: a table's snapshot as input, and OUTPUT/delta as a table that follows OUTPUT/data."""
+
+import json
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+import xxhash
+from pyarrow import types
+
+from impute_dask.errors import ImputeError, InputError, listing
+from impute_dask.retrying import retried
+from impute_dask.storage.listing import Listing, natural
+from impute_dask.storage.location import Location, Stamp
+from impute_dask.storage.manifest import DELTA, Manifest, decode_schema
+from impute_dask.table.arrays import value_type, working_type
+from impute_dask.table.literals import as_text, parse
+
+_HONOURED = {"timestampNtz", "v2Checkpoint", "vacuumProtocolCheck"}
+_APPLICATION = "impute-dask"
+_SAME_IN_DELTA = (
+    types.is_boolean, types.is_signed_integer, types.is_float32, types.is_float64,
+    types.is_string, types.is_binary, types.is_date32, types.is_decimal128,
+)  # fmt: skip
+
+
+def _library() -> Any:
+    try:
+        import deltalake
+    except ImportError as error:
+        raise InputError("Delta Lake needs an extra: pip install 'impute-dask[delta]'.") from error
+    return deltalake
+
+
+def _open(root: Location) -> Any:
+    deltalake = _library()
+    try:
+        return deltalake.DeltaTable(root.url, storage_options=_options())
+    except deltalake.exceptions.DeltaError as error:
+        raise InputError(f"The Delta table {root} cannot be read: {error}") from error
+
+
+def snapshot(root: Location) -> Listing:
+    """The files of the table's latest version. They never change, so a path is a version."""
+    table = _open(root)
+    features = set(table.protocol().reader_features or []) - _HONOURED
+    # A table may allow these two features without using them.
+    features -= {"columnMapping", "deletionVectors", "variantType"}
+    if table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none":
+        features.add("columnMapping")
+    if "deletionVectors" in (table.protocol().reader_features or []) and _has_deleted_rows(table):
+        features.add("deletionVectors")
+    if '"type":"variant"' in table.schema().to_json():
+        features.add("variantType")
+    if features:
+        raise _unsupported(root, listing(sorted(features)))
+    actions = pa.table(table.get_add_actions(flatten=True))
+    paths = [unquote(path) for path in actions["path"].to_pylist()] if len(actions) else []
+    if any("://" in path or path.startswith("/") or ".." in path.split("/") for path in paths):
+        raise _unsupported(root, "files outside its folder (a shallow clone)")
+    if not paths:
+        raise InputError(f"The Delta table {root} is empty.")
+
+    schema, names = pa.schema(table.schema().to_arrow()), table.metadata().partition_columns
+    texts = {n: as_text(actions[f"partition.{n}"].combine_chunks()).to_pylist() for n in names}
+    sizes = dict(zip(paths, actions["size_bytes"].to_pylist(), strict=True))
+    return Listing(
+        root,
+        root,
+        {path: Stamp(sizes[path], "delta") for path in sorted(paths, key=natural)},
+        partitions={path: {n: texts[n][i] for n in names} for i, path in enumerate(paths)},
+        declared=schema,
+    )
+
+
+def _has_deleted_rows(table: Any) -> bool:
+    try:
+        return any(batch.num_rows for batch in table.deletion_vectors())
+    except _library().exceptions.DeltaError:
+        return True  # it has vectors, and cannot even read them
+
+
+def _unsupported(root: Location, features: str) -> InputError:
+    return InputError(
+        f"The Delta table {root} uses {features}, which reading its files would get wrong. "
+        "Export its snapshot to plain Parquet, or to a table without that."
+    )
+
+
+def _options() -> dict[str, str]:
+    """Honour a plain-HTTP endpoint that the user has set, as s3fs does."""
+    is_plain = os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://")
+    return {"allow_http": "true"} if is_plain else {}
+
+
+def table_schema(columns: pa.Schema, keys: Mapping[str, pa.DataType]) -> pa.Schema:
+    """The schema as Delta has it. A type that Delta would change or cannot name is refused."""
+
+    def in_delta(type_: pa.DataType, name: str) -> pa.DataType:
+        type_ = value_type(type_) if types.is_float16(type_) else working_type(type_)
+        if types.is_timestamp(type_) and type_.unit != "ns":
+            return pa.timestamp("us", type_.tz and "UTC")
+        if types.is_struct(type_):
+            return pa.struct([f.with_type(in_delta(f.type, name)) for f in type_])
+        if types.is_map(type_):
+            return pa.map_(in_delta(type_.key_type, name), in_delta(type_.item_type, name))
+        if types.is_list(type_) or types.is_large_list(type_):
+            return pa.list_(in_delta(type_.value_type, name))
+        if any(test(type_) for test in _SAME_IN_DELTA):
+            return type_
+        raise InputError(
+            f"Delta Lake has no type for column {name!r} ({type_}). Cast it, or add --no-delta."
+        )
+
+    _library()
+    fields = [*columns, *(pa.field(name, type_) for name, type_ in keys.items())]
+    return pa.schema(pa.field(f.name, in_delta(f.type, f.name), f.nullable) for f in fields)
+
+
+def mirror(output: Location, manifest: Manifest) -> None:
+    """Bring the table up to the manifest in one commit, unless it is there already.
+
+    Its files are links or copies under names of their own, since a reader of one version must
+    not see a file of data/ replaced under it.
+    """
+    deltalake, root = _library(), output / DELTA
+    from deltalake.transaction import AddAction, create_table_with_add_actions
+
+    keys, columns = decode_schema(manifest["keys"]), decode_schema(manifest["schema"])
+    kept = [field for field in columns if field.name not in manifest["dropped_columns"]]
+    added = [pa.field(name, pa.bool_(), False) for name in manifest["added_columns"]]
+    schema = table_schema(pa.schema(kept + added), dict(zip(keys.names, keys.types, strict=True)))
+    table = _open(root) if retried((root / "_delta_log").files) else None
+    application = f"{_APPLICATION} {manifest['run']}"
+    if table is not None and table.transaction_version(application) is not None:
+        return
+
+    present, actions = retried(root.files), []
+    for entry in manifest["files"]:
+        source = f"data/{entry['path']}"
+        written = entry["outputs"][source]
+        name = xxhash.xxh3_128_hexdigest(f"{source} {written['checksum']}".encode()) + ".parquet"
+        if name not in present or present[name].size != written["size"]:
+            retried(lambda s=source, n=name: (output / s).duplicate(root / n))  # type: ignore[misc]
+        values = {f.name: _partition_text(entry["partition"].get(f.name), f.type) for f in keys}
+        stats = json.dumps({"numRecords": entry["rows"]})
+        actions.append(
+            AddAction(name, written["size"], values, int(time.time() * 1000), True, stats)
+        )
+
+    transaction = deltalake.Transaction(application, manifest["commit"])
+    options = {
+        "mode": "overwrite",
+        "partition_by": keys.names,
+        "commit_properties": deltalake.CommitProperties(
+            app_transactions=[transaction], max_commit_retries=0
+        ),
+    }
+    delta_schema = deltalake.Schema.from_arrow(schema)
+    try:
+        if (
+            table is None
+            or table.schema() != delta_schema
+            or table.metadata().partition_columns != keys.names
+        ):
+            create_table_with_add_actions(
+                root.url, delta_schema, actions, storage_options=_options(), **options
+            )
+        else:
+            table.create_write_transaction(actions, schema=delta_schema, **options)
+    except deltalake.exceptions.DeltaError as error:
+        raise ImputeError(
+            f"{output / 'data'} is published, but the commit to {root} failed: {error}. Run again "
+            "to finish it."
+        ) from error
+
+
+def _partition_text(text: str | None, type_: pa.DataType) -> str | None:
+    return None if text is None else as_text(parse(text, type_))[0].as_py()

@@ -1,0 +1,237 @@
+import json
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import impute_dask as imp
+from impute_dask.testing import tables
+from tests.support import command, snapshot, write
+
+
+class Warehouse:
+    def __init__(self, folder):
+        self.source, self.output = folder / "in", folder / "out"
+
+    def land(self, day, rows=200, **replaced):
+        rng = np.random.default_rng(day)
+        x = rng.normal(size=rows)
+        columns = {
+            "x": pa.array(x, mask=rng.random(rows) < 0.1),
+            "n": pa.array(np.rint(10 * x).astype(np.int32), mask=rng.random(rows) < 0.1),
+            "c": pa.array(rng.choice(["a", "b"], rows)),
+        }
+        columns = {name: v for name, v in (columns | replaced).items() if v is not None}
+        return write(self.source / f"day={day}" / "part.parquet", columns)
+
+    def night(self, **options):
+        return imp.run(self.source, self.output, incremental=True, **options)
+
+    def days(self):
+        return sorted(int(path.name[4:]) for path in (self.output / "data").iterdir())
+
+    def written(self, result):
+        files = result.manifest["files"]
+        return [int(f["partition"]["day"]) for f in files if f["run"] == result.manifest["run"]]
+
+    def assert_equals_the_model_on_everything(self):
+        whole = imp.run(
+            self.source, self.output.with_name("whole"), model=self.output, overwrite=True
+        )
+        assert tables.files(self.output / "data") == tables.files(whole.data)
+        assert imp.verify(self.output).problems == []
+
+
+@pytest.fixture
+def house(tmp_path):
+    house = Warehouse(tmp_path)
+    for day in (1, 2, 4):
+        house.land(day)
+    return house
+
+
+def test_nights_fill_new_late_and_changed_partitions_under_the_saved_model(house):
+    model = house.night(method="mice").manifest["model"]
+    assert not house.night(method="mice").changed
+    house.land(5)
+    assert house.written(house.night()) == [5]
+    house.land(3)
+    house.land(1, rows=150)
+    result = house.night(method="mice")
+    assert house.written(result) == [1, 3]
+    assert (result.manifest["model"], result.manifest["checks"]) == (model, [])
+    assert result.counts["rows_out"] == 950
+    house.assert_equals_the_model_on_everything()
+
+
+def test_outputs_of_deleted_files_stay_and_a_full_run_asks_before_losing_them(house):
+    house.night(method="mean")
+    shutil.rmtree(house.source / "day=1")
+    house.night()
+    assert house.days() == [1, 2, 4]
+    assert imp.verify(house.output).ok
+    with pytest.raises(imp.InputError, match=r"day=1/part\.parquet.*--overwrite"):
+        imp.run(house.source, house.output, method="mean")
+    imp.run(house.source, house.output, method="mean", overwrite=True)
+    assert house.days() == [2, 4]
+
+
+def test_a_series_carries_across_nights_and_a_late_file_refills_its_neighbour(tmp_path):
+    house = Warehouse(tmp_path)
+    for day, values in ((1, [1.0, 2.0]), (3, [None, 5.0]), (4, [None, 6.0])):
+        write(house.source / f"day={day}/part.parquet", {"v": values})
+        house.night(method="locf")
+    assert tables.read(house.output / "data")["v"].to_pylist() == [1, 2, 2, 5, 5, 6]
+    write(house.source / "day=2/part.parquet", {"v": [3.0]})
+    assert house.written(house.night()) == [2, 3]
+    assert tables.read(house.output / "data")["v"].to_pylist() == [1, 2, 3, 3, 5, 5, 6]
+    house.assert_equals_the_model_on_everything()
+
+
+@pytest.mark.parametrize("blank", [pa.nulls(200, pa.float64()), [np.nan] * 200, None])
+def test_an_outage_is_held_back_blocks_no_later_night_and_can_be_accepted(house, blank):
+    house.night(method="mean")
+    house.land(5, x=blank)
+    house.land(6)
+    for _ in range(2):
+        with pytest.raises(imp.CheckError, match=r"day=5: 'x' is 100% missing"):
+            house.night()
+    assert house.days() == [1, 2, 4, 6]
+
+    house.land(7)
+    later = house.night()
+    assert (house.written(later), list(later.manifest["held"])) == ([7], ["day=5"])
+    assert imp.verify(house.output).ok
+
+    released = house.night(accept="day=5")
+    (record,) = released.manifest["accepted"]
+    assert record["partition"] == "day=5"
+    assert ("outage", "accepted") in [(c["check"], c["status"]) for c in record["checks"]]
+    assert (house.days(), released.manifest["held"]) == ([1, 2, 4, 5, 6, 7], {})
+
+
+def test_a_mended_partition_is_published_and_a_broken_change_keeps_the_old_one(house):
+    house.night(method="mean")
+    before = snapshot(house.output / "data")
+    house.land(2, x=None)
+    with pytest.raises(imp.CheckError):
+        house.night()
+    assert snapshot(house.output / "data") == before
+    house.land(2, rows=90)
+    assert house.night().manifest["held"] == {}
+    house.assert_equals_the_model_on_everything()
+
+
+@pytest.mark.parametrize("fault", ["text", "truncated", "folder"])
+def test_what_does_not_fit_the_schema_is_held_back(house, fault):
+    house.night(method="mean")
+    path = house.land(5, **({"n": ["many"] * 200} if fault == "text" else {}))
+    if fault == "truncated":
+        path.write_bytes(path.read_bytes()[:-50])
+    if fault == "folder":
+        path.parent.rename(house.source / "day=soon")
+    house.land(6)
+    with pytest.raises(imp.CheckError) as failure:
+        house.night()
+    assert [found["check"] for found in failure.value.checks] == ["schema"]
+    assert house.days() == [1, 2, 4, 6]
+    with pytest.raises(imp.InputError, match="cannot be accepted"):
+        house.night(accept=failure.value.checks[0]["partition"])
+
+
+def test_a_wider_type_waits_for_consent_and_a_new_column_only_warns(house):
+    house.night(method="mean")
+    house.land(5, extra=[1] * 200)
+    assert [(c["check"], c["status"]) for c in house.night().manifest["checks"]] == [
+        ("schema", "warning")
+    ]
+    house.assert_equals_the_model_on_everything()
+    house.land(6, n=np.random.default_rng(0).normal(0, 10, 200))
+    with pytest.raises(imp.CheckError, match="'n' is double"):
+        house.night()
+    house.night(accept="day=6")
+    assert tables.read(house.output / "data").schema.field("n").type == pa.float64()
+    house.assert_equals_the_model_on_everything()
+
+
+def test_drift_warns_or_fails_as_the_recipe_says(house):
+    recipe = {"steps": "mean"}
+    house.night(recipe=recipe)
+    drifted = {"x": np.linspace(2, 5, 200), "c": ["a", "b", "z", "a"] * 50}
+    house.land(5, n=pa.array([None, 1, -9, 9] * 25 + [None] * 100, pa.int32()), **drifted)
+    found = {(c["check"], c["column"]) for c in house.night().manifest["checks"]}
+    assert found >= {("distribution", "x"), ("new_categories", "c"), ("missing_rate", "n")}
+    house.land(6, **drifted)
+    with pytest.raises(imp.CheckError, match="new categories: 'z'"):
+        house.night(recipe=recipe | {"checks": {"drift": "fail"}})
+
+
+@pytest.mark.parametrize(
+    ("checks", "method", "said"),
+    [
+        ({"max_filled": 0.05}, "mean", "of 'x' .* was filled"),
+        ({"max_filled": {"n": 0.05}}, "mean", "of 'n' .* was filled"),
+        ({"max_unfilled": 0}, {"method": "mean", "columns": ["x"]}, "of 'n' .* left missing"),
+    ],
+)
+def test_a_failed_check_publishes_nothing_of_a_full_run(house, checks, method, said):
+    with pytest.raises(imp.CheckError, match=said):
+        imp.run(house.source, house.output, recipe={"steps": [method], "checks": checks})
+    assert snapshot(house.output) == {}
+
+
+def test_one_partition_over_the_limit_gives_exit_3_and_one_json_document(house):
+    house.land(5, rows=20, x=[None] * 10 + [1.0] * 10)
+    recipe = house.source.with_name("recipe.yaml")
+    recipe.write_text("steps: [mean]\nchecks: {max_filled: 0.3}\n")
+    done = command("run", house.source, house.output, "--recipe", recipe, "--json")
+    assert done.returncode == 3
+    assert [c["partition"] for c in json.loads(done.stdout)["checks"]] == ["day=5"]
+    done = command("run", house.source, house.output, "--recipe", recipe, "--accept", "day=5")
+    assert (done.returncode, house.days()) == (0, [1, 2, 4, 5])
+
+
+def test_reprocessing_a_range_keeps_the_model_that_other_files_depend_on(house):
+    old = house.night(method="mean").manifest["model"]
+    house.land(10)
+    house.night()
+    again = imp.reprocess(house.source, house.output, "day=2", "4")
+    assert (house.written(again), again.manifest["model"]) == ([2, 4], old)
+
+    refitted = imp.reprocess(house.source, house.output, "day=4", refit=True)
+    new = refitted.manifest["model"]
+    assert [file["model"] for file in refitted.manifest["files"]] == [old, old, new, new]
+    assert (
+        imp.run(
+            house.source, house.output.with_name("o"), model=house.output / "models" / old
+        ).manifest["model"]
+        == old
+    )
+    house.land(11)
+    assert house.night().manifest["files"][-1]["model"] == new
+    assert imp.verify(house.output).ok
+
+    imp.reprocess(house.source, house.output)
+    assert not (house.output / "models").exists()
+    house.assert_equals_the_model_on_everything()
+    with pytest.raises(imp.InputError, match="They run from day=1 to day=11"):
+        imp.reprocess(house.source, house.output, "day=12")
+
+
+@pytest.mark.parametrize(
+    ("remedy", "rows"), [("reprocess", 600), ("drop", 600), ("accept", 800), ("keep", 800)]
+)
+def test_a_partition_under_new_file_names_is_neither_doubled_nor_lost_unasked(house, remedy, rows):
+    house.night(method="mean")
+    (house.source / "day=2/part.parquet").rename(house.source / "day=2/part-7f3a.parquet")
+    with pytest.raises(imp.CheckError, match="day=2: All its files were replaced"):
+        house.night()
+    assert len(tables.read(house.output / "data")) == 600
+    if remedy == "reprocess":
+        imp.reprocess(house.source, house.output, "day=2", "day=2")
+    elif remedy == "accept":
+        house.night(accept="day=2")
+    else:
+        house.night(recipe={"steps": "mean", "checks": {"replaced": remedy}})
+    assert (house.night().manifest["held"], len(tables.read(house.output / "data"))) == ({}, rows)
