@@ -3,7 +3,7 @@
 import errno
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -19,7 +19,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (*commands.COMMANDS, evaluating.evaluate, *inspecting.COMMANDS):
+_COMMANDS: list[Any] = [*commands.COMMANDS, evaluating.evaluate, *inspecting.COMMANDS]
+for command in _COMMANDS:
     app.command()(command)
 
 
