@@ -1,0 +1,143 @@
+"""Methods that fill a cell from the rows before and after it."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Mapping
+from functools import partial
+from string import ascii_lowercase
+from typing import Annotated, Any
+
+import numpy as np
+from pyarrow import types
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from impute_dask.errors import InputError
+from impute_dask.methods.protocol.method import Grouped
+from impute_dask.statistics.data import Data
+from impute_dask.statistics.series.answers import REASONS, Answers, Refusal
+from impute_dask.statistics.series.edges import Reach
+from impute_dask.statistics.series.segment import Gaps, Neighbours
+from impute_dask.statistics.series.solving import Context, Solver
+from impute_dask.table.arrays import working_type
+from impute_dask.table.batch import Batch
+from impute_dask.table.edits import Edits, Fill, Unfilled
+from impute_dask.table.literals import Names, as_typed
+
+_SECONDS = {"ms": 1e-3, "s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_SPAN = re.compile(rf"[1-9]\d*|\d+(\.\d+)? ?({'|'.join(_SECONDS)})")
+
+
+def _checked(span: str) -> str:
+    if not _SPAN.fullmatch(span):
+        units = ", ".join(_SECONDS)
+        raise ValueError(
+            f"{span!r} is no number of rows, like 3, and no time, like 90min ({units})"
+        )
+    return span
+
+
+Span = Annotated[str, BeforeValidator(as_typed), AfterValidator(_checked)]
+
+
+def _is_time(span: str | None) -> bool:
+    return span is not None and not span.isdigit()
+
+
+def _longest(span: str, gaps: Gaps) -> float:
+    """In rows, or in the ticks of the gaps' series."""
+    if span.isdigit():
+        return int(span)
+    amount = span.rstrip(ascii_lowercase)
+    return round(float(amount) * _SECONDS[span[len(amount) :]] / (gaps.segment.tick or 1), 6)
+
+
+class Series(Grouped):
+    """Does the ordering and the hand-over between files, so that a subclass only answers."""
+
+    is_series = True
+
+    by: Names = Field([], description="Each group of these columns' values is its own series.")
+    order_by: Names = Field(
+        [],
+        description="The columns that order a series. Default: rows as stored, and files in the "
+        "natural order of their paths (part-2 before part-10).",
+    )
+    max_gap: Span | None = Field(
+        None,
+        description="Leave a whole stretch of gaps that is longer: in rows (3), or in time "
+        "between the values around it (90s, 15min, 2h, 7d).",
+    )
+
+    @abstractmethod
+    def reach(self) -> tuple[int, int]:
+        """How many observations `answer` looks at, before a gap and after it."""
+
+    @abstractmethod
+    def answer(self, gaps: Gaps, is_numeric: bool) -> Answers: ...
+
+    def spans(self) -> dict[str, str | None]:
+        return {"max_gap": self.max_gap}
+
+    def fit(self, data: Data) -> list[str]:
+        clocks = [types.is_temporal(working_type(data.columns[n].type)) for n in self.order_by]
+        for option, span in self.spans().items():
+            if _is_time(span) and clocks != [True]:
+                raise InputError(
+                    f"{option}: {span} is a time, so `order_by` must name one column of dates or "
+                    "times. Set it, or give a number of rows."
+                )
+        return [name for name in data.targets if data.columns[name].is_numeric]
+
+    def prepare(self, model: list[str], data: Data) -> Mapping[int, Any]:
+        holed = [name for name, found in data.summaries(data.targets).items() if found.missing]
+        return self._solver(model).prepare(data, holed) if holed else {}
+
+    def apply(self, model: list[str], batch: Batch, context: Context) -> Edits:
+        edits = Edits()
+        # A later refusal overrides this one, which is left to the rows that have no place.
+        for column, rows in batch.gaps.items() if self.order_by else ():
+            edits.unfilled.append(Unfilled(column, rows, "its `order_by` value is missing"))
+        for column, (rows, answers) in self._solver(model).answers(batch, context).items():
+            donors = answers.donors if answers.donors.size else None
+            fill = Fill(column, rows, answers.values, donors=donors)
+            edits.fills.append(fill.subset(answers.refusals == Refusal.NONE))
+            for refusal in map(Refusal, np.unique(answers.refusals[answers.refusals > 0])):
+                refused = rows[answers.refusals == refusal]
+                edits.unfilled.append(Unfilled(column, refused, REASONS[refusal]))
+        return edits
+
+    def references(self) -> dict[str, list[str]]:
+        return super().references() | {"order_by": self.order_by}
+
+    def passes(self, data_rows: int) -> tuple[int, int]:
+        return 1, 3 if self.by or self.order_by else 1
+
+    def _solver(self, numeric: list[str]) -> Solver:
+        before, after = self.reach()
+        reach = Reach(max(before, 1), max(after, 1), True) if self.max_gap else Reach(before, after)
+        return Solver(self.by, self.order_by, reach, partial(self._answer, numeric))
+
+    def _answer(self, numeric: list[str], gaps: Gaps) -> Answers:
+        answers = self.answer(gaps, gaps.column in numeric)
+        if self.max_gap is None:
+            return answers
+        is_short = gaps.lengths(_is_time(self.max_gap)) <= _longest(self.max_gap, gaps)
+        return answers.only(is_short, Refusal.TOO_LONG)
+
+
+class Carried(Series):
+    """Copies one neighbouring observation."""
+
+    limit: Span | None = Field(
+        None, description="Carry a value no further than this: in rows (3), or in time (2h)."
+    )
+
+    def spans(self) -> dict[str, str | None]:
+        return super().spans() | {"limit": self.limit}
+
+    def carry(self, gaps: Gaps, donor: Neighbours, otherwise: Refusal) -> Answers:
+        answers = Answers.of(donor.values, donor.ordinals).only(donor.exists, otherwise)
+        if self.limit is None:
+            return answers
+        distance = np.abs(donor.elapsed if _is_time(self.limit) else donor.steps)
+        return answers.only(distance <= _longest(self.limit, gaps), Refusal.TOO_FAR)
