@@ -1,0 +1,89 @@
+"""Methods that fill a gap with the value of a row drawn at random from its group."""
+
+from abc import abstractmethod
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from impute_dask.methods.protocol.method import Grouped
+from impute_dask.methods.protocol.statistical import NO_VALUE
+from impute_dask.statistics.data import Data
+from impute_dask.statistics.decks import Deck, deal
+from impute_dask.table.batch import Batch
+from impute_dask.table.edits import Edits, Fill, Unfilled
+from impute_dask.table.stored import Stash, stored
+
+_USUAL_DONORS = 100_000
+_USUAL_CELLS = 2_000_000
+
+
+@stored("decks")
+class Decks:
+    levels: list[list[Stash[Deck]]]
+    """The decks for all of `by`, then for all but its last column, and so on."""
+    columns: list[str]
+    """Those that have any value, the scarcest first."""
+    donors: int
+
+
+class Drawn(Grouped):
+    """Keeps the donors and widens a group that has none, so that a subclass only draws."""
+
+    max_donors: int | None = Field(
+        None,
+        ge=1,
+        le=5_000_000,
+        description="Sample about so many donors, besides up to 100 for each group and column. "
+        "Default: 100,000, or 2 million cells' worth in a table of more than 20 columns.",
+    )
+
+    @abstractmethod
+    def draw_from(
+        self, deck: Deck, at: np.ndarray, batch: Batch, gaps: dict[str, np.ndarray]
+    ) -> list[Fill]:
+        """Fill all the `gaps`. `at` is each row's group in the deck."""
+
+    def fit(self, data: Data) -> Decks:
+        observed = {name: found.observed for name, found in data.summaries(data.targets).items()}
+        columns = sorted(filter(observed.get, observed), key=lambda name: (observed[name], name))
+        most = self.max_donors or min(_USUAL_DONORS, _USUAL_CELLS // max(len(columns), 1))
+        groupings = [(by, most if by == self.by else most // 10) for by in self._groupings()]
+        dealt = deal(data, columns, groupings)
+        levels = [[deck for deck, own, _ in dealt if own == i] for i in range(len(groupings))]
+        return Decks(levels, columns, sum(rows for _, _, rows in dealt))
+
+    def apply(self, model: Decks, batch: Batch, context: None) -> Edits:
+        gaps = {name: batch.gaps[name] for name in model.columns if name in batch.gaps}
+        edits = Edits(
+            [], [Unfilled(n, r, NO_VALUE) for n, r in batch.gaps.items() if n not in gaps]
+        )
+        for by, decks in zip(self._groupings(), model.levels, strict=True):
+            matched = f"matched on {', '.join(by)} only" if by else "no donor in its group"
+            reason, groups = None if by == self.by else f"fallback: {matched}", batch.groups(by)
+            for stash in decks:
+                at = (deck := stash.load()).find(groups)
+                served = {name: deck.has(name, at[rows]) for name, rows in gaps.items()}
+                own = {name: gaps[name][mask] for name, mask in served.items() if mask.any()}
+                fills = self.draw_from(deck, at, batch, own)
+                edits.fills += [replace(fill, reason=reason) for fill in fills]
+                gaps = {name: gaps[name][~mask] for name, mask in served.items() if not mask.all()}
+                if not gaps:
+                    return edits
+        return edits
+
+    def is_random(self) -> bool:
+        return True
+
+    def diagnostics(self, model: Decks) -> dict[str, Any]:
+        return {"holds_real_rows": model.donors}
+
+    def passes(self, data_rows: int) -> tuple[int, int]:
+        return 1, 1
+
+    def memory(self, data_rows: int, columns: int) -> int:
+        return 40 * min(data_rows * columns, (self.max_donors or 0) * columns or _USUAL_CELLS)
+
+    def _groupings(self) -> list[list[str]]:
+        return [self.by[:kept] for kept in range(len(self.by), -1, -1)]

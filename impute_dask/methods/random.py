@@ -1,0 +1,25 @@
+import numpy as np
+
+from impute_dask.methods.protocol.drawn import Drawn
+from impute_dask.statistics.decks import Deck
+from impute_dask.table.batch import Batch
+from impute_dask.table.edits import Fill
+
+
+class Random(Drawn):
+    """Fill each gap with an observed value of its column, drawn at random.
+
+    It keeps a column's distribution, but weakens its relations with all others (van Buuren, 2018).
+    Values come from a sample of rows, which the saved model holds.
+    """
+
+    name = "random"
+
+    def draw_from(
+        self, deck: Deck, at: np.ndarray, batch: Batch, gaps: dict[str, np.ndarray]
+    ) -> list[Fill]:
+        fills = []
+        for name, rows in gaps.items():
+            donors = deck.draw(name, at[rows], batch.uniform(rows, name))
+            fills.append(Fill(name, rows, deck.values[name].take(donors), is_draw=True))
+        return fills
