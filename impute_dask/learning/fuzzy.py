@@ -1,0 +1,86 @@
+"""Fuzzy c-means on points with gaps, by partial distances (Hathaway and Bezdek, 2001)."""
+
+import numpy as np
+
+from impute_dask.table.stored import stored
+
+_STARTS = 3
+_SWEEPS_A_START = 8
+
+
+class Partial:
+    """Points as `Design` lays them out, split into what is known and where."""
+
+    def __init__(self, points: np.ndarray) -> None:
+        is_known = ~np.isnan(points)
+        self.stacked = np.vstack([np.where(is_known, points, 0), is_known])
+        self.values, self.known = np.split(self.stacked, 2)
+        self.norms = np.einsum("ij,ij->j", self.values, self.values)
+
+    def squares(self, centres: np.ndarray) -> np.ndarray:
+        """From each centre to each point, over the axes that the point has.
+
+        Scaling that up to all axes would change no membership, as they depend on ratios alone.
+        """
+        return np.maximum(np.hstack([-2 * centres, centres**2]) @ self.stacked + self.norms, 1e-12)
+
+
+@stored("fuzzy-clusters")
+class Clusters:
+    centres: np.ndarray
+    fuzziness: float
+    sweeps: int = 0
+    has_converged: bool = False
+
+    @classmethod
+    def fit(
+        cls,
+        points: np.ndarray,
+        is_evidence: np.ndarray,
+        count: int,
+        fuzziness: float,
+        sweeps: int,
+        tolerance: float,
+        seed: int,
+    ) -> "Clusters":
+        """Only the axes that are evidence decide memberships, but the centres have all."""
+        whole = Partial(points)
+        seen = (
+            whole if is_evidence.all() else Partial(np.where(is_evidence[:, None], points, np.nan))
+        )
+        rng = np.random.default_rng(seed)
+        starts = [cls(_spread_out(whole, seen, count, rng), fuzziness) for _ in range(_STARTS)]
+        tried = [s._swept(whole, seen, min(_SWEEPS_A_START, sweeps), tolerance) for s in starts]
+        best = min(tried, key=lambda clusters: clusters._loss(seen))
+        return best._swept(whole, seen, sweeps, tolerance)
+
+    def memberships(self, points: Partial) -> np.ndarray:
+        squares = points.squares(self.centres)
+        pulls = (squares.min(axis=0) / squares) ** (1 / (self.fuzziness - 1))
+        return pulls / pulls.sum(axis=0)
+
+    def _loss(self, points: Partial) -> float:
+        return np.sum(self.memberships(points) ** self.fuzziness * points.squares(self.centres))
+
+    def _swept(self, whole: Partial, seen: Partial, most: int, tolerance: float) -> "Clusters":
+        now = self
+        while now.sweeps < most and not now.has_converged:
+            sums, weights = np.hsplit(now.memberships(seen) ** now.fuzziness @ whole.stacked.T, 2)
+            centres = np.divide(sums, weights, out=now.centres.copy(), where=weights > 1e-200)
+            is_still = bool(np.abs(centres - now.centres).max() <= tolerance)
+            now = Clusters(centres, now.fuzziness, now.sweeps + 1, is_still)
+        return now
+
+
+def _spread_out(whole: Partial, seen: Partial, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Greedy k-means++ (Arthur and Vassilvitskii, 2007), with a centre's gaps at the mean."""
+    mean = whole.values.sum(axis=1) / np.maximum(whole.known.sum(axis=1), 1)
+    nearest, centres = np.full(len(seen.norms), 1e30), []
+    for _ in range(count):
+        rows = rng.choice(len(nearest), 4, p=nearest / nearest.sum())
+        candidates = whole.values[:, rows].T + (1 - whole.known[:, rows].T) * mean
+        squares = np.minimum(seen.squares(candidates), nearest)
+        best = squares.sum(axis=1).round(6).argmin()
+        nearest = squares[best]
+        centres.append(candidates[best])
+    return np.array(centres)

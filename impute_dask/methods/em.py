@@ -1,0 +1,96 @@
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from impute_dask.learning.conditional import LEVEL
+from impute_dask.learning.design import Design
+from impute_dask.learning.features import Features, rows_with
+from impute_dask.learning.gaussian import Gaussian
+from impute_dask.learning.linear import MOST_PASSES, Linear, sample_rows
+from impute_dask.methods.protocol.modelled import Modelled
+from impute_dask.statistics.data import Data
+from impute_dask.table.batch import Batch
+from impute_dask.table.edits import Fill
+
+_MOST_REPORTED = 50
+
+
+class Em(Modelled):
+    """Fit a multivariate normal by maximum likelihood, and fill gaps with conditional means.
+
+    Expectation-maximization (Dempster, Laird and Rubin, 1977) converges on a sample and then
+    sweeps all rows. Skewed columns and curved relations mislead it, and with few rows for each
+    column it overfits unless it has a `ridge`. A category takes its likeliest indicator.
+    """
+
+    name = "em"
+
+    sweeps: int = Field(200, ge=1, le=10_000, description="The most sweeps over the sample.")
+    tolerance: float = Field(
+        0.005,
+        gt=0,
+        description="It has converged when a sweep moves no column's predictions by this many "
+        "standard deviations. A table that fits in the sample is taken 100 times further.",
+    )
+    ridge: float = Field(
+        1e-6, ge=1e-12, description="Add so much to the variance of each standardized column."
+    )
+
+    def learn(self, data: Data) -> Linear | None:
+        features, sample = Features.sampled(data, sample_rows(data))
+        if not len(features):
+            return None
+        # The commonest level of a category needs no indicator.
+        widths = np.maximum(np.diff(Design.of(features).narrow(self.name).starts) - 1, 1)
+        start = Gaussian.independent(features, np.arange(len(features)), widths)
+        model = Linear(features, [replace(start, ridge=self.ridge)], np.empty((0, len(features))))
+        values, is_whole = features.matrix(sample), len(sample) == data.rows
+        for _ in range(self.sweeps):
+            model = model.swept([model.blocks[0].expect(values)])
+            if model.has_settled(self.tolerance / (100 if is_whole else 2)):
+                break
+        return model if is_whole else model.refined(data, self.tolerance)
+
+    def predict(self, model: Linear | None, batch: Batch) -> list[Fill]:
+        if model is None:
+            return []
+        values, gaps = model.features.evidence(batch)
+        rows, position = rows_with(gaps, len(batch))
+        completed, fills = model.complete(values, rows), []
+        for j, wanted in gaps.items():
+            feature, span, at = model.features[j], model.spans[j], position[wanted]
+            if feature.levels is None:
+                fills.append(feature.fill(wanted, model.number(j, completed, at)))
+                continue
+            shares = (completed[at, span] + model.mean[span]) / LEVEL
+            shares = np.column_stack([1 - shares.sum(axis=1), shares])[:, : len(feature.levels)]
+            fills.append(feature.fill(wanted, shares.round(9).argmax(axis=1)))
+        return fills
+
+    def describe(self, model: Linear | None) -> dict[str, Any]:
+        if model is None:
+            return {}
+        facts, numbers = (
+            model.convergence(self.tolerance),
+            np.flatnonzero(~model.features.is_category),
+        )
+        if len(numbers) > _MOST_REPORTED:
+            return facts
+        (normal,), scales = model.blocks, model.features.scales[numbers]
+        axes = normal.starts[numbers]
+        with np.errstate(over="ignore", invalid="ignore"):
+            covariance = normal.covariance[np.ix_(axes, axes)] * np.outer(scales, scales)
+        estimates = {
+            "columns": [model.features.names[j] for j in numbers],
+            "mean": (normal.mean[axes] * scales + model.features.centers[numbers]).tolist(),
+            "covariance": covariance.tolist(),
+        }
+        return facts | ({"estimates": estimates} if np.isfinite(covariance).all() else {})
+
+    def passes(self, data_rows: int) -> tuple[int, int]:
+        return 0, MOST_PASSES
+
+    def memory(self, data_rows: int, columns: int) -> int:
+        return 150 * 2**20 + 80 * columns**2

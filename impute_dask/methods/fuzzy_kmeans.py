@@ -1,0 +1,77 @@
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from impute_dask.learning.design import Design, sample_rows
+from impute_dask.learning.features import Features
+from impute_dask.learning.fuzzy import Clusters, Partial
+from impute_dask.methods.protocol.modelled import Modelled
+from impute_dask.statistics.data import Data
+from impute_dask.table.batch import Batch
+from impute_dask.table.edits import Fill
+
+
+class FuzzyKmeans(Modelled):
+    """Fill with the centres of clusters, each weighted by how much the row belongs to it.
+
+    Fuzzy c-means (Li et al., 2004) is fitted on a sample of up to 20,000 rows. It suits data that
+    falls into a few types. Otherwise its fills are pulled towards the mean, the more so the higher
+    `fuzziness` is and the more columns there are.
+    """
+
+    name = "fuzzy_kmeans"
+
+    clusters: int = Field(16, ge=1, le=1_000, description="How many centres to fit.")
+    fuzziness: float = Field(
+        1.25,
+        ge=1.01,
+        le=10,
+        description="Near 1 a row belongs to one cluster; higher, to all of them alike.",
+    )
+    sweeps: int = Field(100, ge=1, le=10_000, description="The most sweeps over the sample.")
+    tolerance: float = Field(
+        0.003,
+        gt=0,
+        description="It has converged when no centre moves by this many standard deviations.",
+    )
+
+    def learn(self, data: Data) -> tuple[Design, Clusters] | None:
+        features, sample = Features.sampled(data, sample_rows(data))
+        if not features.predicts.any():
+            return None
+        design = Design.of(features)
+        points, is_evidence = (
+            design.points(features.matrix(sample)),
+            features.predicts[design.owners],
+        )
+        points = points[:, ~np.isnan(points[is_evidence]).all(axis=0)]
+        if not points.size:
+            return None
+        # With a cluster for every few rows, a row would be filled from itself.
+        count = min(self.clusters, max(points.shape[1] // 2, 1))
+        settings = self.fuzziness, self.sweeps, self.tolerance, data.seed
+        return design, Clusters.fit(points, is_evidence, count, *settings)
+
+    def predict(self, model: tuple[Design, Clusters] | None, batch: Batch) -> list[Fill]:
+        if model is None:
+            return []
+        design, clusters = model
+
+        def guess(points: np.ndarray) -> np.ndarray:
+            return clusters.centres.T @ clusters.memberships(Partial(points))
+
+        return design.fills(batch, guess)
+
+    def describe(self, model: tuple[Design, Clusters] | None) -> dict[str, Any]:
+        if model is None:
+            return {}
+        _, found = model
+        return {
+            "clusters": len(found.centres),
+            "sweeps": found.sweeps,
+            "converged": found.has_converged,
+        }
+
+    def memory(self, data_rows: int, columns: int) -> int:
+        return 50 * 2**20 + 40 * 20_000 * self.clusters

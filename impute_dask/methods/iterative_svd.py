@@ -1,0 +1,37 @@
+from collections.abc import Callable
+
+import numpy as np
+from pydantic import Field
+
+from impute_dask.learning.low_rank.solver import HeldOut, Shrink
+from impute_dask.methods.protocol.low_rank import LowRank, Rank, Settings
+
+
+class IterativeSvd(LowRank):
+    """Complete the table from its first principal components, over and over until it settles.
+
+    SVDimpute (Troyanskaya et al., 2001), regularized as by Josse and Husson (2012), solved on a
+    sample and refined on all rows. It misses curved relations, and too high a rank fits noise.
+    """
+
+    name = "iterative_svd"
+
+    rank: Rank = None
+    regularize: bool = Field(
+        True,
+        description="Take the variance of the dropped components off those that are kept. "
+        "Without it, a row with few values can get wild fills.",
+    )
+
+    def choose(self, held_out: Callable[[], HeldOut]) -> tuple[Shrink, Settings]:
+        return self._truncated(
+            self.rank or held_out().best(held_out().ranks(), self._truncated)
+        ), {}
+
+    def _truncated(self, rank: int) -> Shrink:
+        def shrink(values: np.ndarray, sweep: int) -> tuple[np.ndarray, float]:
+            kept, dropped = np.split(values**2, [min(rank, len(values) - 1)])
+            # Even the plain form starts out regularized, or its first fills would lead it astray.
+            return kept, dropped.mean() * (1 if self.regularize else 0.5**sweep)
+
+        return shrink

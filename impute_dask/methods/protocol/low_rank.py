@@ -1,0 +1,142 @@
+"""Methods that take the table for a matrix of low rank."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from impute_dask.learning.design import Design, sample_rows
+from impute_dask.learning.features import Features
+from impute_dask.learning.gaussian import Gram
+from impute_dask.learning.low_rank.biscaling import Biscale
+from impute_dask.learning.low_rank.solver import Factors, HeldOut, Shrink
+from impute_dask.methods.protocol.modelled import Modelled
+from impute_dask.statistics.data import Data
+from impute_dask.table.batch import Batch
+from impute_dask.table.edits import Fill
+from impute_dask.table.stored import stored
+
+_MOST_PASSES = 3
+_PASS_TOLERANCE = 300
+"""Times `tolerance`. The first pass moves the moments by the sample's error, and settles that."""
+_HELD_OUT_ROWS = 5_000
+
+Rank = Annotated[
+    int | None,
+    Field(ge=1, description="How many components to keep. Default: chosen on held-out cells."),
+]
+Shrinkage = Annotated[
+    float | None,
+    Field(
+        gt=0,
+        description="Lower each singular value by this, times the root of the number of rows. "
+        "Default: chosen on held-out cells.",
+    ),
+]
+Settings = dict[str, Any]
+
+
+@stored("low-rank")
+class Completion:
+    design: Design
+    biscale: Biscale | None
+    factors: Factors
+    settings: Settings
+    passes: int = 0
+
+    def gram(self, batch: Batch) -> Gram:
+        points = self.design.points(self.design.features.matrix(batch))
+        if self.biscale:
+            self.biscale.standardize(points)
+        return self.factors.gram(points)
+
+    def complete(self, points: np.ndarray) -> np.ndarray:
+        if self.biscale is None:
+            return self.factors.complete(points)
+        levels, spreads = self.biscale.standardize(points)
+        completed = self.factors.complete(points)
+        completed[self.biscale.axes] = completed[self.biscale.axes] * spreads + levels
+        return completed
+
+
+class LowRank(Modelled):
+    """Does the sweeps, so that a subclass only chooses how to shrink a spectrum."""
+
+    standardize: bool = Field(
+        True, description="Centre and scale each column. Turn it off only if all share a unit."
+    )
+    biscale: bool = Field(
+        False, description="Centre and scale each row too, for ratings and the like."
+    )
+    sweeps: int = Field(200, ge=1, le=100_000, description="The most sweeps over the sample.")
+    tolerance: float = Field(
+        1e-4,
+        gt=0,
+        description="It has converged when a sweep moves the columns' second moments by less "
+        "than this share.",
+    )
+
+    @abstractmethod
+    def choose(self, held_out: Callable[[], HeldOut]) -> tuple[Shrink, Settings]:
+        """By the options, or by what does best where they are open. Settings are reported."""
+
+    def learn(self, data: Data) -> Completion | None:
+        features, sample = Features.sampled(data, sample_rows(data))
+        if len(features) < 2 or not features.predicts.any() or not len(sample):
+            return None
+        design = Design.of(features, self.standardize).narrow(self.name)
+        points = design.points(features.matrix(sample))
+        biscale = Biscale.fit(points, design.is_number) if self.biscale else None
+        if biscale:
+            biscale.standardize(points)
+
+        @cache
+        def held_out() -> HeldOut:
+            rng = np.random.default_rng(data.seed)
+            some = points.take(rng.permutation(len(sample))[:_HELD_OUT_ROWS], axis=1)
+            is_hidden = rng.random((len(features), some.shape[1])) < HeldOut.SHARE
+            return HeldOut(some, is_hidden[design.owners] & ~np.isnan(some), self.standardize)
+
+        shrink, settings = self.choose(held_out)
+        is_warm = held_out.cache_info().currsize
+        start = held_out().factors if is_warm else Factors.start(points, self.standardize)
+        factors = start.settled(points, shrink, self.sweeps, self.tolerance)
+        model = Completion(design, biscale, factors, settings)
+        for passes in range(1, _MOST_PASSES + 1 if len(sample) < data.rows else 0):
+            factors = model.factors.swept(
+                data.reduce(model.gram, Gram.merge, features.names), shrink
+            )
+            model = replace(
+                model, factors=replace(factors, change=model.factors.change), passes=passes
+            )
+            if factors.change <= _PASS_TOLERANCE * self.tolerance:
+                break
+        return model
+
+    def predict(self, model: Completion | None, batch: Batch) -> list[Fill]:
+        return model.design.fills(batch, model.complete) if model else []
+
+    def describe(self, model: Completion | None) -> dict[str, Any]:
+        if model is None:
+            return {}
+        return model.settings | {
+            "rank": model.factors.rank,
+            "sweeps": model.factors.sweeps - model.passes,
+            "passes": model.passes,
+            "converged": model.factors.change <= self.tolerance,
+        }
+
+    def passes(self, data_rows: int) -> tuple[int, int]:
+        return 0, _MOST_PASSES
+
+    def memory(self, data_rows: int, columns: int) -> int:
+        return 150 * 2**20 + 120 * columns**2
+
+
+def soft(shrinkage: float, rank: int | None = None) -> Shrink:
+    """For half the squared error on the known cells, plus `shrinkage` times the nuclear norm."""
+    return lambda values, _: (values[:rank], shrinkage)
