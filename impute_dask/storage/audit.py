@@ -179,7 +179,7 @@ def _value(records: Records) -> tuple[str | None, pa.Array | None]:
     pieces: list[Any] = []
     for name, cells in records.cells.items():
         text = as_text(cells)
-        if not numbers.is_number(cells.type):
+        if not (numbers.is_number(cells.type) or types.is_boolean(cells.type)):
             text = pc.dictionary_encode(text)
             text = pa.array(map(json.dumps, text.dictionary.to_pylist()), pa.string()).take(
                 text.indices

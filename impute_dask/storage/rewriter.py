@@ -18,12 +18,13 @@ from impute_dask.storage.parquet.assembler import Assembler
 from impute_dask.storage.parquet.chunks import Chunk, Style, encode, join
 from impute_dask.storage.parquet.format import RowGroup
 from impute_dask.storage.targets import Target, Targets
-from impute_dask.table.arrays import concat, patch
+from impute_dask.table.arrays import concat, is_present, patch
 from impute_dask.table.changes import Action, Changes, Records
-from impute_dask.threads import fan_out
+from impute_dask.threads import blocks, fan_out
 
 _MOST_ROWS_AT_ONCE = 2**26
 """pyarrow cuts anything longer into several row groups."""
+_ADDED_CELLS_AT_ONCE = 4_000_000
 
 
 @dataclass
@@ -99,20 +100,19 @@ class Rewriter:
 
     def append(self, batch: StoredBatch, changes: Changes) -> None:
         """Write the batch's added rows, and only those."""
-        fills, g = changes.fills(), batch.span.groups[0]
+        fills, g, targets = changes.fills(), batch.span.groups[0], self._targets.columns
         for added in (part for part in changes.records if part.action == Action.ADDED_ROW):
-            work = []
-            for target in self._targets.columns:
-                if target.name in added.cells:
-                    work.append((target, target.store(added.cells[target.name]), g))
-                else:
-                    work.append(
-                        (target, _patched(target, batch, changes, fills).take(added.rows), g)
-                    )
-            encoded = fan_out(lambda item: self._encode(*item), work)
-            self._untouched = None
-            self._assembler.add([chunk for chunks in encoded for chunk in chunks], len(added.rows))
-            self.rows += len(added.rows)
+            copied = [
+                t for t in targets if t.name not in added.cells or added.cells[t.name].null_count
+            ]
+            batch.load(target.name for target in copied)
+            parents = {t.name: _patched(t, batch, changes, fills) for t in copied}
+            for part in blocks(len(added.rows), max(_ADDED_CELLS_AT_ONCE // len(targets), 1)):
+                work = [(t, _added(t, parents.get(t.name), added, part), g) for t in targets]
+                encoded = fan_out(lambda item: self._encode(*item), work)
+                self._untouched, rows = None, part.stop - part.start
+                self._assembler.add([chunk for chunks in encoded for chunk in chunks], rows)
+                self.rows += rows
 
     def finish(self) -> None:
         if self._untouched is not None:
@@ -236,3 +236,15 @@ def _patched(
         return array
     rows = np.concatenate([records.rows for records in parts])
     return patch(array, rows, concat([target.store(records.values) for records in parts]))
+
+
+def _added(target: Target, parents: pa.Array | None, added: Records, part: slice) -> pa.Array:
+    """A column of some added rows. Where one has no value of its own it repeats its parent's
+    cell, be that null, NaN or a sentinel."""
+    if parents is None:
+        return target.store(added.cells[target.name][part])
+    copies = parents.take(added.rows[part])
+    if target.name not in added.cells:
+        return copies
+    cells = added.cells[target.name][part]
+    return patch(copies, np.flatnonzero(is_present(cells)), target.store(cells.drop_null()))
