@@ -12,6 +12,7 @@ from impute_dask.errors import RecipeError, suggest
 from impute_dask.recipe.document import read_yaml
 from impute_dask.recipe.mistakes import Mistakes, Origin, Path
 from impute_dask.recipe.schema import Checks, ColumnRule, Recipe, method_class
+from impute_dask.table.literals import listed
 from impute_dask.table.where import Condition
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -95,9 +96,13 @@ def salvage(
     raise AssertionError("an invalid document has mistakes")
 
 
-def _without_blanks(document: Mapping[str, Any]) -> dict[str, Any]:
-    """A heading with nothing under it, such as `columns:`, sets nothing."""
-    return {name: value for name, value in document.items() if value is not None}
+def _without_blanks(value: Any, name: Any = None) -> Any:
+    """A heading with nothing under it sets nothing. In a `where`, nothing means missing."""
+    if name == "missing_values" and isinstance(value, Mapping):
+        return {k: [item for item in listed(v) or [] if item is not None] for k, v in value.items()}
+    if isinstance(value, Mapping) and name != "where":
+        return {k: _without_blanks(v, k) for k, v in value.items() if v is not None}
+    return [_without_blanks(item) for item in value] if isinstance(value, list) else value
 
 
 def _existing(document: Any, location: Path) -> Path:

@@ -9,8 +9,9 @@ import pyarrow.parquet as pq
 from impute_dask.errors import InputError, listing
 from impute_dask.storage.listing import not_parquet
 from impute_dask.storage.location import Location
+from impute_dask.storage.parquet.chunks import CODECS
 from impute_dask.storage.parquet.footer import Footer, open_reader
-from impute_dask.storage.parquet.format import ENCRYPTED_MAGIC, MAGIC
+from impute_dask.storage.parquet.format import ENCRYPTED_MAGIC, MAGIC, ColumnChunk
 from impute_dask.storage.parquet.reader import Span, leaf_positions, reading
 from impute_dask.threads import blocks
 
@@ -70,8 +71,26 @@ def _check_chunks(location: Location, footer: Footer, size: int) -> None:
                 raise InputError(
                     f"{location} only points at other files. Give their folder instead."
                 )
-            if chunk.meta is None or not 0 <= chunk.meta.compressed_size <= size:
+            if chunk.meta is None or (group.num_rows and not _lies_within(chunk, size)):
                 raise pa.ArrowInvalid("a column chunk lies outside the file")
+            if chunk.meta.codec not in CODECS:
+                raise InputError(
+                    f"{location} is corrupt, or compressed with LZO. Write it with zstd."
+                )
+
+
+def _lies_within(chunk: ColumnChunk, size: int) -> bool:
+    meta = chunk.meta
+    for offset, length in (
+        (meta.data_page_offset, 0),
+        (meta.dictionary_page_offset or meta.data_page_offset, meta.compressed_size),
+        (meta.bloom_filter_offset, meta.bloom_filter_length),
+        (chunk.column_index_offset, chunk.column_index_length),
+        (chunk.offset_index_offset, chunk.offset_index_length),
+    ):
+        if not 0 <= (offset or 0) <= (offset or 0) + (length or 0) <= size:
+            return False
+    return True
 
 
 def _encrypted(location: Location) -> InputError:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import unquote
@@ -34,6 +35,20 @@ class Listing:
     partitions: dict[str, dict[str, str | None]] | None = None
     declared: Any = None
     """A Delta table's log gives each file's partition values, and the table's Arrow schema."""
+
+    def would_list(self, location: Location) -> bool:
+        """Whether a file there would be part of INPUT."""
+        if self.source == self.root or not _GLOB.search(
+            self.source.url.removeprefix(self.root.url)
+        ):
+            return self.source.contains(location)
+        from fsspec.utils import glob_translate
+
+        pattern = re.compile(
+            glob_translate(self.source.url.removeprefix(self.root.url).lstrip("/"))
+        )
+        path = location.resolved().removeprefix(self.root.resolved()).lstrip("/")
+        return self.root.contains(location) and any(map(pattern.match, [*_folders(path)[1:], path]))
 
     def only(self, paths: Iterable[str]) -> "Listing":
         wanted = set(paths)
@@ -70,12 +85,14 @@ def _list(source: Location) -> Listing:
     if not found and _GLOB.search(source.url):
         while _GLOB.search(root.url) and not root.exists():
             root = root.parent
-        found = root.files()
-    if root == source and any(path.startswith(f"{CONTROL}/") for path in found):
+        found = _matching(root, source)
+        for folder in {
+            f for path in found for f in _folders(path) if "=" not in f.rpartition("/")[2]
+        }:
+            _refuse_inside_table(root / folder)
+    elif any(path.startswith(f"{CONTROL}/") for path in found):
         raise InputError(f"{source} is an output of impute-dask. Its table is {source / 'data'}.")
     _refuse_table_formats(root, list(found))
-    if root != source:
-        found = _matching(found, source.url.removeprefix(root.url).lstrip("/"))
 
     visible = sorted((path for path in found if not _is_hidden(path)), key=natural)
     files = {p: found[p] for p in visible if found[p].size and _extension(p) not in _SIDE_FILES}
@@ -99,16 +116,19 @@ def not_parquet(location: Location) -> InputError:
     )
 
 
-def _matching(found: dict[str, Stamp], pattern: str) -> dict[str, Stamp]:
+def _matching(root: Location, pattern: Location) -> dict[str, Stamp]:
     """The files that the pattern matches, or that lie in a folder that it matches."""
-    from fsspec.utils import glob_translate
+    found: dict[str, Stamp] = {}
+    for url, stamp in pattern.matches().items():
+        path = url.removeprefix(root.url).lstrip("/")
+        inside = {"": stamp} if stamp else (root / path).files()
+        found |= {f"{path}/{name}".strip("/"): own for name, own in inside.items()}
+    return found
 
-    matches = re.compile(glob_translate(pattern)).match
 
-    def is_wanted(path: str) -> bool:
-        return bool(path) and bool(matches(path) or is_wanted(path.rpartition("/")[0]))
-
-    return {path: stamp for path, stamp in found.items() if is_wanted(path)}
+def _folders(path: str) -> list[str]:
+    """The folders above a relative path, from the root's own empty one down."""
+    return ["/".join(path.split("/")[:depth]) for depth in range(path.count("/") + 1)]
 
 
 def _extension(path: str) -> str:
@@ -132,12 +152,19 @@ def _refuse_table_formats(root: Location, paths: list[str]) -> None:
         for marker in _TABLE_FORMATS.keys() & folders:
             raise _table_format(root, _TABLE_FORMATS[marker])
     while "=" in root.name or root.name == "data":
-        is_data, root = root.name == "data", root.parent
+        root = root.parent
+        if "=" not in root.name:
+            _refuse_inside_table(root)
+
+
+def _refuse_inside_table(folder: Location) -> None:
+    """Credentials may reach no further than the input, and then this cannot be known."""
+    with suppress(PermissionError):
         for marker, kind in _TABLE_FORMATS.items():
-            if not is_data and (root / marker).exists():
-                raise _table_format(root, kind)
-        if is_data and any(p.endswith(".metadata.json") for p in (root / "metadata").files()):
-            raise _table_format(root, "Iceberg")
+            if (folder / marker).exists():
+                raise _table_format(folder, kind)
+        if (folder / "metadata/*.metadata.json").matches():
+            raise _table_format(folder, "Iceberg")
 
 
 def _table_format(root: Location, kind: str) -> InputError:

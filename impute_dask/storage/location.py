@@ -1,5 +1,6 @@
 """A file or folder, on this machine or in any store that fsspec reaches."""
 
+import glob
 import os
 import re
 import shutil
@@ -84,6 +85,10 @@ class Location(ABC):
         """Every file below, by relative path."""
 
     @abstractmethod
+    def matches(self) -> dict[str, Stamp | None]:
+        """Taking this for a glob: each URL that it matches, with a stamp if that is a file."""
+
+    @abstractmethod
     def open(self, fetch: bool = True) -> pa.NativeFile:
         """For reading at any offset. With `fetch`, a small remote file is downloaded at once."""
 
@@ -130,6 +135,9 @@ class Local(Location):
 
     def files(self) -> dict[str, Stamp]:
         return dict(_walk(self.url, ""))
+
+    def matches(self) -> dict[str, Stamp | None]:
+        return {url.rstrip("/"): Local(url).stamp() for url in glob.glob(self.url, recursive=True)}
 
     def open(self, fetch: bool = True) -> pa.NativeFile:
         return pa.OSFile(self.url)
@@ -240,6 +248,13 @@ class Remote(Location):
             path.removeprefix(prefix): _remote_stamp(info)
             for path, info in found.items()
             if path.startswith(prefix) and info["type"] == "file" and not path.endswith("/")
+        }
+
+    def matches(self) -> dict[str, Stamp | None]:
+        protocol = self.url.partition("://")[0]
+        return {
+            f"{protocol}://{path}": _remote_stamp(info) if info["type"] == "file" else None
+            for path, info in self._fs.glob(self.url, detail=True).items()
         }
 
     def open(self, fetch: bool = True) -> pa.NativeFile:

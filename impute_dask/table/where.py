@@ -45,6 +45,8 @@ class Condition(BaseModel):
     @classmethod
     def _expand(cls, value: Any) -> Any:
         if isinstance(value, Mapping):
+            if not value or any(item is None for item in value.values()):
+                raise ValueError("each test needs a value, as in {ge: 18}")
             return {_SPELLINGS.get(key, key): item for key, item in value.items()}
         if isinstance(value, list | tuple | set):
             return {"in": value}

@@ -93,6 +93,8 @@ class Assembler:
         if old.offset_index_offset and old.offset_index_length:
             encoded = chunk.file.read_at(old.offset_index_length, old.offset_index_offset)
             offsets = OffsetIndex.decode(encoded)
+            if not offsets.pages or any(page.offset is None for page in offsets.pages):
+                raise pa.ArrowInvalid("a page index is damaged")
             for page in offsets.pages:
                 page.offset += shift
             self._offset_indexes.append((new, offsets.encode()))

@@ -23,7 +23,7 @@ from impute_dask.table import numbers
 from impute_dask.table.arrays import is_present
 
 # pyarrow cannot write Hadoop's framing of LZ4 (5), which the format has replaced with LZ4_RAW (7).
-_CODECS = {0: "none", 1: "snappy", 2: "gzip", 4: "brotli", 5: "lz4", 6: "zstd", 7: "lz4"}
+CODECS = {0: "none", 1: "snappy", 2: "gzip", 4: "brotli", 5: "lz4", 6: "zstd", 7: "lz4"}
 _DICTIONARY = (Encoding.PLAIN_DICTIONARY, Encoding.RLE_DICTIONARY)
 _KEPT_ENCODINGS = (
     Encoding.DELTA_BINARY_PACKED,
@@ -71,7 +71,7 @@ class Style:
             e in _DICTIONARY for e in meta.encodings
         )
         return cls(
-            _CODECS[meta.codec],
+            CODECS[meta.codec],
             dictionary,
             next((e.name for e in _KEPT_ENCODINGS if e in meta.encodings and not dictionary), None),
             page_index=column.offset_index_offset is not None,
@@ -80,7 +80,7 @@ class Style:
 
     @classmethod
     def new(cls, beside: ColumnChunk) -> "Style":
-        return cls(_CODECS[beside.meta.codec], dictionary=True)
+        return cls(CODECS[beside.meta.codec], dictionary=True)
 
 
 def encode(array: pa.Array, schema: ColumnSchema, style: Style) -> list[Chunk]:

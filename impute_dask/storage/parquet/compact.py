@@ -6,6 +6,7 @@ specification, by field id.
 """
 
 import threading
+from contextlib import suppress
 from typing import Any, ClassVar, NamedTuple, Self
 
 import pyarrow as pa
@@ -62,14 +63,13 @@ class Struct:
         """The struct at the start of the bytes."""
         try:
             with _specifications:
-                if not encoded.startswith((decoded := cls._decode(encoded)).encode()):
-                    _learn(
-                        TCompactProtocol(TMemoryBuffer(encoded)), TType.STRUCT, cls.specification
-                    )
-                    decoded = cls._decode(encoded)
+                with suppress(TypeError):  # a list of another type than the specification's
+                    if encoded.startswith((decoded := cls._decode(encoded)).encode()):
+                        return decoded
+                _learn(TCompactProtocol(TMemoryBuffer(encoded)), TType.STRUCT, cls.specification)
+                return cls._decode(encoded)
         except (TException, EOFError, TypeError, ValueError, KeyError, OverflowError) as error:
             raise pa.ArrowInvalid(f"its {cls.__name__} cannot be decoded: {error}") from error
-        return decoded
 
     @classmethod
     def _decode(cls, encoded: bytes) -> Self:
@@ -101,29 +101,30 @@ def _learn(protocol: TCompactProtocol, kind: int, details: Any) -> Any:
         protocol.readStructBegin()
         while (header := protocol.readFieldBegin())[1] != TType.STOP:
             _, inner, id_ = header
-            known = details[1][id_] if 0 <= id_ < len(details[1]) else None
-            if id_ < 0 or (known and known[1] != inner):
-                _learn(protocol, inner, None)
-            elif (found := _learn(protocol, inner, known and known[3])) is not _UNSPECIFIED:
-                details[0]._add(id_, known[2] if known else f"field_{id_}", inner, found)
+            name, known = f"field_{id_}", details[1][id_] if 0 <= id_ < len(details[1]) else None
+            found = _learn(protocol, inner, known[3] if known and known[1] == inner else None)
+            # What we declared stays as declared. Parquet has no maps.
+            if id_ >= 0 and inner != TType.MAP and (known is None or known[2] == name):
+                details[0]._add(id_, name, inner, found)
             protocol.readFieldEnd()
         protocol.readStructEnd()
         return details
     if kind in (TType.LIST, TType.SET):
         inner, size = protocol.readListBegin()
-        element = details[1] if details and details[0] == inner else None
+        element = details[1] if details and details[0] == inner else _placeholder(inner)
         for _ in range(size):
-            element = _learn(protocol, inner, None if element is _UNSPECIFIED else element)
+            element = _learn(protocol, inner, element)
         protocol.readListEnd()
-        if not size and element is None and inner in (TType.STRUCT, TType.LIST, TType.SET):
-            element = _unknown_struct() if inner == TType.STRUCT else _UNSPECIFIED
-        return _UNSPECIFIED if element is _UNSPECIFIED else details or (inner, element, False)
+        return inner, element, False
     if kind == TType.STRING:
         protocol.readBinary()
-        return details or "BINARY"
-    protocol.skip(kind)
-    return _UNSPECIFIED if kind == TType.MAP else None
+    else:
+        protocol.skip(kind)
+    return details or _placeholder(kind)
 
 
-_UNSPECIFIED = object()
-"""A map, which Parquet does not use, or an empty list of lists."""
+def _placeholder(kind: int) -> Any:
+    """The details of a value of which nothing has been seen, as in an empty list."""
+    if kind == TType.STRUCT:
+        return _unknown_struct()
+    return {TType.STRING: "BINARY", TType.LIST: (*I32, False), TType.SET: (*I32, False)}.get(kind)

@@ -1,0 +1,128 @@
+import pyarrow as pa
+import pytest
+
+import impute_dask as imp
+from impute_dask import recipe
+
+COLUMNS = {"income": [1, None, 3], "code": ["x", None, "x"], "tags": [[1], None, []]}
+
+
+@pytest.fixture
+def with_yaml(run, tmp_path):
+    def attempt(text, encoding="utf-8"):
+        (tmp_path / "recipe.yaml").write_bytes(text.encode(encoding))
+        return run(COLUMNS, recipe=tmp_path / "recipe.yaml")
+
+    return attempt
+
+
+@pytest.mark.parametrize(
+    "typed", ["no", "00123", "1.50", "2026-01-02", "1e3", "0x1F", "TRUE", "1_000"]
+)
+def test_text_stays_as_typed(with_yaml, typed):
+    assert (
+        with_yaml(f"steps: [{{method: constant, columns: [code], value: {typed}}}]")["code"][1]
+        == typed
+    )
+
+
+def test_all_mistakes_come_at_once_with_line_and_suggestion(with_yaml):
+    with pytest.raises(imp.RecipeError) as failure:
+        with_yaml(
+            "kye: [income]\n"
+            "missing_values: {income: ['?']}\n"
+            "columns:\n"
+            "  incme: {min: 0}\n"
+            "  income: {min: 5, max: 1, knd: number}\n"
+            "steps:\n"
+            "  - {method: meen}\n"
+            "  - method: knn\n"
+            "    k: many\n"
+            "    wieghts: distance\n"
+            "    predictors: [Code, tags]\n"
+            "  - {method: constant}\n"
+            "  - {method: mean, where: {income: {gte: 1, under: 3}}}\n"
+            "checks: {max_filled: 30}\n"
+        )
+    lines = str(failure.value).splitlines()
+    expected = [
+        ("line 1, kye", "Did you mean 'key'?"),
+        ("line 2, missing_values.income", "'?' is not a value of type int64"),
+        ("line 4, columns.incme", "Did you mean 'income'?"),
+        ("line 5, columns.income.knd", "Did you mean 'kind'?"),
+        ("line 5, columns.income.min", "above max"),
+        ("line 7, step 1", "Did you mean 'mean'?"),
+        ("line 9, step 2, k", "found 'many'"),
+        ("line 10, step 2, wieghts", "Did you mean 'weights'?"),
+        ("line 11, step 2, predictors", "Did you mean 'code'?"),
+        ("line 11, step 2, predictors", "'tags' is nested"),
+        ("line 12, step 3", "`value` is required"),
+        ("line 13, step 4, where.income.under", "no such setting"),
+        ("line 14, checks.max_filled", "less than or equal to 1"),
+    ]
+    assert lines[0] == f"{len(expected)} mistakes in recipe.yaml:"
+    for line, (place, words) in zip(lines[1:], expected, strict=True):
+        assert line.startswith(f"  {place}:")
+        assert words in line
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("steps:\r\n\r\n- method: Mean  \r\n  indicator: No\r\ncolumns:\r\n", "utf-8-sig"),
+        ("---\n# why\nsteps: MEAN\n", "utf-16"),
+        (
+            "steps:\n  - &first {method: mean, columns: income}\n  - {<<: *first, columns: [code]}",
+            "utf-8",
+        ),
+        ('{"steps": [{"method": "mean", "by": null, "columns": null}]}', "utf-8"),
+        ("steps:\n  - method: mean\n    by:\n    where:\ncolumns:\n  income:\n", "utf-8"),
+    ],
+)
+def test_a_recipe_as_people_save_it(with_yaml, text, encoding):
+    ran = with_yaml(text, encoding)
+    assert (ran["income"], ran["code"]) == ([1, 2, 3], ["x"] * 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("", "is empty"),
+        ("- mean", "name: value"),
+        ("steps: []", "at least 1"),
+        ("steps:\n\t- mean", "line 2: this is not valid YAML"),
+        ("steps: [mean]\nsteps: [mode]", "line 2: 'steps' is set twice"),
+        ("steps: [{method: constant, value: null}]", "`value` is required"),
+        ("steps: [{method: mean, columns: }]\ntarget: [a]", "line 2, target"),
+        ("steps: &a [*a]", "nests deeper"),
+        ("steps: " + "[" * 3000 + "]" * 3000, "nests deeper"),
+        ("#" * 3_000_000, "larger than 2 MiB"),
+        ("steps: [{method: mean, where: {income: '> 1'}}]", "{ge: 18}"),
+        ("steps: [{method: mean, where: {income: {gt: }}}]", "needs a value"),
+        ("target: code\nsteps: [{method: mode, columns: [code]}]", "is the target"),
+    ],
+    ids=range(13),
+)
+def test_a_bad_recipe_names_its_cause(with_yaml, text, said):
+    with pytest.raises(imp.RecipeError) as failure:
+        with_yaml(text)
+    assert said in str(failure.value)
+
+
+def test_settings_of_the_command_line_are_the_same_recipe():
+    typed = ["value=a,b", "columns=x, y", "by=[g]", "where={n: {gt: 1}}", "indicator=true"]
+    step = {
+        "value": "a,b",
+        "columns": ["x", "y"],
+        "by": "g",
+        "where": {"n": {">": 1}},
+        "indicator": True,
+    }
+    wanted = imp.Recipe(steps=[{"method": "constant", **step}])
+    assert recipe.from_settings("constant", typed)[0].document() == wanted.document()
+    assert imp.Recipe(**wanted.document()) == wanted
+
+
+def test_an_indicator_cannot_take_an_existing_name(run):
+    with pytest.raises(imp.RecipeError, match="'x_missing' is taken"):
+        run({"x": [1, None], "x_missing": pa.array([True, True])}, method="mean", indicator=True)
