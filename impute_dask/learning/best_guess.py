@@ -21,13 +21,23 @@ class BestGuess:
     classifiers: dict[int, Logistic]
 
     @classmethod
-    def fit(cls, data: Data, sweeps: int, tolerance: float) -> "BestGuess":
-        features, sample = Features.sampled(data, sample_rows(data))
+    def fit(cls, data: Data, sweeps: int, tolerance: float, rows: int | None = None) -> "BestGuess":
+        features, sample = Features.sampled(data, rows or sample_rows(data))
         values = features.matrix(sample)
         # Sweeps of the sample are cheap, so they go further than the passes must.
         linear = Linear.on_sample(features, values, data.seed, sweeps, tolerance / 5)
         if len(sample) < data.rows and len(features):
             linear = linear.refined(data, tolerance)
+        return cls._classifying(linear, values, data)
+
+    def refitted(self, data: Data, sweeps: int, tolerance: float) -> "BestGuess":
+        """A model of other rows, few enough for memory. Only the ridge and the start carry over."""
+        values = self.linear.features.matrix(data.sample(data.rows, self.linear.features.names))
+        return self._classifying(self.linear.settled(values, sweeps, tolerance / 2), values, data)
+
+    @classmethod
+    def _classifying(cls, linear: Linear, values: np.ndarray, data: Data) -> "BestGuess":
+        features = linear.features
         categories = [
             j
             for j in features.positions(data.targets)
@@ -40,15 +50,22 @@ class BestGuess:
     def fills(self, batch: Batch) -> list[Fill]:
         features = self.linear.features
         values, gaps = features.evidence(batch)
-        return [features[j].fill(gaps[j], a) for j, a in self.answers(values, gaps).items()]
+        found = self.estimates(values, gaps)
+        return [features[j].fill(gaps[j], a, uncertainty=u) for j, (a, u) in found.items()]
 
     def answers(self, values: np.ndarray, gaps: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
         """For each feature, its guess at the given rows. `values` is overwritten."""
+        return {j: answers for j, (answers, _) in self.estimates(values, gaps).items()}
+
+    def estimates(
+        self, values: np.ndarray, gaps: dict[int, np.ndarray]
+    ) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+        """The `answers`, each with its standard errors or probabilities."""
         if not gaps:
             return {}
         derive(self.identities, values)
         rows, position = rows_with(gaps, values.shape[1])
-        completed = self.linear.complete(values, rows)
+        completed, errors = self.linear.complete_with_errors(values, rows)
         bound = {int(j) for identity in self.identities for j in identity.features}
         if bound:
             values = values[:, rows]
@@ -60,11 +77,13 @@ class BestGuess:
         answers = {}
         for j, at in ((j, position[wanted]) for j, wanted in gaps.items()):
             if j in self.classifiers:
-                answers[j] = self.classifiers[j].predict(completed[at])
-            elif j in bound:
-                answers[j] = values[j, at]
-            elif self.linear.features[j].levels is None:
-                answers[j] = self.linear.number(j, completed, at)
+                answers[j] = self.classifiers[j].likeliest(completed[at])
+            elif (feature := self.linear.features[j]).levels is None:
+                guesses = values[j, at] if j in bound else self.linear.number(j, completed, at)
+                answers[j] = (
+                    guesses,
+                    errors[at, self.linear.spans[j].start] * np.float64(feature.scale),
+                )
         return answers
 
 

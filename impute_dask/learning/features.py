@@ -1,6 +1,7 @@
 """Turns a mixed table into a matrix of floats, and a model's answers back into fills."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -49,10 +50,23 @@ class Feature:
         else:
             numbers.floats(array, out)
 
-    def fill(self, rows: np.ndarray, answers: np.ndarray, donors: np.ndarray | None = None) -> Fill:
+    def standard(self, values: np.ndarray) -> np.ndarray:
+        """Numbers in standard deviations from their mean. Level codes stay as they are."""
+        return (values - self.center) / self.scale
+
+    def natural(self, standard: np.ndarray) -> np.ndarray:
+        return standard.astype(np.float64) * self.scale + self.center
+
+    def fill(
+        self,
+        rows: np.ndarray,
+        answers: np.ndarray,
+        donors: np.ndarray | None = None,
+        uncertainty: np.ndarray | None = None,
+    ) -> Fill:
         """The inverse of `encode`."""
         values = answers if self.levels is None else self.levels.take(answers.astype(np.int64))
-        return Fill(self.name, rows, values, donors=donors)
+        return Fill(self.name, rows, values, donors=donors, uncertainty=uncertainty)
 
 
 @stored("features")
@@ -62,9 +76,13 @@ class Features:
     members: list[Feature]
 
     @classmethod
-    def sampled(cls, data: Data, rows: int) -> tuple["Features", Batch]:
+    def sampled(
+        cls, data: Data, rows: int, only: Sequence[str] | None = None
+    ) -> tuple["Features", Batch]:
         """The step's targets and predictors that have any value, and a sample of them."""
-        summaries = data.summaries(sorted({*data.targets, *data.predictors}))
+        summaries = data.summaries(
+            sorted({*data.targets, *data.predictors} if only is None else only)
+        )
         names = [name for name, summary in summaries.items() if summary.observed]
         sample, predictors = data.sample(rows, names), set(data.predictors)
         members = [
@@ -90,11 +108,16 @@ class Features:
     def predicts(self) -> np.ndarray:
         return np.array([feature.predicts for feature in self.members], bool)
 
-    @property
+    @cached_property
+    def level_counts(self) -> np.ndarray:
+        """0 for a number."""
+        return np.array([0 if f.levels is None else len(f.levels) for f in self.members], int)
+
+    @cached_property
     def centers(self) -> np.ndarray:
         return np.array([feature.center for feature in self.members], float)
 
-    @property
+    @cached_property
     def scales(self) -> np.ndarray:
         return np.array([feature.scale for feature in self.members], float)
 
@@ -110,13 +133,15 @@ class Features:
             feature.encode(batch[feature.name], out)
         return values
 
-    def evidence(self, batch: Batch) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+    def evidence(
+        self, batch: Batch, keep_blank: bool = False
+    ) -> tuple[np.ndarray, dict[int, np.ndarray]]:
         """The matrix with only predictors showing, and by feature the gaps it can speak to."""
         values = self.matrix(batch)
         values[~self.predicts] = np.nan
         is_blank = np.isnan(values).all(axis=0)
         gaps = {j: batch.gaps[self[j].name] for j in self.positions(list(batch.gaps))}
-        if is_blank.any():
+        if is_blank.any() and not keep_blank:
             gaps = {j: rows[~is_blank[rows]] for j, rows in gaps.items()}
         return values, {j: rows for j, rows in gaps.items() if len(rows)}
 

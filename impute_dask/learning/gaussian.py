@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from impute_dask.learning.conditional import complete_rows
+from impute_dask.learning.conditional import complete_rows, leave_out
 from impute_dask.learning.features import Features
 from impute_dask.table.stored import stored
 from impute_dask.threads import blocks, fan_out
@@ -15,7 +15,8 @@ from impute_dask.threads import blocks, fan_out
 _ROWS_IN_CACHE = 4096
 _ROWS_A_THREAD = 8 * _ROWS_IN_CACHE
 _LONGEST_LEAP = 32
-_NO_COVARIANCE = np.empty((0, 0))
+NOTHING = np.empty((0, 0))
+_NO_ERRORS = np.empty((0, 0), np.float32)
 
 
 class Gram(NamedTuple):
@@ -60,12 +61,47 @@ class Gaussian:
         inverse = np.linalg.inv(self.covariance + self.ridge * np.eye(self.dimensions))
         return (inverse + inverse.T) / 2
 
-    def complete(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    def complete(
+        self,
+        values: np.ndarray,
+        rows: np.ndarray,
+        errors: np.ndarray = _NO_ERRORS,
+        noise: np.ndarray = NOTHING,
+    ) -> np.ndarray:
         """The rows, standardized and centred, with each gap at its conditional mean."""
         out = np.empty((len(rows), self.dimensions))
-        parts = blocks(len(rows), _ROWS_A_THREAD)
-        fan_out(lambda part: self._run(values, rows[part], out[part], _NO_COVARIANCE), parts)
+
+        def run(part: slice) -> None:
+            self._run(values, rows[part], out[part], NOTHING, errors[part], noise[part])
+
+        fan_out(run, blocks(len(rows), _ROWS_A_THREAD))
         return out
+
+    def cross_guesses(self, values: np.ndarray, shown: np.ndarray, folds: np.ndarray) -> np.ndarray:
+        """Each cell's expectation given the rest of its row in `shown`, and its standard error,
+        under a model that was fitted to the `values` of the other folds."""
+        found = np.zeros((2, len(folds), self.dimensions))
+        members = [np.flatnonzero(folds == fold) for fold in np.unique(folds)]
+        grams = [self.expect(values.take(rows, axis=1)) for rows in members]
+        for fold, rows in enumerate(members):
+            others = grams[:fold] + grams[fold + 1 :]
+            model = self.maximize(Gram.merge(others or grams))
+            errors = np.zeros((len(rows), self.dimensions), np.float32)
+            completed = model.complete(shown, rows, errors)
+            is_gap = np.ascontiguousarray(np.isnan(shown[np.ix_(self.features, rows)]).T)
+            pulls = completed @ model.precision
+            leave_out(is_gap, self.starts, model.precision, pulls, completed, errors)
+            found[:, rows] = completed + model.mean, errors
+        return found
+
+    def relevance(self) -> np.ndarray:
+        """How much each feature says about each other: alone, and given all the rest."""
+        starts, total = self.starts[:-1].astype(np.intp), np.zeros(())
+        for matrix in (self.covariance + self.ridge * np.eye(self.dimensions), self.precision):
+            squares = matrix**2 / np.outer(np.diag(matrix), np.diag(matrix))
+            pairs = np.maximum.reduceat(np.maximum.reduceat(squares, starts, 0), starts, 1)
+            total = total + np.sqrt(pairs) * (2 if matrix is self.precision else 1)
+        return total
 
     def expect(self, values: np.ndarray) -> Gram:
         """The expected Gram matrix: that of the completed rows, plus their gaps' covariance.
@@ -79,7 +115,7 @@ class Gaussian:
             buffer, ones = np.empty((_ROWS_IN_CACHE, d)), np.ones(_ROWS_IN_CACHE)
             for part in blocks(len(rows), _ROWS_IN_CACHE):
                 out = buffer[: part.stop - part.start]
-                self._run(values, rows[part], out, hidden)
+                self._run(values, rows[part], out, hidden, _NO_ERRORS, NOTHING)
                 sums += ones[: len(out)] @ out
                 products += out.T @ out
             return Gram(len(rows), sums, products + hidden + np.tril(hidden, -1).T)
@@ -111,8 +147,6 @@ class Gaussian:
         squares = np.sum(slopes @ self.covariance * slopes, axis=1) + intercepts**2
         return np.sqrt(np.maximum.reduceat(np.abs(squares), self.starts[:-1].astype(np.intp)))
 
-    def _run(
-        self, values: np.ndarray, rows: np.ndarray, out: np.ndarray, covariance: np.ndarray
-    ) -> None:
+    def _run(self, values: np.ndarray, rows: np.ndarray, *results: np.ndarray) -> None:
         layout = self.features, self.starts, self.centers, self.weights
-        complete_rows(values, rows, *layout, self.mean, self.precision, out, covariance)
+        complete_rows(values, rows, *layout, self.mean, self.precision, *results)

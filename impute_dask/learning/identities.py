@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from impute_dask.learning.features import Features
 from impute_dask.learning.linear import Linear
 from impute_dask.table.stored import stored
 
 _MOST_TERMS = 6
 _LEAST_ROWS = 20
+_ROUNDS = 20
 _EXACT = 1e-5
 """In standard deviations: above the rounding of 32-bit floats, far below any real noise."""
 
@@ -28,6 +30,10 @@ class Identity:
         values[self.features[term], rows] = (self.constant - rest) / self.weights[term]
 
 
+def named(identities: Sequence[Identity], features: Features) -> list[list[str]]:
+    return [[features[j].name for j in identity.features] for identity in identities]
+
+
 def derive(identities: Sequence[Identity], values: np.ndarray) -> None:
     """Fill in place each gap that is the only one in an identity."""
     for identity in identities:
@@ -45,6 +51,16 @@ def restore(identities: Sequence[Identity], values: np.ndarray, was_gap: np.ndar
             rows = np.flatnonzero(is_free[feature])
             identity.solve(values, term, rows)
             is_free[np.ix_(identity.features, rows)] = False
+
+
+def reconcile(identities: Sequence[Identity], values: np.ndarray, errors: np.ndarray) -> None:
+    """Move guesses onto the identities, each by as much as its standard error allows."""
+    for identity in list(identities) * (1 if len(identities) == 1 else _ROUNDS):
+        weights, terms = identity.weights[:, None], identity.features
+        shares = weights * errors[terms] ** 2
+        total = np.sum(weights * shares, axis=0)
+        excess = np.sum(weights * values[terms], axis=0) - identity.constant
+        values[terms] -= shares * excess / np.where(total > 0, total, np.inf)
 
 
 def find_identities(linear: Linear, values: np.ndarray) -> list[Identity]:

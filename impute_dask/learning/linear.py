@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from impute_dask.learning.conditional import LEVEL
 from impute_dask.learning.features import Features
-from impute_dask.learning.gaussian import Gaussian, Gram
+from impute_dask.learning.gaussian import NOTHING, Gaussian, Gram
 from impute_dask.statistics.data import Data
 from impute_dask.table.batch import Batch
 from impute_dask.table.stored import stored
@@ -47,6 +48,11 @@ class Linear:
         for members in _blocks(features, values, widths):
             start = Gaussian.independent(features, members, widths)
             model.blocks.append(_with_ridge(start.maximize(start.expect(values)), values, seed))
+        return model.settled(values, sweeps, tolerance)
+
+    def settled(self, values: np.ndarray, sweeps: int, tolerance: float) -> "Linear":
+        """Sweep over these rows alone, from where the model stands, until it stops moving."""
+        model = replace(self, changes=self.changes[:0])
         path: list[list[Gaussian]] = []
         while len(model.changes) < sweeps and not model.has_settled(tolerance):
             if len(path) == 3:
@@ -82,8 +88,33 @@ class Linear:
 
     def complete(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """The rows, standardized and centred, with each gap at its conditional mean."""
-        parts = [block.complete(values, rows) for block in self.blocks]
-        return parts[0] if len(parts) == 1 else np.hstack(parts)
+        return _joined([block.complete(values, rows) for block in self.blocks])
+
+    def complete_with_errors(
+        self, values: np.ndarray, rows: np.ndarray, noise: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The completed rows, and at their gaps the standard errors, in standard deviations.
+
+        With standard normal `noise` in the gaps' dimensions, each row's gaps are a joint draw.
+        """
+        parts, errors, start = [], [], 0
+        for block in self.blocks:
+            span = slice(start, start := start + block.dimensions)
+            own = NOTHING if noise is None else np.ascontiguousarray(noise[:, span])
+            errors.append(np.zeros((len(rows), block.dimensions), np.float32))
+            parts.append(block.complete(values, rows, errors[-1], own))
+        return _joined(parts), _joined(errors)
+
+    @cached_property
+    def related(self) -> dict[int, np.ndarray]:
+        """For each feature, the others of its block that may predict it, the most telling first."""
+        found, predicts = {}, self.features.predicts
+        for block in self.blocks:
+            members = block.features.astype(np.int64)
+            for j, scores in zip(members.tolist(), block.relevance().round(6), strict=True):
+                ranked = members[np.argsort(-scores, kind="stable")]
+                found[j] = ranked[predicts[ranked] & (ranked != j)]
+        return found
 
     @cached_property
     def spans(self) -> dict[int, slice]:
@@ -104,6 +135,11 @@ class Linear:
         dimension, about = self.spans[feature].start, self.features[feature]
         return (completed[at, dimension] + self.mean[dimension]) * about.scale + about.center
 
+    def level(self, feature: int, completed: np.ndarray, at: np.ndarray) -> np.ndarray:
+        """The code of a category's level with the largest expectation, in some completed rows."""
+        shares = (completed[at, self.spans[feature]] + self.mean[self.spans[feature]]) / LEVEL
+        return np.column_stack([1 - shares.sum(axis=1), shares]).argmax(axis=1)
+
     def convergence(self, tolerance: float) -> dict[str, Any]:
         return {
             "sweeps": len(self.changes),
@@ -114,6 +150,10 @@ class Linear:
                 for name, trace in zip(self.features.names, self.changes.T, strict=True)
             },
         }
+
+
+def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    return parts[0] if len(parts) == 1 else np.hstack(parts)
 
 
 def _merge(parts: list[list[Gram]]) -> list[Gram]:
@@ -173,7 +213,7 @@ def _with_ridge(block: Gaussian, values: np.ndarray, seed: int) -> Gaussian:
     )
     for ridge in _RIDGES:
         trial = replace(trial, ridge=ridge)
-        for _ in range(3):
+        for _ in range(3 if block.dimensions < _BLOCK_DIMENSIONS else 2):
             trial = trial.maximize(trial.expect(holed))
         errors = (trial.complete(holed, rows) + trial.mean - truth) * is_scored
         loss = weights @ np.sqrt(np.sum(errors**2, axis=0) / baseline)

@@ -1,19 +1,24 @@
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
 
 from impute_dask.learning.features import Features
+from impute_dask.learning.held_out import Trial
 from impute_dask.learning.linear import Linear, sample_rows
 from impute_dask.learning.neighbours import donors
 from impute_dask.learning.neighbours.space import Completed, Observed, Space
-from impute_dask.methods.protocol.modelled import Modelled
+from impute_dask.methods.protocol.modelled import TRIAL_ROWS, Modelled
 from impute_dask.statistics.data import Data
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Fill
 from impute_dask.table.stored import Stash, stored
 
 _USUAL_DONORS = 1_000_000
+_EXACT_PROBE_ROWS = 1_200
+_LEAST_SPREAD = 0.25
+"""In standard deviations. A few donors can agree by chance."""
 
 
 @stored("knn")
@@ -60,17 +65,32 @@ class Knn(Modelled):
         most = self._donors(data.rows, len(features))
         return Neighbourhood(space, donors.collect(data, space, most), most)
 
-    def predict(self, model: Neighbourhood | None, batch: Batch) -> list[Fill]:
+    def learn_and_try(self, data: Data) -> tuple[Any, dict[str, Trial]]:
+        """A row that may not be its own donor is as good as unseen, so no second model is built."""
+        model, sample = self.learn(data), data.sample(TRIAL_ROWS, self.read_columns(data))
+        rows = _EXACT_PROBE_ROWS if self.search == "exact" else 2 * TRIAL_ROWS
+        return model, self.probe(partial(self.predict, model, are_donors=True), data, sample, rows)
+
+    def predict(
+        self, model: Neighbourhood | None, batch: Batch, are_donors: bool = False
+    ) -> list[Fill]:
         if model is None:
             return []
         features, fills = model.space.features, []
         evidence, gaps = features.evidence(batch)
-        for j, nearest in donors.search(model.space, model.shards, evidence, gaps, self.k).items():
+        found = donors.search(model.space, model.shards, evidence, gaps, self.k + are_donors)
+        for j, nearest in found.items():
+            nearest = nearest.without(batch.ordinals[gaps[j]]) if are_donors else nearest
             is_donor = nearest.squares < np.inf
             weights = self._weights(nearest.squares, is_donor)
-            combine = _average if features[j].levels is None else _vote
-            answers = combine(np.where(is_donor, nearest.values, 0), weights)
-            fill = features[j].fill(gaps[j], answers, np.where(weights > 0, nearest.ordinals, -1))
+            values, feature = np.where(is_donor, nearest.values, 0), features[j]
+            answers, uncertainty = (
+                _average(values, weights, feature.scale)
+                if feature.levels is None
+                else _vote(values, weights)
+            )
+            ordinals = np.where(weights > 0, nearest.ordinals, -1)
+            fill = feature.fill(gaps[j], answers, ordinals, uncertainty)
             fills.append(fill.subset(is_donor[:, 0]))
         return fills
 
@@ -97,12 +117,24 @@ class Knn(Modelled):
         return np.where(squares[:, :1] == 0, squares == 0, inverse)
 
 
-def _average(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _totals(weights: np.ndarray) -> np.ndarray:
     totals = np.einsum("ij->i", weights, dtype=float)
-    return np.einsum("ij,ij->i", values, weights) / np.where(totals > 0, totals, 1)
+    return np.where(totals > 0, totals, 1)
 
 
-def _vote(codes: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The class with the most weight; of tied classes, the nearest donor's."""
+def _average(
+    values: np.ndarray, weights: np.ndarray, scale: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The donors' mean, and how far they lie from it."""
+    totals = _totals(weights)
+    means = np.einsum("ij,ij->i", values, weights) / totals
+    offsets = (values - means[:, None]) / scale
+    squares = np.einsum("ij,ij,ij->i", offsets, offsets, weights) / totals
+    return means, np.sqrt(squares + _LEAST_SPREAD**2) * scale
+
+
+def _vote(codes: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The class with the most weight (of tied classes, the nearest donor's), and its share."""
     support = np.stack([((codes == one[:, None]) * weights).sum(axis=1) for one in codes.T], axis=1)
-    return codes[np.arange(len(codes)), support.argmax(axis=1)]
+    winners, k = (np.arange(len(codes)), support.argmax(axis=1)), codes.shape[1]
+    return codes[winners], support[winners] / _totals(weights) * (k + 0.5) / (k + 1)

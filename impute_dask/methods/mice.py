@@ -1,25 +1,41 @@
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
 from impute_dask.learning.best_guess import BestGuess
+from impute_dask.learning.chain.loop import Plan
+from impute_dask.learning.chain.regressions import regress
+from impute_dask.learning.held_out import Trial
+from impute_dask.learning.identities import named
 from impute_dask.learning.linear import MOST_PASSES
+from impute_dask.methods.protocol.chained import Chained
 from impute_dask.methods.protocol.modelled import Modelled
 from impute_dask.statistics.data import Data
-from impute_dask.table.batch import Batch
-from impute_dask.table.edits import Fill
+
+_GUESS_SWEEPS, _DRAW_SWEEPS = 100, 5
 
 
-class Mice(Modelled):
+class Mice(Chained):
     """Predict each column from the others, by iterated linear and logistic regressions.
 
     Chained equations (van Buuren and Groothuis-Oudshoorn, 2011), solved on sufficient statistics
-    so that all rows count. It misses curved relations and interactions.
+    so that all rows count. It misses curved relations and interactions. With `draw`, each run draws
+    its own parameters and donors, as multiple imputation needs.
     """
 
     name = "mice"
 
-    sweeps: int = Field(100, ge=1, le=10_000, description="The most sweeps over the sample.")
+    draw_method: Literal["pmm", "normal"] = Field(
+        "pmm",
+        description="How a number is drawn. pmm (predictive mean matching) takes an observed "
+        "value. normal draws from the Bayesian regression, and may leave the observed range.",
+    )
+    sweeps: int | None = Field(
+        None,
+        ge=1,
+        le=10_000,
+        description="The most sweeps over the sample. Default: 100, or 5 for draws.",
+    )
     tolerance: float = Field(
         0.01,
         gt=0,
@@ -27,15 +43,29 @@ class Mice(Modelled):
         "this many standard deviations.",
     )
 
-    def learn(self, data: Data) -> BestGuess:
-        return BestGuess.fit(data, self.sweeps, self.tolerance)
+    def plan(self, data: Data) -> Plan:
+        rows = self.sample_size(data, 1_000_000, 4_000, 50_000)
+        donors = self.donors if self.draw_method == "pmm" else None
+        return Plan(regress, self.sweeps or _DRAW_SWEEPS, rows, True, donors)
 
-    def predict(self, model: BestGuess, batch: Batch) -> list[Fill]:
-        return model.fills(batch)
+    def learn(self, data: Data) -> Any:
+        if self.draw:
+            return super().learn(data)
+        return BestGuess.fit(data, self.sweeps or _GUESS_SWEEPS, self.tolerance, self.max_rows)
 
-    def describe(self, model: BestGuess) -> dict[str, Any]:
-        names = model.linear.features.names
-        identities = [[names[j] for j in identity.features] for identity in model.identities]
+    def relearn(self, model: Any, data: Data) -> Any:
+        if self.draw:
+            return self.learn(data)
+        return model.refitted(data, self.sweeps or _GUESS_SWEEPS, self.tolerance)
+
+    def learn_and_try(self, data: Data) -> tuple[Any, dict[str, Trial]]:
+        # Best guesses learn from all rows, so there are none to spare.
+        return super().learn_and_try(data) if self.draw else Modelled.learn_and_try(self, data)
+
+    def describe(self, model: Any) -> dict[str, Any]:
+        if self.draw:
+            return super().describe(model)
+        identities = named(model.identities, model.linear.features)
         return model.linear.convergence(self.tolerance) | {"identities": identities}
 
     def passes(self, data_rows: int) -> tuple[int, int]:

@@ -31,6 +31,11 @@ class Nearest(NamedTuple):
     values: np.ndarray
     ordinals: np.ndarray
 
+    def without(self, ordinals: np.ndarray) -> "Nearest":
+        """One donor fewer for each gap: the row itself if it is among them, or the farthest."""
+        order = np.argsort(self.ordinals == ordinals[:, None], axis=1, kind="stable")[:, :-1]
+        return Nearest(*(np.take_along_axis(part, order, 1) for part in self))
+
     def merge(self, other: "Nearest") -> "Nearest":
         squares, values, ordinals = (np.hstack(pair) for pair in zip(self, other, strict=True))
         order = np.lexsort((ordinals, squares))[:, : self.squares.shape[1]]

@@ -1,6 +1,7 @@
 """Methods that predict a cell from the rest of its row."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,6 +10,9 @@ import numpy as np
 from pydantic import Field
 
 from impute_dask.errors import InputError
+from impute_dask.learning import held_out
+from impute_dask.learning.features import Features
+from impute_dask.learning.held_out import Calibration, Trial
 from impute_dask.methods.protocol.method import Grouped
 from impute_dask.methods.protocol.statistical import ColumnStatistic, column_statistics
 from impute_dask.statistics.aggregates import Mean
@@ -22,18 +26,29 @@ from impute_dask.table.stored import stored
 
 MOST_GROUPS = 200
 LEAST_GROUP_ROWS = 20
+TRIAL_ROWS = 4_000
+_LEAST_TRIAL_ROWS = 10
+_PROBE_ROWS = 8_000
+
+
+@stored("tried-model")
+class Tried:
+    model: Any
+    calibrations: dict[str, Calibration]
+    """By column, what turns the uncertainties that the model states into measured ones."""
 
 
 @stored("modelled")
 class Models:
-    overall: Any
-    by_group: dict[int, Any]
+    overall: Tried
+    by_group: dict[int, Tried]
     statistics: dict[str, ColumnStatistic]
     numeric: list[str]
+    held_out: dict[str, dict[str, Any]]
 
 
 class Modelled(Grouped):
-    """Does the grouping and the fallbacks, so that a subclass only learns and predicts."""
+    """Does the grouping, fallbacks and held-out error: a subclass only learns and predicts."""
 
     predictors: Names | None = Field(
         None, description="The columns to predict from. Default: all that are safe to."
@@ -51,14 +66,54 @@ class Modelled(Grouped):
         """The diagnostics of one learnt model."""
         return {}
 
+    def learn_and_try(self, data: Data) -> tuple[Any, dict[str, Trial]]:
+        """The model, and by column how such a model does on cells that it has not seen.
+
+        Unless a method knows a cheaper way, a second model learns from four fifths of a small
+        sample, and is asked for the cells of the other rows.
+        """
+        model, columns = self.learn(data), self.read_columns(data)
+        sample = data.sample(TRIAL_ROWS, columns)
+        if len(sample) < _LEAST_TRIAL_ROWS:
+            return model, {}
+        seen, unseen = held_out.split(sample, len(sample) // 5, columns, data.seed)
+        second = self.relearn(model, data.of(seen, columns))
+        return model, self.probe(partial(self.predict, second), data, unseen)
+
+    def relearn(self, model: Any, data: Data) -> Any:
+        """The second model of `learn_and_try`. It may take settings from the first."""
+        return self.learn(data)
+
+    def probe(
+        self,
+        predict: Callable[[Batch], list[Fill]],
+        data: Data,
+        unseen: Batch,
+        rows: int = _PROBE_ROWS,
+    ) -> dict[str, Trial]:
+        """Hide cells in at most so many copies of the `unseen` rows, and have them predicted."""
+        columns = self.read_columns(data)
+        return held_out.probe(predict, unseen, _targets(data), columns, rows, data.seed)
+
+    def read_columns(self, data: Data) -> list[str]:
+        return list(dict.fromkeys([*data.targets, *self.inputs(data)]))
+
     def fit(self, data: Data) -> Models:
         statistics = column_statistics(data, Mean())
         by_group = {
-            group: self.learn(data.only(partial(self._is_in, group), self.by))
+            group: self._tried(data.only(partial(self._is_in, group), self.by))
             for group in self._groups(data)
         }
+        overall, trials = self._tried(data)
+        scores = {}
+        for feature in _targets(data).members:
+            name = feature.name
+            parts = [own[name] for _, own in by_group.values() if name in own]
+            if parts := parts or ([trials[name]] if name in trials else []):
+                scores[name] = Trial.join(parts).score(feature)
         numeric = [name for name in data.targets if data.columns[name].is_numeric]
-        return Models(self.learn(data), by_group, statistics, numeric)
+        models = {group: tried for group, (tried, _) in by_group.items()}
+        return Models(overall, models, statistics, numeric, scores)
 
     def apply(self, model: Models, batch: Batch, context: None) -> Edits:
         edits, gaps, reason = Edits(), dict(batch.gaps), None
@@ -90,12 +145,26 @@ class Modelled(Grouped):
         return [*super().inputs(data), *data.predictors]
 
     def diagnostics(self, model: Models) -> dict[str, Any]:
-        groups = [self.describe(learnt) for learnt in model.by_group.values()]
-        return self.describe(model.overall) | ({"groups": groups} if groups else {})
+        groups = [self.describe(tried.model) for tried in model.by_group.values()]
+        facts = self.describe(model.overall.model) | {"held_out": model.held_out}
+        return facts | ({"groups": groups} if groups else {})
 
-    def _predict(self, model: Any, batch: Batch, gaps: dict[str, np.ndarray]) -> list[Fill]:
+    def _tried(self, data: Data) -> tuple[Tried, dict[str, Trial]]:
+        model, trials = self.learn_and_try(data)
+        summaries, calibrations = data.summaries(trials), {}
+        for feature in (f for f in _targets(data).members if f.name in trials):
+            name = feature.name
+            trials[name] = trials[name].as_written(
+                feature, summaries[name], data.columns[name].type
+            )
+            calibrations[name] = trials[name].calibration(feature)
+        return Tried(model, calibrations), trials
+
+    def _predict(self, tried: Tried, batch: Batch, gaps: dict[str, np.ndarray]) -> list[Fill]:
         gaps = {name: rows for name, rows in gaps.items() if len(rows)}
-        return self.predict(model, replace(batch, gaps=gaps)) if gaps else []
+        fills = self.predict(tried.model, replace(batch, gaps=gaps)) if gaps else []
+        known = tried.calibrations
+        return [known[fill.column].of(fill) if fill.column in known else fill for fill in fills]
 
     def _is_in(self, group: int, batch: Batch) -> np.ndarray:
         return batch.groups(self.by) == group
@@ -118,6 +187,10 @@ class Modelled(Grouped):
             lambda batch: count([(batch.groups(self.by), np.ones(len(batch)))]), count, self.by
         )
         return sorted(groups[sizes >= LEAST_GROUP_ROWS].tolist())
+
+
+def _targets(data: Data) -> Features:
+    return Features.sampled(data, TRIAL_ROWS, data.targets)[0]
 
 
 def _left(gaps: dict[str, np.ndarray], fills: list[Fill], length: int) -> dict[str, np.ndarray]:

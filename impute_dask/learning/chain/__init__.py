@@ -1,0 +1,1 @@
+"""Chained equations: one loop, and the learners that it can fit to each column."""

@@ -1,0 +1,93 @@
+"""Random forests (Breiman, 2001). scikit-learn grows the trees, which are kept as plain arrays."""
+
+import numpy as np
+
+from impute_dask.learning.chain.lesson import Lesson, Predictor
+from impute_dask.learning.kernel import kernel
+from impute_dask.table.stored import stored
+
+_LEAST_TO_SPLIT = 4
+"""Of distinct rows, for a number: about the five of a bootstrap sample in Breiman's forests."""
+
+
+@kernel
+def _add_leaves(
+    inputs: np.ndarray,
+    roots: np.ndarray,
+    tests: np.ndarray,
+    values: np.ndarray,
+    rights: np.ndarray,
+    totals: np.ndarray,
+) -> None:
+    """Add each tree's number, or its vote. A left child follows its parent; a leaf tests -1."""
+    for root in roots:
+        for i in range(len(inputs)):
+            node = np.int64(root)
+            while tests[node] >= 0:
+                node += 1 if inputs[i, tests[node]] <= values[node] else rights[node]
+            if totals.shape[1] == 1:
+                totals[i, 0] += values[node]
+            else:
+                totals[i, np.int64(values[node])] += 1
+
+
+@stored("forest")
+class Forest(Predictor):
+    roots: np.ndarray
+    tests: np.ndarray
+    values: np.ndarray
+    """A node's threshold, or a leaf's answer."""
+    rights: np.ndarray
+    """How far after a node its right child stands."""
+    outputs: int
+
+    def predict(self, inputs: np.ndarray) -> np.ndarray:
+        totals, inputs = np.zeros((len(inputs), self.outputs)), _single(inputs)
+        _add_leaves(inputs, self.roots, self.tests, self.values, self.rights, totals)
+        return totals / len(self.roots)
+
+
+def _single(inputs: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(np.clip(inputs, -1e30, 1e30), np.float32)
+
+
+def grow_forest(lesson: Lesson, trees: int) -> tuple[Predictor, np.ndarray]:
+    """The forest, and its out-of-bag guesses."""
+    inputs, rows, outputs = _single(lesson.inputs), len(lesson.outcome), max(lesson.classes, 1)
+    grown, totals, times = [], np.zeros((rows, outputs)), np.zeros(rows)
+    for _ in range(trees):
+        counts = lesson.rng.multinomial(rows, lesson.counts / lesson.counts.sum())
+        grown.append(_grow_tree(lesson, inputs, counts))
+        totals[counts == 0] += grown[-1].predict(inputs[counts == 0])
+        times += counts == 0
+    roots = np.cumsum([0] + [len(tree.tests) for tree in grown[:-1]])
+    parts = zip(*((tree.tests, tree.values, tree.rights) for tree in grown), strict=True)
+    tests, values, rights = map(np.concatenate, parts)
+    guesses = totals.argmax(axis=1) if lesson.classes else totals[:, 0] / np.maximum(times, 1)
+    return Forest(roots, tests, values, rights, outputs), np.where(times > 0, guesses, np.nan)
+
+
+def _grow_tree(lesson: Lesson, inputs: np.ndarray, counts: np.ndarray) -> Forest:
+    from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
+
+    settings = {"max_features": "sqrt", "random_state": lesson.seed()}
+    outcome, weights = lesson.outcome.astype(np.float32), counts.astype(float)
+    if lesson.classes:
+        model = DecisionTreeClassifier(**settings)
+    else:
+        model = DecisionTreeRegressor(min_samples_split=_LEAST_TO_SPLIT, **settings)
+    tree = model.fit(inputs, outcome, weights, check_input=False).tree_
+    answers = tree.value[:, 0, 0]
+    if lesson.classes:
+        # Where a leaf's rows cannot be told apart, a draw must keep its minorities alive.
+        shares = tree.value[:, 0]
+        noise = lesson.rng.exponential(size=shares.shape) if lesson.is_draw else 1
+        answers = model.classes_[np.argmax(shares / noise, axis=1)]
+    is_leaf = tree.children_left < 0
+    return Forest(
+        np.zeros(1, np.int64),
+        np.where(is_leaf, -1, tree.feature).astype(np.int16),
+        np.where(is_leaf, answers, tree.threshold).astype(np.float32),
+        (tree.children_right - np.arange(tree.node_count)).astype(np.int32),
+        max(lesson.classes, 1),
+    )

@@ -1,0 +1,77 @@
+"""What the loop asks of a learner."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+MOST_LEVELS = 32
+"""An input's rarer levels share one indicator."""
+_LEAST_TO_CHECK = 25
+
+
+class Predictor(ABC):
+    @abstractmethod
+    def predict(self, inputs: np.ndarray) -> np.ndarray:
+        """For each row, a number (one column) or the probability of each class."""
+
+    def real_rows(self) -> int:
+        """How many rows of the data it holds."""
+        return 0
+
+
+class Lesson(NamedTuple):
+    """The rows that have one column, with their other gaps filled."""
+
+    inputs: np.ndarray
+    """Numbers in standard deviations, and level codes."""
+    levels: np.ndarray
+    """For each input, its number of levels, or 0."""
+    outcome: np.ndarray
+    classes: int
+    """0 for a number. Otherwise at least two of them occur."""
+    counts: np.ndarray
+    """How often each row counts. For draws this is a bootstrap sample, which stands in for a draw
+    of the parameters where no posterior is known."""
+    is_draw: bool
+    rng: np.random.Generator
+
+    def resampled(self) -> tuple[np.ndarray, np.ndarray]:
+        """The design and the labels of the rows, each as often as it counts, in random order."""
+        rows = self.rng.permutation(np.repeat(np.arange(len(self.counts)), self.counts))
+        return design(self.inputs[rows], self.levels), self.outcome[rows].astype(np.int64)
+
+    def split(self) -> tuple[np.ndarray, np.ndarray]:
+        """Rows to train on, and a fifth to check on. Of very few rows, all do both."""
+        rows = self.rng.permutation(np.flatnonzero(self.counts))
+        cut = len(rows) // 5
+        return (rows[cut:], rows[:cut]) if len(rows) >= _LEAST_TO_CHECK else (rows, rows)
+
+    def guesses(self, predictor: Predictor, rows: np.ndarray) -> np.ndarray:
+        guesses = np.full(len(self.outcome), np.nan)
+        guesses[rows] = predictor.predict(self.inputs[rows])[:, 0]
+        return guesses
+
+    def seed(self) -> int:
+        return int(self.rng.integers(2**31))
+
+
+Learner = Callable[[Lesson], tuple[Predictor, np.ndarray]]
+"""Also gives its guess for each row of the lesson, or NaN where it has none that is as poor as a
+new row's would be. Donors are matched on these, and out-of-bag error comes from them."""
+
+
+def widths(levels: np.ndarray) -> np.ndarray:
+    return np.clip(levels - 1, 1, MOST_LEVELS)
+
+
+def design(inputs: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """The inputs with an indicator for each level but the commonest."""
+    if not levels.any():
+        return inputs
+    own = widths(levels)
+    sources = np.repeat(np.arange(len(levels)), own)
+    codes = np.arange(len(sources)) - np.repeat(np.cumsum(own) - own, own) + 1
+    cells = inputs[:, sources]
+    return np.where(levels[sources] > 0, np.minimum(cells, MOST_LEVELS) == codes, cells)

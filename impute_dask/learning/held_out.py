@@ -1,0 +1,139 @@
+"""Measures a model on cells that it did not see, and scales its uncertainties to match."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from impute_dask.learning.features import Feature, Features
+from impute_dask.statistics.summary import Summary
+from impute_dask.table import numbers
+from impute_dask.table.arrays import blank
+from impute_dask.table.batch import Batch
+from impute_dask.table.edits import Fill
+from impute_dask.table.stored import stored
+
+_MOST_COPIES = 25
+_MOST_CELLS = 4000
+_NINETY_PERCENT = 1.6449
+"""So many standard errors to either side hold nine tenths of a normal distribution."""
+_POWERS = np.geomspace(1 / 8, 8, 49)
+
+
+@stored("calibration")
+class Calibration:
+    is_number: bool
+    factor: float
+    """Standard errors are multiplied by this, so that their 90% interval held nine in ten hidden
+    cells. Probabilities are raised to it, so that they averaged the share that was right."""
+    unstated: float
+    """What a model that states no uncertainty is taken to state."""
+
+    def of(self, fill: Fill) -> Fill:
+        stated = fill.uncertainty
+        stated = np.full(len(fill.rows), self.unstated) if stated is None else stated
+        measured = stated * self.factor if self.is_number else stated**self.factor
+        return replace(fill, uncertainty=measured)
+
+
+class Trial(NamedTuple):
+    """Some hidden cells of one column, in natural units or level codes. NaN is no answer."""
+
+    truth: np.ndarray
+    guesses: np.ndarray
+    uncertainty: np.ndarray
+
+    @classmethod
+    def join(cls, trials: Sequence["Trial"]) -> "Trial":
+        return cls._make(map(np.concatenate, zip(*trials, strict=True)))
+
+    def as_written(self, feature: Feature, summary: Summary, type_: pa.DataType) -> "Trial":
+        """With the guesses as they would be filled in: within the range, and whole if need be."""
+        if feature.levels is not None:
+            return self
+        guesses = np.clip(self.guesses, *numbers.floats(summary.extremes(type_)))
+        return self._replace(guesses=np.rint(guesses) if types.is_integer(type_) else guesses)
+
+    def score(self, feature: Feature) -> dict[str, Any]:
+        """The RMSE or the share of wrong classes, also over that of the mean or mode."""
+
+        def error(guesses: np.ndarray | float) -> float:
+            if feature.levels is not None:
+                return float(np.mean(guesses != self.truth))
+            misses = (guesses - self.truth) / feature.scale
+            return float(np.sqrt(np.mean(misses**2)) * feature.scale)
+
+        own = error(np.where(np.isnan(self.guesses), feature.center, self.guesses))
+        plain = error(feature.center)
+        relative = own / plain if plain else 1.0
+        return {
+            "error": float(f"{own:.6g}"),
+            "relative": round(relative, 4),
+            "cells": len(self.truth),
+        }
+
+    def calibration(self, feature: Feature) -> Calibration:
+        truth, guesses, stated = (part[~np.isnan(self.guesses)] for part in self)
+        plain = Calibration(
+            feature.levels is None, 1.0, feature.scale if feature.levels is None else 0.5
+        )
+        stated = np.where(np.isnan(stated), plain.unstated, stated)
+        if not stated.any():
+            return plain
+        if not plain.is_number:
+            # Two cells that were as right as stated keep a few lucky ones from claiming certainty.
+            right = (np.sum(guesses == truth) + 2 * stated.mean()) / (len(stated) + 2)
+            means = (stated[:_MOST_CELLS, None] ** _POWERS).mean(axis=0)
+            return replace(plain, factor=float(_POWERS[np.abs(means - right).argmin()]))
+        ratios = np.abs(guesses - truth)[stated > 0] / stated[stated > 0]
+        ninety = np.quantile(ratios, 0.9, method="weibull") / _NINETY_PERCENT
+        # The floor is for a column that is nearly always met exactly, but not always.
+        return replace(plain, factor=float(max(ninety, np.minimum(ratios, 10).mean() / 2)))
+
+
+def split(sample: Batch, held: int, columns: Sequence[str], seed: int) -> tuple[Batch, Batch]:
+    """The rows to learn from, and so many to hold out."""
+    order = np.random.default_rng(seed).permutation(len(sample))
+    return sample.take(np.sort(order[held:]), columns), sample.take(order[:held], columns)
+
+
+def probe(
+    predict: Callable[[Batch], list[Fill]],
+    unseen: Batch,
+    targets: Features,
+    columns: Sequence[str],
+    most_rows: int,
+    seed: int,
+) -> dict[str, Trial]:
+    """Ask for each target in copies of the rows that hide it, and as little else as can be."""
+    copies = min(len(targets), _MOST_COPIES)
+    each = min(len(unseen), most_rows // max(copies, 1))
+    if not each or not copies:
+        return {}
+    order = np.random.default_rng(seed).permutation(len(unseen))
+    whole = unseen.take(np.resize(order, copies * each), columns)
+    arrays, gaps, truths = {name: whole[name] for name in columns}, {}, targets.matrix(whole)
+    for j, name in enumerate(targets.names):
+        is_hidden = (np.arange(len(whole)) // each == j % copies) & ~np.isnan(truths[j])
+        if is_hidden.any():
+            arrays[name], gaps[name] = blank(whole[name], is_hidden), np.flatnonzero(is_hidden)
+    if not gaps:
+        return {}
+
+    answers = {name: np.full((2, len(whole)), np.nan) for name in gaps}
+    features = dict(zip(targets.names, targets.members, strict=True))
+    for fill in predict(replace(Batch.of(arrays, whole.ordinals), gaps=gaps, seed=seed)):
+        values = fill.values
+        if not isinstance(values, np.ndarray):
+            features[fill.column].encode(fill.values, values := np.empty(len(fill.rows)))
+        answers[fill.column][0, fill.rows] = values
+        if fill.uncertainty is not None:
+            answers[fill.column][1, fill.rows] = fill.uncertainty
+    return {
+        name: Trial(truths[j, gaps[name]], *answers[name][:, gaps[name]])
+        for j, name in enumerate(targets.names)
+        if name in gaps
+    }

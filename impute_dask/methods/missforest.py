@@ -1,0 +1,53 @@
+from functools import partial
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from impute_dask.learning.chain.forest import grow_forest
+from impute_dask.learning.chain.loop import Chain, Plan
+from impute_dask.methods.protocol.chained import Chained
+from impute_dask.statistics.data import Data
+
+_CELLS = 150_000
+_LEAST_ROWS = 1_000
+_DRAW_SWEEPS = 3
+
+
+class MissForest(Chained):
+    """Predict each column with a random forest, and repeat on the fills until they stop settling.
+
+    Stekhoven and Bühlmann (2012), with their stopping rule and out-of-bag error. That error is
+    often too low, since the other columns' fills have seen the cell: trust the held-out error.
+    It is the slowest method to fit, and its saved model can reach a hundred megabytes.
+    """
+
+    name = "missforest"
+    example: ClassVar[dict[str, Any]] = {"trees": 4, "sweeps": 2}
+
+    trees: int = Field(100, ge=1, le=2_000, description="The trees in each column's forest.")
+    sweeps: int | None = Field(
+        None, ge=1, le=100, description="The most sweeps. Default: 10, or 3 for draws."
+    )
+
+    def plan(self, data: Data) -> Plan:
+        return Plan(
+            partial(grow_forest, trees=self.trees),
+            self.sweeps or (_DRAW_SWEEPS if self.draw else 10),
+            self.sample_size(data, _CELLS, _LEAST_ROWS, 20_000),
+            self.draw,
+            self.donors,
+            trains_on_draws=False,
+            stops_early=True,
+        )
+
+    def describe(self, model: Chain | None) -> dict[str, Any]:
+        if model is None:
+            return {}
+        names = model.linear.features.names
+        errors = {names[j]: e.own_error for j, e in sorted(model.equations.items())}
+        return model.describe() | {"out_of_bag": errors}
+
+    def memory(self, data_rows: int, columns: int) -> int:
+        rows = min(data_rows, self.max_rows or max(_CELLS // max(columns, 1), _LEAST_ROWS))
+        # Two sweeps' forests are held at once, at about five bytes for each tree and cell.
+        return super().memory(data_rows, columns) + 10 * self.trees * rows * columns

@@ -1,0 +1,33 @@
+from functools import partial
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from impute_dask.learning.chain.loop import Plan
+from impute_dask.learning.chain.network import train_network
+from impute_dask.methods.protocol.chained import Chained
+from impute_dask.statistics.data import Data
+
+
+class Neural(Chained):
+    """Predict each column with a multi-layer network, in chained equations.
+
+    It suits categories that depend on many columns at once, and smooth curves. It needs thousands
+    of rows to beat `mice`.
+    """
+
+    name = "neural"
+    example: ClassVar[dict[str, Any]] = {"layers": [8], "epochs": 3, "sweeps": 2}
+
+    layers: list[Annotated[int, Field(ge=1, le=2048)]] = Field(
+        [64, 32], min_length=1, max_length=8, description="The width of each hidden layer."
+    )
+    epochs: int = Field(
+        60, ge=1, le=10_000, description="The most epochs. Training ends when it stops gaining."
+    )
+    sweeps: int = Field(3, ge=1, le=100, description="How often each network is trained anew.")
+
+    def plan(self, data: Data) -> Plan:
+        learner = partial(train_network, layers=self.layers, epochs=self.epochs)
+        rows = self.sample_size(data, 300_000, 3_000, 30_000)
+        return Plan(learner, self.sweeps, rows, self.draw, self.donors)

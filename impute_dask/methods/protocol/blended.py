@@ -1,0 +1,27 @@
+"""Methods whose best guesses blend several models of each column, by their held-out error."""
+
+from abc import abstractmethod
+from typing import Any
+
+from impute_dask.learning.blend.fitting import Effort
+from impute_dask.learning.blend.table import Blend
+from impute_dask.learning.held_out import Trial
+from impute_dask.methods.protocol.chained import Chained
+from impute_dask.statistics.data import Data
+
+
+class Blended(Chained):
+    """Its draws come from a chain: cells drawn one by one would lose their ties to each other."""
+
+    @abstractmethod
+    def effort(self, rows: int) -> Effort:
+        """What to try for each column of a dataset of so many rows."""
+
+    def learn(self, data: Data) -> Any:
+        return super().learn(data) if self.draw else self.learn_and_try(data)[0]
+
+    def learn_and_try(self, data: Data) -> tuple[Any, dict[str, Trial]]:
+        if self.draw:
+            return super().learn_and_try(data)
+        rows = self.sample_size(data, 400_000, 3_000, 30_000)
+        return Blend.fit(data, rows, self.effort(data.rows))
