@@ -9,7 +9,7 @@ demo: $(VENV)/installed
 	$(BIN)/impute-dask demo
 
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal --quiet
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --quiet
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

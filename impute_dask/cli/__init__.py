@@ -1,6 +1,7 @@
 """The command line. Commands import what they need when they run, so that help is instant."""
 
 import errno
+import gc
 import os
 import sys
 from typing import Annotated, Any
@@ -41,6 +42,7 @@ def _options(
 
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # tasks are the parallelism
+    gc.set_threshold(100_000, 20, 20)  # footers are many small objects that hold no cycles
     try:
         app()
     except Exception as error:

@@ -79,7 +79,20 @@ def _step_document(step: Method) -> dict[str, Any]:
     return {"method": step.name, **step.model_dump(mode="json", exclude_defaults=True)}
 
 
-Step = Annotated[Method, PlainValidator(_step), PlainSerializer(_step_document)]
+class _AnyMethod:
+    """For editors: a method's name, or any method with its options."""
+
+    def __get_pydantic_json_schema__(self, core: Any, handler: Any) -> dict[str, Any]:
+        choices = []
+        for name in methods.names():
+            options = handler.resolve_ref_schema(handler(methods.lookup(name).__pydantic_core_schema__))
+            properties = {"method": {"const": name}} | options["properties"]
+            required = ["method", *options.get("required", [])]
+            choices.append(options | {"properties": properties, "required": required})
+        return {"anyOf": [{"enum": methods.names()}, *choices]}
+
+
+Step = Annotated[Method, PlainValidator(_step), PlainSerializer(_step_document), _AnyMethod()]
 
 
 class Recipe(Settings):
@@ -89,7 +102,7 @@ class Recipe(Settings):
         {}, description="For each column, the values that mean missing besides null and NaN."
     )
     columns: dict[str, ColumnRule] = Field({}, description="Rules for single columns.")
-    steps: Annotated[list[Step], BeforeValidator(listed)] = Field(
+    steps: Annotated[list[Step], BeforeValidator(listed, json_schema_input_type=list[Step] | Step)] = Field(
         default_factory=lambda: [_step(methods.DEFAULT)],
         min_length=1,
         max_length=500,

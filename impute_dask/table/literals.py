@@ -35,9 +35,11 @@ def listed(value: Any) -> Any:
     return value if value is None or isinstance(value, list | tuple | set) else [value]
 
 
-Literal = Annotated[str, BeforeValidator(as_typed)]
-Literals = Annotated[list[Literal], BeforeValidator(listed)]
-Names = Annotated[list[str], BeforeValidator(listed)]
+Literal = Annotated[str, BeforeValidator(as_typed, json_schema_input_type=str | float | bool)]
+Literals = Annotated[
+    list[Literal], BeforeValidator(listed, json_schema_input_type=list[Literal] | Literal)
+]
+Names = Annotated[list[str], BeforeValidator(listed, json_schema_input_type=list[str] | str)]
 
 
 @lru_cache(maxsize=4096)

@@ -54,6 +54,12 @@ class Condition(BaseModel):
             return {"missing": value != "present"}
         return {"eq": value}
 
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core: Any, handler: Any) -> dict[str, Any]:
+        tests = dict(handler.resolve_ref_schema(handler(core)))
+        tests["properties"] |= {word: tests["properties"][test] for word, test in _SPELLINGS.items()}
+        return {"anyOf": [tests, {"type": ["string", "number", "boolean", "null", "array"]}]}
+
     def problems(self, type_: pa.DataType) -> Iterator[str]:
         """Why the condition cannot test a column of this type."""
         single = [getattr(self, test) for test in ("eq", "ne", *_COMPARISONS)]

@@ -33,7 +33,7 @@ def test_scores_follow_their_closed_forms(related):
 
 def test_hidden_cells_never_reach_a_fit(related):
     # The nearest donor of a row that was fitted on would be that row itself.
-    (knn,) = imp.evaluate(related, [{"method": "knn", "k": 1}]).columns["noise"]
+    (knn,) = imp.evaluate(related, [{"method": "knn", "k": 1, "search": "exact"}]).columns["noise"]
     assert knn["relative_error"] == pytest.approx(2**0.5, abs=0.15)
 
 

@@ -57,6 +57,9 @@ class ColumnSchema:
 
     @cached_property
     def leaves(self) -> list[Leaf]:
+        if self.is_flat and self.elements[0].type is not None:
+            return [Leaf(self.elements[0], [self.name], False)]
+
         def walk(elements: Iterator[SchemaElement], path: list[str], repeated: bool) -> list[Leaf]:
             element = next(elements)
             path, repeated = (
