@@ -7,7 +7,7 @@ from impute_dask.errors import CheckError, ImputeError, InputError, RecipeError
 from impute_dask.version import __version__
 
 if TYPE_CHECKING:
-    from impute_dask.api import audit, evaluate, fit, reprocess, restore, run, verify
+    from impute_dask.api import audit, evaluate, fit, profile, reprocess, restore, run, verify
     from impute_dask.frames.impute import impute
     from impute_dask.frames.imputer import Imputer
     from impute_dask.pipeline.result import Result
@@ -26,6 +26,7 @@ __all__ = [
     "evaluate",
     "fit",
     "impute",
+    "profile",
     "reprocess",
     "restore",
     "run",

@@ -19,6 +19,7 @@ from impute_dask.table.literals import listed
 
 if TYPE_CHECKING:
     from impute_dask.evaluation.evaluate import Evaluation
+    from impute_dask.profiling.profile import Profile
 
 
 def run(
@@ -133,6 +134,31 @@ def restore(
 ) -> restoring.Restored:
     """Write the input's values, order and schema to `folder`, from `output` alone."""
     return restoring.restore(output, folder, EngineOptions(workers, scheduler=scheduler), Watcher())
+
+
+def profile(
+    input: Place,
+    *,
+    target: str | None = None,
+    recipe: RecipeLike | None = None,
+    seed: int | None = None,
+    html: Place | None = None,
+    write_recipe: Place | None = None,
+    overwrite: bool = False,
+    workers: int | None = None,
+    memory_limit: str | int | None = None,
+    scheduler: str | None = None,
+) -> "Profile":
+    """Find what is missing, where, and with what. See `.findings`, `.columns` and `.recipe`.
+
+    `html` and `write_recipe` name files for the page and for the starter recipe.
+    """
+    from impute_dask.profiling import profile as profiling
+
+    choice = Choice(recipe=recipe, target=target, seed=seed)
+    saving = profiling.Saving(html, write_recipe, overwrite)
+    engine = EngineOptions(workers, memory_limit, scheduler)
+    return profiling.profile(input, choice, saving, engine, Watcher())
 
 
 def evaluate(

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from impute_dask.cli import options as o
+from impute_dask.cli.profiling import profile
 from impute_dask.errors import CheckError, InputError
 
 _RECORDS_SHOWN = 30
@@ -114,4 +115,4 @@ def methods(
         )
 
 
-COMMANDS = [audit, verify, restore, methods]
+COMMANDS = [profile, audit, verify, restore, methods]

@@ -173,8 +173,9 @@ def of_run(result: "Result | Imputations") -> RenderableType:
         *parts,
         "",
         text(f"{done}.{state}", "bold"),
-        line(f"Data:  {result.data}"),
-        line(f"Audit: {result.audit}"),
+        line(f"Data:   {result.data}"),
+        line(f"Audit:  {result.audit}"),
+        line(f"Report: {result.report}"),
     )
 
 

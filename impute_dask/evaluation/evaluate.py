@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from impute_dask.engine import EngineOptions
 from impute_dask.errors import InputError
-from impute_dask.evaluation import hiding
+from impute_dask.evaluation import hiding, page
 from impute_dask.evaluation.scores import score
 from impute_dask.frames import impute
 from impute_dask.frames.held import hold
@@ -60,6 +60,9 @@ class Evaluation:
 
     def document(self) -> dict[str, Any]:
         return dict(vars(self))
+
+    def _repr_html_(self) -> str:
+        return page.cell(self)
 
 
 def evaluate(source: Place, trial: Trial, options: EngineOptions, watcher: Watcher) -> Evaluation:

@@ -5,7 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypedDict
 from uuid import uuid4
@@ -16,6 +16,7 @@ import xxhash
 from impute_dask.engine import Engine
 from impute_dask.pipeline import drift
 from impute_dask.pipeline.drift import Reference, Seen
+from impute_dask.pipeline.glimpses import Glimpse, Glimpser
 from impute_dask.pipeline.model import fingerprint
 from impute_dask.pipeline.program import Program
 from impute_dask.pipeline.sheet import Sheet, TallyKey
@@ -52,6 +53,7 @@ class Receipt(TypedDict):
     run: str
     series: str
     seen: dict[str, Seen]
+    glimpses: list[Glimpse]
 
 
 class SeriesDigest:
@@ -84,6 +86,7 @@ class Filled:
     source_schemas: dict[str, str]
     seen: dict[str, dict[str, Seen]]
     """For each file, its columns' distributions, if the model was fitted on other data."""
+    glimpses: dict[str, list[Glimpse]]
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,7 @@ class Filler:
     program: Program
     staging: Location
     run: str
+    glimpser: Glimpser | None = None
 
     @cached_property
     def schema(self) -> pa.Schema:
@@ -128,6 +132,7 @@ class Filler:
         may_fill = [name for name in program.model.filled_columns if not program.is_gapless(name)]
         tally, sinks, series = Counter[TallyKey](), {}, SeriesDigest(program)
         seen: dict[str, Seen] = {}
+        glimpses: list[Glimpse] = []
         with ExitStack() as stack:
 
             def sink(path: str) -> Sink:
@@ -165,6 +170,8 @@ class Filler:
                 drift.merge(
                     seen, {n: r.count(sheet.as_read(n)) for n, r in self.references.items()}
                 )
+                if self.glimpser:
+                    glimpses += self.glimpser.take(sheet, changes)
                 audit.write(batch, changes.records)
                 with reading(source.location):
                     data.write(batch, changes)
@@ -195,12 +202,14 @@ class Filler:
             "run": self.run,
             "series": series.value,
             "seen": seen,
+            "glimpses": glimpses,
         }
 
 
 def fill(dataset: Dataset, filler: Filler, engine: Engine, model_id: str) -> Filled:
     """Fill the tasks that have no receipt yet, and join the fragments of large files."""
     staging = filler.staging
+    filler = replace(filler, glimpser=Glimpser.of(dataset, filler.program))
     names = (fingerprint([(split.file.path, split.number) for split in t]) for t in dataset.tasks)
     tasks = {f"{name}.json": task for name, task in zip(names, dataset.tasks, strict=True)}
     done = _valid_receipts(staging)
@@ -259,9 +268,9 @@ def fill(dataset: Dataset, filler: Filler, engine: Engine, model_id: str) -> Fil
         for receipt in receipts:
             drift.merge(seen.setdefault(file.path, {}), receipt["seen"])
         entries.append(entry)
-    return Filled(
-        entries, {p: staging / f"files/{name}" for p, (name, _) in outputs.items()}, schemas, seen
-    )
+    locations = {path: staging / f"files/{name}" for path, (name, _) in outputs.items()}
+    glimpses = {path: [g for r in own for g in r["glimpses"]] for path, own in by_file.items()}
+    return Filled(entries, locations, schemas, seen, glimpses)
 
 
 def _listed(tally: Mapping[TallyKey, int]) -> list[Tally]:

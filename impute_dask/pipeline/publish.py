@@ -8,16 +8,19 @@ import pyarrow as pa
 from impute_dask.errors import InputError
 from impute_dask.pipeline import accounts
 from impute_dask.pipeline.checks import partition_of
+from impute_dask.pipeline.effects import measure
 from impute_dask.pipeline.filling import Filled, Filler
 from impute_dask.pipeline.model import SavedModel
+from impute_dask.pipeline.report.page import report
 from impute_dask.pipeline.scope import Scope, state_of
 from impute_dask.pipeline.session import Session
 from impute_dask.retrying import retried
 from impute_dask.storage import audit
-from impute_dask.storage.checksums import Sink, Written
+from impute_dask.storage.checksums import Sink, Written, bytes_written
 from impute_dask.storage.listing import natural
 from impute_dask.storage.location import Location
 from impute_dask.storage.manifest import (
+    REPORT,
     Acceptance,
     FileEntry,
     Finding,
@@ -86,6 +89,7 @@ def publish(session: Session, work: Work) -> Manifest:
             "files_gone": len(kept.keys() - session.listing.files.keys()),
         },
         "columns": columns,
+        "effects": measure([g for path in fresh for g in work.filled.glimpses[path]], model),
         "checks": work.findings,
         "held": held,
         "accepted": before.get("accepted", []) + _acceptances(session, work, fresh),
@@ -100,6 +104,9 @@ def publish(session: Session, work: Work) -> Manifest:
         "other_files": other_files,
         "files": entries,
     }
+    page, staged[REPORT] = report(manifest).encode(), work.filler.staging / f"{session.run}.html"
+    retried(lambda: staged[REPORT].write(page))
+    other_files[REPORT] = bytes_written(page)
     session.refuse_changed_input()
     session.output.commit(staged, manifest, work.filler.staging)
     return manifest

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from impute_dask.storage.manifest import ColumnEntry, Head, Manifest
+from impute_dask.pipeline.report import page
+from impute_dask.pipeline.report.pictures import main_pictures
+from impute_dask.storage.manifest import REPORT, ColumnEntry, Head, Manifest
 
-_BULK = ("files", "other_files", "source_schemas", "schema", "keys")
+_BULK = ("files", "other_files", "source_schemas", "schema", "keys", "effects")
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,10 @@ class Result:
         return f"{self.output}/model"
 
     @property
+    def report(self) -> str:
+        return f"{self.output}/{REPORT}"
+
+    @property
     def counts(self) -> dict[str, int]:
         return self.manifest["counts"]
 
@@ -40,7 +46,14 @@ class Result:
     def document(self) -> dict[str, Any]:
         """The manifest without its lists of files, as `--json` prints it."""
         places = {"output": self.output, "data": self.data, "audit": self.audit}
-        return places | {"changed": self.changed} | _brief(self.manifest)
+        return places | {"report": self.report, "changed": self.changed} | _brief(self.manifest)
+
+    def pictures(self) -> list[tuple[str, str]]:
+        """The report's main pictures: a title and a standalone SVG document for each."""
+        return list(main_pictures(self.manifest))
+
+    def _repr_html_(self) -> str:
+        return page.cell(self.manifest, self.report)
 
 
 @dataclass(frozen=True)
@@ -58,6 +71,9 @@ class Imputations(Sequence[Result]):
 
     def document(self) -> dict[str, Any]:
         return {"output": self.output, "imputations": [result.document() for result in self]}
+
+    def _repr_html_(self) -> str:
+        return page.cell_of_imputations({result.report: result.manifest for result in self})
 
 
 @dataclass(frozen=True)

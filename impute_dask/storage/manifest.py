@@ -12,6 +12,7 @@ from impute_dask.storage.checksums import Written
 from impute_dask.storage.location import Location
 
 NAME = "manifest.json"
+REPORT = "report.html"
 DELTA = "delta"
 """The folder of the Delta table, which keeps its own list of files."""
 FORMAT = "impute-dask"
@@ -87,6 +88,28 @@ class ColumnEntry(TypedDict):
     advice: str | None
 
 
+class Comparison(TypedDict):
+    """The shares of a column's observed and of its filled cells, by bin or by level."""
+
+    observed: list[float]
+    filled: list[float]
+    levels: NotRequired[list[str]]
+    start: NotRequired[float]
+    step: NotRequired[float]
+    """The first edge and the width of a number's bins. The outer bins take in the tails."""
+    variance_kept: NotRequired[float]
+    """The column's variance after the run, as a share of that of its observed cells."""
+
+
+class Effects(TypedDict):
+    """What a run did to the files that it wrote, measured on a sample of their rows."""
+
+    rows: int
+    columns: dict[str, Comparison]
+    correlations: list[tuple[str, str, float, float]]
+    """The pairs of columns whose correlation moved most, with its value before and after."""
+
+
 class Head(TypedDict):
     """What the manifests of a run and of a fit share."""
 
@@ -122,6 +145,7 @@ class Manifest(Head):
     """The input's unified columns and the keys in its paths; see `encode_schema`."""
     counts: dict[str, int]
     columns: dict[str, ColumnEntry]
+    effects: Effects
     dropped_columns: list[str]
     added_columns: list[str]
     widened_columns: dict[str, str]

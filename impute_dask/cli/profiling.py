@@ -1,0 +1,134 @@
+"""The `profile` command."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from impute_dask.cli import options as o
+from impute_dask.errors import listing
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+    from impute_dask.profiling.profile import Profile
+
+_MOST_COLUMNS = 100
+_MOST_LINES = 5
+
+
+def profile(
+    input: o.Input,
+    html: Annotated[str | None, Option(metavar="FILE", help="Also save it as a page.")] = None,
+    write_recipe: Annotated[
+        str | None, Option(metavar="FILE", help="Save a commented starter recipe for `run`.")
+    ] = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace these files if they exist.")
+    ] = False,
+    target: Annotated[
+        str | None, Option(metavar="COLUMN", help="The label, whose class balance is shown.")
+    ] = None,
+    recipe: Annotated[
+        str | None, Option(metavar="FILE", help="Apply a recipe's sentinels, kinds and `where`.")
+    ] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="Decides the sample. Default: 0.")] = None,
+    json: o.Json = False,
+    workers: o.Workers = None,
+    memory_limit: o.MemoryLimit = None,
+    scheduler: o.Scheduler = None,
+) -> None:
+    """Show what is missing, where, and with what."""
+    from rich.console import Group
+
+    from impute_dask.cli import terminal
+    from impute_dask.engine import EngineOptions
+    from impute_dask.pipeline.job import Choice
+    from impute_dask.profiling import profile as profiling
+
+    choice = Choice(recipe=recipe, target=target, seed=seed)
+    saving = profiling.Saving(html, write_recipe, overwrite)
+    engine = EngineOptions(workers, memory_limit, scheduler)
+    with terminal.watching() as watcher:
+        found = profiling.profile(input, choice, saving, engine, watcher)
+    terminal.show(found, lambda _: Group(*_columns(found), *_lists(found), *_verdict(found)), json)
+    for title, path in (("Page", html), ("Recipe", write_recipe)):
+        if path:
+            terminal.say(f"{title}: {path}")
+
+
+def _columns(found: "Profile") -> Iterator["RenderableType"]:
+    from impute_dask.cli.summary import table
+    from impute_dask.cli.terminal import text
+    from impute_dask.drawing.figures import percent
+    from impute_dask.profiling.page import suspects
+
+    shown = found.holed | {name: c for name, c in found.columns.items() if c["sentinels"]}
+    rows = [
+        [
+            name,
+            column["kind"],
+            column["missing"],
+            percent(column["missing_share"]),
+            suspects(column),
+            ", ".join(predictor["column"] for predictor in column["predictors"]),
+        ]
+        for name, column in list(shown.items())[:_MOST_COLUMNS]
+    ]
+    if rows:
+        headings = ["column", "kind", "missing", "share", "sentinels?", "gaps predicted by"]
+        yield from (table(headings, rows, ["missing", "share"]), "")
+    if len(shown) > len(rows):
+        yield f"--json has {len(shown) - len(rows):,} more columns with gaps."
+    whole: dict[str, list[str]] = {}
+    for name, column in found.columns.items():
+        if name not in shown:
+            whole.setdefault(column["kind"], []).append(name)
+    yield from (text(f"No gaps ({kind}): {listing(names, 12)}") for kind, names in whole.items())
+
+
+def _lists(found: "Profile") -> Iterator["RenderableType"]:
+    from impute_dask.cli.summary import table
+    from impute_dask.drawing.figures import percent
+    from impute_dask.profiling.findings import worth_collecting
+
+    patterns = [
+        [listing(p["missing"], 8) or "none", p["rows"], percent(p["rows"] / found.rows)]
+        for p in found.patterns[: _MOST_LINES * bool(found.missing)]
+    ]
+    worst = sorted(found.partitions, key=lambda p: -p["missing"] / p["rows"])[:_MOST_LINES]
+    partitions = [
+        [p["name"], p["rows"], percent(p["missing"] / p["rows"] / len(found.columns))]
+        for p in worst
+        if p["missing"] and len(worst) > 1
+    ]
+    classes = [
+        [c["value"], c["rows"], percent(c["share"])]
+        for c in (found.target["classes"][:_MOST_COLUMNS] if found.target else [])
+    ]
+    wanted = [[w["column"], w["where"], w["cells"], w["why"]] for w in worth_collecting(found)]
+    for headings, rows in (
+        (["commonest patterns of gaps", "rows", "share"], patterns),
+        (["partitions with most gaps", "rows", "cells missing"], partitions),
+        (["class", "rows", "share"], classes),
+        (["most worth collecting", "where", "gaps", "why"], wanted),
+    ):
+        if rows:
+            yield from ("", table(headings, rows, ["rows", "share", "cells missing", "gaps"]))
+
+
+def _verdict(found: "Profile") -> Iterator["RenderableType"]:
+    from impute_dask.cli.terminal import text
+    from impute_dask.profiling.findings import CAVEAT, about_little
+    from impute_dask.profiling.page import foremost
+
+    shown, more = foremost(found.findings)
+    yield ""
+    for finding in shown:
+        yield text(finding["message"], "yellow" if finding["alarm"] else "")
+        yield from [text(f"  {finding['advice']}", "dim")] * bool(finding["advice"])
+    yield from filter(None, [more])
+    yield from [""] * bool(shown)
+    yield text(f"{found.missing:,} missing cells in {found.rows:,} rows. {found.verdict}", "bold")
+    if found.missing:
+        yield from (about_little(found), CAVEAT)

@@ -1,0 +1,1 @@
+"""HTML pages and SVG charts, with no script and nothing to fetch."""

@@ -1,0 +1,197 @@
+"""The charts. Each leaves room for its labels, so that none overlaps another."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+from impute_dask.drawing.canvas import BLUE, GREY, ORANGE, QUIET, RULE, Canvas, text_width
+from impute_dask.drawing.figures import percent
+from impute_dask.drawing.page import Picture
+
+WIDE, HALF, SMALL = 960, 476, 308
+_ROW = 22
+_COMPARED = {"observed": BLUE, "filled": ORANGE}
+
+
+def _room(labels: Iterable[str], most: float) -> float:
+    return min(max((text_width(label[:100]) for label in labels), default=0) + 1, most)
+
+
+def bars(
+    title: str,
+    rows: Sequence[tuple[str, Sequence[float], str]],
+    colours: Mapping[str, str],
+    width: int = WIDE,
+    least: float = 0,
+) -> Picture:
+    """A row is a label, a length for each of the colours, and a note. The scale reaches `least`."""
+    canvas = Canvas(width)
+    left, right = _room((r[0] for r in rows), width / 4), _room((r[2] for r in rows), width / 3)
+    scale = (width - left - right - 20) / (max(least, *(sum(r[1]) for r in rows)) or 1)
+    used = [any(row[1][i] for row in rows) for i in range(len(colours))]
+    canvas.legend(
+        left + 10, 10, {n: c for (n, c), u in zip(colours.items(), used, strict=True) if u}
+    )
+    for i, (label, lengths, note) in enumerate(rows):
+        x, y = left + 10, 34 + i * _ROW
+        canvas.label(left, y, label, left, "end")
+        for length, colour in zip(lengths, colours.values(), strict=True):
+            if length:
+                canvas.box(x, y - 7, max(length * scale, 1.0), 14, colour)
+                x += length * scale
+        canvas.label(x + 7, y, note, right, fill=QUIET)
+    return Picture(title, canvas.svg(26 + len(rows) * _ROW, title))
+
+
+def before_and_after(title: str, rows: Sequence[tuple[str, float, float]]) -> Picture:
+    """Pairs of values between -1 and 1."""
+    canvas, left = Canvas(HALF), _room((row[0] for row in rows), 190)
+    bottom, middle, reach = 26 + len(rows) * _ROW, (left + HALF - 90) / 2, (HALF - left - 125) / 2
+    canvas.legend(left + 10, 10, {"before": BLUE, "after": ORANGE})
+    for tick in (-1, 0, 1):
+        canvas.box(middle + tick * reach, 24, 1, bottom - 24, RULE)
+        canvas.label(middle + tick * reach, bottom + 10, str(tick), 30, "middle", fill=QUIET)
+    for i, (label, before, after) in enumerate(rows):
+        y = 34 + i * _ROW
+        canvas.label(left, y, label, left, "end")
+        canvas.line([(middle + before * reach, y), (middle + after * reach, y)], GREY)
+        canvas.dot(middle + before * reach, y, BLUE)
+        canvas.dot(middle + after * reach, y, ORANGE)
+        canvas.label(HALF - 2, y, f"{before:.2f} to {after:.2f}", 100, "end", fill=QUIET)
+    return Picture(title, canvas.svg(bottom + 22, title))
+
+
+def _small(name: str, note: str) -> Canvas:
+    canvas = Canvas(SMALL)
+    canvas.label(0, 9, name, SMALL * 0.85, font_weight=600)
+    canvas.legend(0, 28, _COMPARED)
+    canvas.label(SMALL - 2, 28, note, SMALL - 160, "end", fill=QUIET)
+    return canvas
+
+
+def histograms(
+    name: str, note: str, ticks: Mapping[float, str], observed: list[float], filled: list[float]
+) -> str:
+    """Two sets of shares in equal bins. Ticks stand at shares of the axis."""
+    canvas, floor, step = _small(name, note), 140, (SMALL - 4) / len(observed)
+    # A single fill value would flatten the observed shape, so its bar is cut and labelled.
+    highest = min(max(*observed, *filled), 2.5 * max(observed)) or 1
+    for shares, colour in ((observed, BLUE), (filled, ORANGE)):
+        steps = [
+            (2 + (i + side) * step, floor - 82 * min(share / highest, 1))
+            for i, share in enumerate(shares)
+            for side in (0, 1)
+        ]
+        outline = [(2, floor), *steps, (SMALL - 2, floor)]
+        canvas.line(outline, colour, fill=colour, fill_opacity=0.35)
+    peak = max(observed, filled, key=max)
+    said = percent(max(peak)) + " (cut)" * (max(peak) > highest)
+    x = 2 + (peak.index(max(peak)) + 0.5) * step
+    canvas.label(min(max(x, 42), SMALL - 42), 48, said, 90, "middle", fill=QUIET)
+    canvas.box(2, floor, SMALL - 4, 1, GREY)
+    free = 0.0
+    for at, text in ticks.items():
+        x, half = 2 + at * (SMALL - 4), text_width(text) / 2
+        centre = min(max(x, half), SMALL - half)
+        if centre - half >= free:
+            canvas.box(x, floor, 1, 4, GREY)
+            canvas.label(centre, floor + 14, text, SMALL, "middle", fill=QUIET)
+            free = centre + half + 6
+    return canvas.svg(floor + 24, f"Observed and filled values of {name}")
+
+
+def levels(
+    name: str, note: str, labels: list[str], observed: list[float], filled: list[float]
+) -> str:
+    canvas, left = _small(name, note), _room(labels, 120)
+    scale = (SMALL - left - 120) / (max(*observed, *filled) or 1)
+    for i, (label, old, new) in enumerate(zip(labels, observed, filled, strict=True)):
+        y = 50 + i * 19
+        canvas.label(left, y, label, left, "end")
+        canvas.box(left + 8, y - 7, old * scale, 7, BLUE)
+        canvas.box(left + 8, y, new * scale, 7, ORANGE)
+        canvas.label(SMALL - 54, y, percent(old), 60, "end", fill=BLUE)
+        canvas.label(SMALL - 2, y, percent(new), 60, "end", fill="#a85d0c")
+    return canvas.svg(44 + len(labels) * 19, f"Observed and filled values of {name}")
+
+
+def traces(title: str, lines: Sequence[tuple[Sequence[float], bool]]) -> Picture:
+    """Positive values by sweep, on a logarithmic scale, and whether each line converged."""
+    canvas, left, top, floor = Canvas(HALF), 58, 30, 190
+    logs = [[math.log10(max(value, 1e-6)) for value in values] for values, _ in lines]
+    low = math.floor(min(map(min, logs)))
+    high, sweeps = max(math.ceil(max(map(max, logs))), low + 1), max(map(len, logs))
+
+    def point(sweep: int, log: float) -> tuple[float, float]:
+        x = left + sweep / max(sweeps - 1, 1) * (HALF - left - 20)
+        return x, floor - (log - low) / (high - low) * (floor - top)
+
+    canvas.legend(left, 10, {"converged": BLUE, "still moving": ORANGE})
+    for power in range(low, high + 1, math.ceil((high - low) / 7)):
+        y = point(0, power)[1]
+        canvas.box(left, y, HALF - left - 20, 1, RULE)
+        canvas.label(left - 8, y, f"{10.0**power:g}", left - 8, "end", fill=QUIET)
+    for sweep in range(0, sweeps, math.ceil(sweeps / 8)):
+        canvas.label(point(sweep, 0)[0], floor + 16, str(sweep + 1), 50, "middle", fill=QUIET)
+    canvas.label((left + HALF) / 2, floor + 34, "sweep", 60, "middle", fill=QUIET)
+    for values, (_, is_done) in zip(logs, lines, strict=True):
+        points = [point(*pair) for pair in enumerate(values)]
+        canvas.line(points, BLUE if is_done else ORANGE, stroke_opacity=0.6)
+        if len(points) == 1:
+            canvas.dot(*points[0], BLUE if is_done else ORANGE)
+    return Picture(title, canvas.svg(floor + 46, title))
+
+
+def patterns(
+    title: str, columns: Sequence[str], rows: Sequence[tuple[Sequence[bool], float, str]]
+) -> Picture:
+    """A row of marks under the columns' names, with a bar and a note."""
+    canvas, top = Canvas(WIDE), _room(columns, 150) + 8
+    left, most = len(columns) * _ROW + 12, max(row[1] for row in rows) or 1
+    canvas.legend(left, top - 10, {"missing": ORANGE, "present": RULE, "rows": BLUE})
+    for j, name in enumerate(columns):
+        x, y = j * _ROW + 10, top - 4
+        canvas.label(x, y, name, top - 8, transform=f"rotate(-90 {x} {y:.1f})")
+    for i, (marks, length, note) in enumerate(rows):
+        y, reach = top + 4 + i * _ROW, length / most * (WIDE - left - 290)
+        for j, is_marked in enumerate(marks):
+            canvas.box(j * _ROW, y, _ROW - 2, _ROW - 2, ORANGE if is_marked else RULE)
+        canvas.box(left, y + 3, max(reach, 1.0), 14, BLUE)
+        canvas.label(left + reach + 7, y + 10, note, 280, fill=QUIET)
+    return Picture(title, canvas.svg(top + 8 + len(rows) * _ROW, title))
+
+
+def by_partition(
+    title: str, names: Sequence[str], shares: Mapping[str, Sequence[float]]
+) -> Picture:
+    """A strip for each column, shaded by partition. Neighbours share a cell if they are many,
+    and it takes the highest of their shares, so that one bad partition stays visible."""
+    canvas, left = Canvas(WIDE), _room(shares, 200) + 10
+    each = math.ceil(len(names) / 100)
+    starts = range(0, len(names), each)
+    step, highest = (WIDE - left - 2) / len(starts), max(map(max, shares.values())) or 1
+    canvas.legend(left, 10, {percent(highest * s): _shade(s) for s in (0, 0.5, 1)})
+    if each > 1:
+        said = f"A cell shows the highest of {each:,} partitions"
+        canvas.label(WIDE - 2, 10, said, 400, "end", fill=QUIET)
+    for i, (column, own) in enumerate(shares.items()):
+        y = 24 + i * _ROW
+        canvas.label(left - 10, y + 10, column, left - 10, "end")
+        for j, start in enumerate(starts):
+            share, name = max(
+                zip(own[start : start + each], names[start : start + each], strict=True)
+            )
+            tip = f"{name[-60:]}: {percent(share)}"
+            canvas.box(left + j * step, y, step - 1, _ROW - 2, _shade(share / highest), tip)
+    floor = 24 + len(shares) * _ROW
+    span = math.ceil(max(_room((names[s] for s in starts), 180) + 14, step) / step)
+    for j in range(0, len(starts) - span + 1, span):
+        canvas.box(left + j * step, floor, 1, 16, GREY)
+        canvas.label(
+            left + j * step + 4, floor + 11, names[starts[j]], span * step - 10, fill=QUIET
+        )
+    return Picture(title, canvas.svg(floor + 22, title))
+
+
+def _shade(share: float) -> str:
+    ends = zip((243, 245, 248), (196, 92, 0), strict=True)
+    return "#" + "".join(f"{round(pale + (dark - pale) * share):02x}" for pale, dark in ends)

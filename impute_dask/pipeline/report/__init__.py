@@ -1,0 +1,1 @@
+"""report.html. Everything on it is read from the manifest."""

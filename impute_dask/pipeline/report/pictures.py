@@ -1,0 +1,138 @@
+"""The pictures of a run. Each function gives none where the run has nothing to show."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from impute_dask.drawing import charts
+from impute_dask.drawing.canvas import BLUE, GREY, ORANGE, PURPLE, RED
+from impute_dask.drawing.figures import counted, number, percent
+from impute_dask.drawing.page import Picture
+from impute_dask.pipeline.checks import partition_of
+from impute_dask.storage.manifest import ColumnEntry, Comparison, Manifest
+from impute_dask.table.changes import Action
+
+FALLBACK, EXTRAPOLATED = "fallback", "extrapolated"
+_MOST_BARS = 30
+_MOST_STRIPS = 10
+_MOST_TRACES, _MOST_STEPS = 30, 4
+_MAIN_DISTRIBUTIONS = 6
+
+
+def holed(manifest: Manifest) -> dict[str, ColumnEntry]:
+    """The columns that had gaps, most first."""
+    ranked = sorted(manifest["columns"].items(), key=lambda item: -item[1]["missing"])
+    return {name: column for name, column in ranked if column["missing"]}
+
+
+def fills_marked(column: ColumnEntry, mark: str) -> int:
+    return sum(part["cells"] for part in column["fills"] if mark in (part["reason"] or ""))
+
+
+def by_column(manifest: Manifest) -> Iterator[Picture]:
+    rows = []
+    for name, column in list(holed(manifest).items())[:_MOST_BARS]:
+        filled, far = column["filled"], fills_marked(column, EXTRAPOLATED)
+        weak = min(fills_marked(column, FALLBACK), filled - far)
+        lengths = [filled - weak - far, weak, far, column["unfilled"], column["dropped"]]
+        share = percent(column["missing"] / manifest["counts"]["rows_in"])
+        rows.append((name, lengths, f"{column['missing']:,} ({share})"))
+    colours = {"filled": ORANGE, FALLBACK: PURPLE, EXTRAPOLATED: RED}
+    if rows:
+        colours |= {"left missing": GREY, "dropped": "#586374"}
+        yield charts.bars("Missing cells by column", rows, colours)
+
+
+def by_partition(manifest: Manifest) -> Iterator[Picture]:
+    rows, fills = Counter[str](), defaultdict[str, Counter[str]](Counter)
+    for file in manifest["files"]:
+        rows[partition := partition_of(file["path"])] += file["source"]["rows"]
+        for column, outcome, _, _, cells in file["tally"]:
+            if column is not None and outcome == Action.FILLED:
+                fills[column][partition] += cells
+    if len(rows) > 1 and fills:
+        most = sorted(fills, key=lambda name: -fills[name].total())[:_MOST_STRIPS]
+        shares = {name: [fills[name][p] / (n or 1) for p, n in rows.items()] for name in most}
+        yield charts.by_partition("Share of rows filled, by partition", list(rows), shares)
+
+
+def distributions(manifest: Manifest) -> Iterator[Picture]:
+    for name, found in manifest["effects"]["columns"].items():
+        note = counted(manifest["columns"][name]["filled"], "fill")
+        shares = found["observed"], found["filled"]
+        if "levels" in found:
+            svg = charts.levels(name, note, found["levels"], *shares)
+        else:
+            svg = charts.histograms(name, note, _ticks(found), *shares)
+        yield Picture(f"Observed and filled values of {name}", svg)
+
+
+def _ticks(found: Comparison) -> dict[float, str]:
+    count, step = len(found["observed"]), found["step"]
+    first, every = round(found["start"] / step), 1 if count <= 8 else 5
+    # A bin of width 1 mostly holds one whole number, whose label belongs under its middle.
+    shift = 0.5 * (step == 1 and count <= 8)
+    return {
+        (i + shift) / count: number((first + i) * step)
+        for i in range(count + (not shift))
+        if (first + i) % every == 0
+    }
+
+
+def variances(manifest: Manifest) -> dict[str, float]:
+    """The share of its variance that each filled number kept, lowest first."""
+    columns = manifest["effects"]["columns"].items()
+    kept = {name: found["variance_kept"] for name, found in columns if "variance_kept" in found}
+    return dict(sorted(kept.items(), key=lambda item: item[1]))
+
+
+def spread(manifest: Manifest) -> Iterator[Picture]:
+    if kept := list(variances(manifest).items())[:12]:
+        rows = [(n, [min(k, 1), max(1 - k, 0), min(max(k - 1, 0), 1)], f"{k:.0%}") for n, k in kept]
+        colours = {"kept": BLUE, "lost": "#dde2e8", "added": ORANGE}
+        yield charts.bars("Variance after, as a share of before", rows, colours, charts.HALF)
+    if pairs := manifest["effects"]["correlations"]:
+        moved = [(f"{a} ~ {b}", before, after) for a, b, before, after in pairs]
+        yield charts.before_and_after("Correlations that moved most", moved)
+
+
+def step_title(step: dict[str, Any]) -> str:
+    return f"Step {step['step']} ({step['method']})"
+
+
+def convergence(manifest: Manifest) -> Iterator[Picture]:
+    for step in [step for step in manifest["steps"] if step.get("convergence")][:_MOST_STEPS]:
+        columns = step["convergence"].values()
+        lines = [(c["change"], c["converged"]) for c in columns if c.get("change")]
+        lines.sort(key=lambda line: -line[0][-1])
+        done = f"{sum(c['converged'] for c in columns):,} of {counted(len(columns), 'column')}"
+        if lines:
+            yield charts.traces(f"{step_title(step)}: {done} converged", lines[:_MOST_TRACES])
+
+
+def scores(manifest: Manifest, step: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The held-out error of each column that the step had gaps to fill in, worst first."""
+    filled = {name for name, column in manifest["columns"].items() if column["filled"]}
+    found = {
+        name: score
+        for name, score in step.get("held_out", {}).items()
+        if score["relative"] is not None and name in filled
+    }
+    return dict(sorted(found.items(), key=lambda item: -item[1]["relative"]))
+
+
+def held_out(manifest: Manifest) -> Iterator[Picture]:
+    scored = [(step, found) for step in manifest["steps"] if (found := scores(manifest, step))]
+    for step, found in scored[:_MOST_STEPS]:
+        shown = [(name, score["relative"]) for name, score in found.items()][:_MOST_BARS]
+        rows = [(n, [r * (r < 1), min(r, 2) * (r >= 1)], f"{r:.2f}") for n, r in shown]
+        title = f"{step_title(step)}: error against the mean or mode"
+        yield charts.bars(title, rows, {"better": BLUE, "no better": ORANGE}, charts.HALF, 1)
+
+
+def main_pictures(manifest: Manifest) -> Iterator[Picture]:
+    yield from by_column(manifest)
+    yield from by_partition(manifest)
+    yield from list(distributions(manifest))[:_MAIN_DISTRIBUTIONS]
+    for draw in (spread, held_out, convergence):
+        yield from draw(manifest)

@@ -1,0 +1,1 @@
+"""`profile`: what is missing, where, and with what."""

@@ -1,0 +1,158 @@
+"""Runs the passes of a profile, and saves its page and its recipe."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from impute_dask.drawing.page import OPENING
+from impute_dask.engine import EngineOptions
+from impute_dask.errors import InputError
+from impute_dask.pipeline.job import Choice, Place
+from impute_dask.pipeline.looking import look
+from impute_dask.pipeline.view import View
+from impute_dask.pipeline.watcher import Watcher
+from impute_dask.profiling import findings, little, page, relations
+from impute_dask.profiling.census import Census, take_census
+from impute_dask.profiling.facts import Class, ColumnProfile, Facts, Target
+from impute_dask.profiling.starter import starter_recipe
+from impute_dask.profiling.systematic import blank_stretches
+from impute_dask.profiling.whereabouts import locate_gaps
+from impute_dask.statistics.summary import FEW_LEVELS
+from impute_dask.storage.location import Location, locate
+from impute_dask.table.column import Kind
+from impute_dask.table.literals import as_text
+
+
+@dataclass(frozen=True, repr=False)
+class Profile(Facts):
+    given: dict[str, Any]
+    """The recipe that it was taken under."""
+
+    @cached_property
+    def findings(self) -> list[findings.Finding]:
+        return findings.findings(self)
+
+    @property
+    def verdict(self) -> str:
+        return findings.verdict(self, self.findings)
+
+    @property
+    def recipe(self) -> str:
+        """A commented starter recipe, as YAML."""
+        return starter_recipe(self, self.findings, self.given)
+
+    def html(self) -> str:
+        return page.document(self, self.findings, self.recipe)
+
+    def document(self) -> dict[str, Any]:
+        measured = {name: getattr(self, name) for name in Facts.__dataclass_fields__}
+        return {
+            "verdict": self.verdict,
+            "caveat": findings.CAVEAT,
+            "findings": self.findings,
+            "worth_collecting": findings.worth_collecting(self),
+            "missing": self.missing,
+        } | measured
+
+    def __repr__(self) -> str:
+        said = f"{self.missing:,} missing cells in {self.rows:,} rows. {self.verdict}"
+        return "\n".join([said, *(finding["message"] for finding in self.findings[:20])])
+
+    def _repr_html_(self) -> str:
+        return page.cell(self, self.findings, self.recipe)
+
+
+@dataclass(frozen=True)
+class Saving:
+    html: Place | None = None
+    recipe: Place | None = None
+    overwrite: bool = False
+
+
+def profile(
+    source: Place, choice: Choice, saving: Saving, options: EngineOptions, watcher: Watcher
+) -> Profile:
+    html, recipe = (None if p is None else locate(p) for p in (saving.html, saving.recipe))
+    if html and html == recipe:
+        raise InputError("The page and the recipe need a file each. Give two paths.")
+    for location in filter(None, (html, recipe)):
+        _refuse_to_replace(location, saving.overwrite, location is html)
+    with look(source, choice.draft(), choice.seed or 0, options, watcher) as view:
+        found = _measure(view, locate(source).url)
+    if html:
+        html.write(found.html().encode())
+    if recipe:
+        recipe.write(found.recipe.encode())
+    return found
+
+
+def _refuse_to_replace(location: Location, overwrite: bool, is_page: bool) -> None:
+    """Unasked, only an earlier page of ours is replaced. A recipe may have been edited."""
+    if location.stamp() is None:
+        if location.exists():
+            raise InputError(f"{location} is a folder. Give the path of a file.")
+        return
+    with location.open(fetch=False) as file:
+        start = file.read(len(OPENING))
+    if start.startswith(b"PAR1"):
+        raise InputError(
+            f"{location} is a Parquet file, which is never replaced. Give another path."
+        )
+    if not overwrite and not (is_page and start == OPENING.encode()):
+        raise InputError(f"{location} exists. Add --overwrite to replace it, or give another path.")
+
+
+def _measure(view: View, url: str) -> Profile:
+    model = view.program.model
+    census = take_census(replace(view, label="Counting gaps"))
+    patterns, partitions, complete = locate_gaps(replace(view, label="Finding patterns"), census)
+    stretches = blank_stretches(replace(view, label="Confirming blank stretches"), census)
+    sets = relations.together(census)
+    predictors = relations.predictors(view, census, sets)
+    test, explained = little.study(view, census, predictors, sets)
+    columns = {
+        name: ColumnProfile(
+            type=str(column.type),
+            kind=str(column.kind),
+            why=column.why,
+            missing=census.missing[name],
+            missing_share=census.share(name),
+            sentinels=census.sentinels.get(name, []),
+            predictors=predictors.get(name, []),
+            never_observed=stretches.get(name),
+            explained=explained.get(name),
+            left_alone=model.unsafe.get(name),
+        )
+        for name, column in view.columns.items()
+    }
+    return Profile(
+        input=url,
+        rows=view.rows,
+        files=len(view.source.origins.files),
+        complete_rows=complete,
+        sample_rows=len(census.sample),
+        columns=columns,
+        patterns=patterns,
+        partitions=partitions,
+        missing_together=sets,
+        little=test,
+        target=_target(view, census),
+        given=model.document,
+    )
+
+
+def _target(view: View, census: Census) -> Target | None:
+    if (name := view.program.model.recipe.target) is None:
+        return None
+    summary, classes = view.program.model.summaries.get(name), []
+    if summary and (levels := summary.levels):
+        is_category, counts = view.columns[name].kind == Kind.CATEGORY, levels.counts.tolist()
+        if is_category or len(counts) <= min(FEW_LEVELS, summary.observed / 2):
+            texts = as_text(levels.values).to_pylist()
+            classes = [
+                Class(value=texts[i], rows=counts[i], share=counts[i] / summary.observed)
+                for i in np.argsort(-levels.counts, kind="stable")
+            ]
+    return {"column": name, "missing": census.missing[name], "classes": classes}

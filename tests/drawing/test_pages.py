@@ -1,0 +1,100 @@
+"""The pages as a browser shows them."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from playwright.sync_api import sync_playwright
+
+import impute_dask as imp
+from tests import servers
+from tests.support import needs_outside_data, real_table, write
+
+FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
+FLAGS += ["--disable-component-update", "--disable-sync"]
+NAME = '<img src=x onerror="alert(1)">'
+VALUE = "</svg><script>alert(2)</script>"
+
+BADLY_PLACED = """() => [...document.querySelectorAll('svg')].flatMap(svg => {
+    const frame = svg.getBoundingClientRect();
+    const labels = [...svg.querySelectorAll('text')]
+        .map(t => [t.textContent, t.getBoundingClientRect()]);
+    const shared = (a, b, from, to) => Math.min(a[to], b[to]) - Math.max(a[from], b[from]);
+    return labels.flatMap(([text, a], i) => [
+        ...labels.slice(0, i)
+            .filter(([, b]) => shared(a, b, 'left', 'right') > 0)
+            .filter(([, b]) => shared(a, b, 'top', 'bottom') > 0)
+            .map(([other]) => `${text} overlaps ${other}`),
+        ...(shared(a, frame, 'left', 'right') < a.width - 1 ||
+            shared(a, frame, 'top', 'bottom') < a.height - 1 ? [`${text} is cut off`] : []),
+    ]);
+})"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=servers.program("chromium"), args=FLAGS)
+
+
+@pytest.fixture
+def shown(browser, tmp_path):
+    """Opens a page, checks what holds for all pages, and gives its text."""
+    page, troubles, path = browser.new_page(offline=True), [], tmp_path / "shown.html"
+    page.on("request", lambda r: r.url == path.as_uri() or troubles.append(r.url))
+    for event in ("console", "pageerror", "dialog"):
+        page.on(event, lambda what: troubles.append(str(what)))
+
+    def show(html):
+        path.write_text(html if html.startswith("<!") else f'<meta charset="utf-8">{html}', "utf-8")
+        page.goto(path.as_uri())
+        page.evaluate("document.querySelectorAll('details').forEach(d => d.open = true)")
+        assert page.locator("svg text").count() > 0
+        assert page.evaluate(BADLY_PLACED) == []
+        assert page.locator("img, script").count() == 0
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        assert troubles == []
+        return page.inner_text("body")
+
+    yield show
+    page.close()
+
+
+@needs_outside_data
+@pytest.mark.parametrize("name", ["nhefs", "yrbss"])
+def test_real_tables(shown, tmp_path, name):
+    assert "Little's test on" in shown(imp.profile(real_table(name)).html())
+    text = shown(
+        Path(imp.run(real_table(name), tmp_path / "out", method="mice").report).read_text()
+    )
+    for title in ("Fills by column", "Observed and filled", "Variance and corr", "Convergence"):
+        assert title in text
+
+
+def test_markup_stays_text_and_long_names_fit(shown, tmp_path):
+    rng, source = np.random.default_rng(0), tmp_path / "<script>in"
+    for part in range(110):
+        x = rng.normal(size=8)
+        columns = {NAME: x * 1e9, "W" * 90: x + rng.normal(size=8), "欠損値の列" * 9: x**2 * 1e-7}
+        columns["label"] = rng.choice([VALUE, "{x}&amp;", "N/A"], 8)
+        gappy = {name: pa.array(v, mask=rng.random(8) < 0.2) for name, v in columns.items()}
+        write(source / f"site=<img src=y>{part}" / "0.parquet", gappy)
+
+    profile = imp.profile(source, target="label")
+    result = imp.run(source, tmp_path / "out", method="mice")
+    for html in (
+        profile.html(),
+        profile._repr_html_(),
+        Path(result.report).read_text(),
+        result._repr_html_(),
+    ):
+        text = shown(html)
+        assert NAME in text
+        assert "{x}&amp;" in text
+        assert "by partition" in text
+
+    one = next(source.iterdir()) / "0.parquet"
+    assert NAME in shown(imp.evaluate(source, ["mean", "median"])._repr_html_())
+    several = imp.run(one, tmp_path / "draws", method="mean", imputations=1)
+    assert "imputation-1/report.html" in shown(several._repr_html_())
