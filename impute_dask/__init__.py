@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from impute_dask.frames.imputer import Imputer
     from impute_dask.pipeline.result import Result
     from impute_dask.recipe import Recipe
+    from impute_dask.statistics.pooling import pool
 
 __all__ = [
     "CheckError",
@@ -26,6 +27,7 @@ __all__ = [
     "evaluate",
     "fit",
     "impute",
+    "pool",
     "profile",
     "reprocess",
     "restore",
@@ -37,6 +39,7 @@ __all__ = [
 _HOMES = {
     "impute": "frames.impute",
     "Imputer": "frames.imputer",
+    "pool": "statistics.pooling",
     "Recipe": "recipe",
     "Result": "pipeline.result",
 }

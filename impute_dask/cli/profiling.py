@@ -119,16 +119,13 @@ def _lists(found: "Profile") -> Iterator["RenderableType"]:
 
 def _verdict(found: "Profile") -> Iterator["RenderableType"]:
     from impute_dask.cli.terminal import text
-    from impute_dask.profiling.findings import CAVEAT, about_little
-    from impute_dask.profiling.page import foremost
+    from impute_dask.profiling.findings import CAVEAT, about_little, topics
 
-    shown, more = foremost(found.findings)
     yield ""
-    for finding in shown:
-        yield text(finding["message"], "yellow" if finding["alarm"] else "")
-        yield from [text(f"  {finding['advice']}", "dim")] * bool(finding["advice"])
-    yield from filter(None, [more])
-    yield from [""] * bool(shown)
+    for topic in topics(found.findings):
+        yield text(topic.title, "bold yellow" if topic.alarm else "bold")
+        yield from (text(f"- {message}") for message in topic.messages)
+        yield text(f"{topic.advice}\n".lstrip(), "dim")
     yield text(f"{found.missing:,} missing cells in {found.rows:,} rows. {found.verdict}", "bold")
     if found.missing:
         yield from (about_little(found), CAVEAT)

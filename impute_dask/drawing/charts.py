@@ -3,7 +3,17 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from impute_dask.drawing.canvas import BLUE, GREY, ORANGE, QUIET, RULE, Canvas, text_width
+from impute_dask.drawing.canvas import (
+    BLUE,
+    GREY,
+    INK,
+    ORANGE,
+    QUIET,
+    RULE,
+    Canvas,
+    shortened,
+    text_width,
+)
 from impute_dask.drawing.figures import percent
 from impute_dask.drawing.page import Picture
 
@@ -25,7 +35,10 @@ def bars(
 ) -> Picture:
     """A row is a label, a length for each of the colours, and a note. The scale reaches `least`."""
     canvas = Canvas(width)
-    left, right = _room((r[0] for r in rows), width / 4), _room((r[2] for r in rows), width / 3)
+    left, right = (
+        _room((r[0] for r in rows), max(width / 4, 190)),
+        _room((r[2] for r in rows), width / 3),
+    )
     scale = (width - left - right - 20) / (max(least, *(sum(r[1]) for r in rows)) or 1)
     used = [any(row[1][i] for row in rows) for i in range(len(colours))]
     canvas.legend(
@@ -42,15 +55,16 @@ def bars(
     return Picture(title, canvas.svg(26 + len(rows) * _ROW, title))
 
 
-def before_and_after(title: str, rows: Sequence[tuple[str, float, float]]) -> Picture:
-    """Pairs of values between -1 and 1."""
-    canvas, left = Canvas(HALF), _room((row[0] for row in rows), 190)
+def before_and_after(title: str, rows: Sequence[tuple[str, str, float, float]]) -> Picture:
+    """For pairs of names, two values between -1 and 1."""
+    labels = [f"{shortened(a, 115)} ~ {shortened(b, 115)}" for a, b, _, _ in rows]
+    canvas, left = Canvas(HALF), max(map(text_width, labels)) + 1
     bottom, middle, reach = 26 + len(rows) * _ROW, (left + HALF - 90) / 2, (HALF - left - 125) / 2
     canvas.legend(left + 10, 10, {"before": BLUE, "after": ORANGE})
     for tick in (-1, 0, 1):
         canvas.box(middle + tick * reach, 24, 1, bottom - 24, RULE)
         canvas.label(middle + tick * reach, bottom + 10, str(tick), 30, "middle", fill=QUIET)
-    for i, (label, before, after) in enumerate(rows):
+    for i, (label, (_, _, before, after)) in enumerate(zip(labels, rows, strict=True)):
         y = 34 + i * _ROW
         canvas.label(left, y, label, left, "end")
         canvas.line([(middle + before * reach, y), (middle + after * reach, y)], GREY)
@@ -102,7 +116,7 @@ def histograms(
 def levels(
     name: str, note: str, labels: list[str], observed: list[float], filled: list[float]
 ) -> str:
-    canvas, left = _small(name, note), _room(labels, 120)
+    canvas, left = _small(name, note), _room(labels, 140)
     scale = (SMALL - left - 120) / (max(*observed, *filled) or 1)
     for i, (label, old, new) in enumerate(zip(labels, observed, filled, strict=True)):
         y = 50 + i * 19
@@ -182,6 +196,9 @@ def by_partition(
             )
             tip = f"{name[-60:]}: {percent(share)}"
             canvas.box(left + j * step, y, step - 1, _ROW - 2, _shade(share / highest), tip)
+            if step > 60:
+                x, ink = left + (j + 0.5) * step, "#fff" if share > 0.75 * highest else INK
+                canvas.label(x, y + 10, percent(share), step, "middle", fill=ink)
     floor = 24 + len(shares) * _ROW
     span = math.ceil(max(_room((names[s] for s in starts), 180) + 14, step) / step)
     for j in range(0, len(starts) - span + 1, span):

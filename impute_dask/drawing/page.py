@@ -44,17 +44,25 @@ def section(title: str, lead: str, *parts: object) -> Markup:
     """Nothing at all if there are no parts to show."""
     if not any(parts):
         return Markup()
-    return tag("section", tag("h2", title), remark(lead), *parts)
+    return tag("section", tag("h2", title), remark(prose(lead)), *parts)
+
+
+def prose(said: str) -> Markup:
+    """Our own words, in which `backticks` mark code."""
+    return join(*(tag("code", part) if i % 2 else part for i, part in enumerate(said.split("`"))))
 
 
 def remark(said: str) -> Markup:
     return tag("p", said, class_="quiet") if said else Markup()
 
 
-def notice(level: str, said: str, advice: str = "", code: str = "") -> Markup:
+def notice(
+    level: str, said: str, advice: str = "", code: str = "", items: Sequence[str] = ()
+) -> Markup:
     """The level is good, note, warning or failed."""
+    listed = tag("ul", *(tag("li", item) for item in items)) if items else ""
     line = join(" ", tag("code", code)) if code else ""
-    return tag("div", tag("b", said), advice, line, class_=f"notice {level}")
+    return tag("div", tag("b", said), listed, prose(advice), line, class_=f"notice {level}")
 
 
 def folded(title: str, *parts: object) -> Markup:

@@ -1,7 +1,7 @@
 """Puts a profile's facts into words, with what to do about each."""
 
 from collections.abc import Iterator
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
@@ -21,6 +21,21 @@ RARE_CLASS = 0.2
 _UNEVEN = 0.1
 _EXPLAINS_ALL = 0.9
 _MOST_WANTED = 5
+_MOST_OF_A_KIND = 6
+_TITLES = {
+    "sentinel": "Gaps in disguise",
+    "does_not_exist": "Values that seem not to exist",
+    "systematic": "Systematic gaps",
+    "together": "Missing together",
+    "empty": "Empty columns",
+    "mostly_absent": "Mostly absent",
+    "partition": "Partitions that stand out",
+    "predictable": "Gaps that depend on other columns",
+    "little": "Gaps that depend on other columns",
+    "target": "Missing labels",
+    "imbalance": "A rare class",
+    "limit": "Not everything was searched",
+}
 
 
 class Finding(TypedDict):
@@ -39,6 +54,24 @@ class Wanted(TypedDict):
     where: str | None
     cells: int
     why: str
+
+
+class Topic(NamedTuple):
+    """The first few findings of one kind, for people to read."""
+
+    title: str
+    alarm: bool
+    messages: list[str]
+    advice: str
+
+
+def topics(found: list[Finding]) -> Iterator[Topic]:
+    for kind, title in _TITLES.items():
+        if own := [finding for finding in found if finding["kind"] == kind]:
+            messages = [finding["message"] for finding in own[:_MOST_OF_A_KIND]]
+            if more := len(own) - len(messages):
+                messages.append(f"And {more:,} more, which --json lists.")
+            yield Topic(title, own[0]["alarm"], messages, own[0]["advice"])
 
 
 def _finding(kind: str, alarm: bool, columns: list[str], message: str, advice: str) -> Finding:
@@ -81,7 +114,9 @@ def _stretches(facts: Facts) -> Iterator[Finding]:
     for (does_not_exist, where, rows), names in alike.items():
         said = f"{_are(names)} never observed where {where} ({counted(rows, 'row')})."
         if does_not_exist:
-            advice = "This looks like a value that does not exist there. If so, do not fill it."
+            advice = (
+                "A flag or a zero marks these rows. If they have no such value, do not fill it."
+            )
             yield _finding("does_not_exist", True, names, said, advice)
         else:
             advice = (

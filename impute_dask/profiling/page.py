@@ -1,6 +1,5 @@
 """Lays out a profile, as a file and as a notebook cell."""
 
-from collections import Counter
 from collections.abc import Iterator
 
 from markupsafe import Markup
@@ -16,7 +15,6 @@ from impute_dask.profiling.findings import Finding
 
 _TITLE = "What is missing, and why"
 _MOST_BARS, _MOST_MARKS, _MOST_STRIPS = 30, 22, 12
-_MOST_OF_A_KIND = 6
 
 
 def document(facts: Facts, found: list[Finding], recipe: str) -> str:
@@ -26,17 +24,6 @@ def document(facts: Facts, found: list[Finding], recipe: str) -> str:
 def cell(facts: Facts, found: list[Finding], recipe: str) -> str:
     rest = folded("The rest of the profile", _details(facts, recipe))
     return str(page.fragment(_overview(facts, found), rest))
-
-
-def foremost(found: list[Finding]) -> tuple[list[Finding], str]:
-    """The first few findings of each kind with its advice given once, and a word on the others."""
-    seen, shown = Counter[str](), []
-    for finding in found:
-        seen[finding["kind"]] += 1
-        if seen[finding["kind"]] <= _MOST_OF_A_KIND:
-            shown.append(finding if seen[finding["kind"]] == 1 else {**finding, "advice": ""})
-    more = len(found) - len(shown)
-    return shown, f"--json has {counted(more, 'more finding')}." if more else ""
 
 
 def suspects(column: ColumnProfile) -> str:
@@ -55,16 +42,13 @@ def _overview(facts: Facts, found: list[Finding]) -> Markup:
         f"missing cells ({share})": f"{facts.missing:,}",
         "of the rows are complete": percent(facts.complete_rows / facts.rows if facts.rows else 1),
     }
-    shown, more = foremost(found)
-    level = "warning" if any(finding["alarm"] for finding in found) else "good"
     return join(
         page.heading(_TITLE, facts.input.rpartition("/")[2], tiles),
-        page.notice(level, findings.verdict(facts, found)),
+        tag("p", findings.verdict(facts, found), class_="verdict"),
         *(
-            page.notice("warning" if f["alarm"] else "note", f["message"], f["advice"])
-            for f in shown
+            page.notice("warning" if t.alarm else "note", t.title, t.advice, items=t.messages)
+            for t in findings.topics(found)
         ),
-        page.remark(more),
         section(
             "Gaps by column",
             "Counted on all rows." if facts.missing else "",
@@ -115,7 +99,9 @@ def _details(facts: Facts, recipe: str) -> Markup:
             table(["Column", "Where", "Gaps", "Why"], wanted, ["Gaps"]),
         ),
         section("Class balance", "", gallery(_classes(facts), captions=True)),
-        section("Starter recipe", "", folded("Show what --write-recipe saves", tag("pre", recipe))),
+        section(
+            "Starter recipe", "", folded("The recipe that --write-recipe saves", tag("pre", recipe))
+        ),
     )
 
 
@@ -130,7 +116,7 @@ def _by_column(facts: Facts) -> Iterator[Picture]:
         blank = column["never_observed"]["rows"] if column["never_observed"] else 0
         note = f"{missing:,} ({percent(column['missing_share'])})" + f" + {hidden:,}" * (hidden > 0)
         rows += [(name, [missing - blank, blank, hidden], note)] * (missing + hidden > 0)
-    colours = {"missing": ORANGE, "in a blank stretch": GREY, "suspected sentinel": PURPLE}
+    colours = {"missing": ORANGE, "where never observed": GREY, "suspected sentinel": PURPLE}
     if rows:
         yield charts.bars("Missing cells by column", rows, colours)
 

@@ -95,6 +95,12 @@ def test_fallbacks_extrapolation_and_gaps_that_are_left_are_told(run):
     assert "200 fills were made by a fallback" in named
 
 
+def test_a_swollen_category_is_told(run):
+    even = ["a", "b"] * 50
+    columns = {"much": even + [None] * 30, "little": even + even[:29] + [None]}
+    assert "grew by over 5 points in 'much'." in said(run(columns, method="mode").result)
+
+
 def test_no_single_value_shows(run):
     columns = {
         "salary": [*np.linspace(1_000, 2_000, 98), 987_654.25, None],

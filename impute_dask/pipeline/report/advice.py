@@ -6,13 +6,13 @@ from typing import NamedTuple
 from impute_dask.drawing.figures import counted, percent
 from impute_dask.errors import listing
 from impute_dask.pipeline.report import pictures
-from impute_dask.pipeline.report.pictures import EXTRAPOLATED, FALLBACK
+from impute_dask.pipeline.report.pictures import EXTRAPOLATED, FALLBACK, NO_GAIN
 from impute_dask.storage.manifest import Finding, Manifest
 
 _MUCH_FILLED = 0.3
 _LITTLE_VARIANCE = 0.85
 _MOVED_CORRELATION = 0.1
-_NO_GAIN = 0.98
+_MOVED_SHARE = 0.05
 _MOVED_MEAN = 0.1
 _MOST_REASONS = 6
 
@@ -108,6 +108,15 @@ def _effects(manifest: Manifest) -> Iterator[Concern]:
             "several imputations and pool the results:",
             "--method mice --imputations 20",
         )
+    if swollen := [
+        name for name in manifest["effects"]["columns"] if _gain(manifest, name) > _MOVED_SHARE
+    ]:
+        yield Concern(
+            "warning",
+            f"A category grew by over {100 * _MOVED_SHARE:.0f} points in {listing(swollen)}.",
+            "Best guesses favour the commonest category. If you will count by these columns, draw "
+            "the fills instead, with `random`, `hot_deck` or `draw: true`.",
+        )
     for a, b, before, after in manifest["effects"]["correlations"][:1]:
         if abs(after - before) > _MOVED_CORRELATION:
             yield Concern(
@@ -118,7 +127,7 @@ def _effects(manifest: Manifest) -> Iterator[Concern]:
             )
     for step in manifest["steps"]:
         title, scores = pictures.step_title(step), pictures.scores(manifest, step)
-        if weak := [name for name, score in scores.items() if score["relative"] >= _NO_GAIN]:
+        if weak := [name for name, score in scores.items() if score["relative"] >= NO_GAIN]:
             yield Concern(
                 "note",
                 f"{title} guesses no better than the mean or mode for {listing(weak)}.",
@@ -131,6 +140,16 @@ def _effects(manifest: Manifest) -> Iterator[Concern]:
                 f"{title} dropped rows that differ from the rest in {listing(moved)}.",
                 "What is left is a biased sample. Fill the gaps instead.",
             )
+
+
+def _gain(manifest: Manifest, name: str) -> float:
+    """The most that the fills added to the share of any of a column's categories."""
+    found, column = manifest["effects"]["columns"][name], manifest["columns"][name]
+    if "levels" not in found:
+        return 0
+    cells = manifest["counts"]["rows_in"] - column["missing"] + column["filled"]
+    most = max(new - old for old, new in zip(found["observed"], found["filled"], strict=True))
+    return most * column["filled"] / cells
 
 
 def _left(manifest: Manifest) -> Iterator[Concern]:
@@ -146,6 +165,6 @@ def _left(manifest: Manifest) -> Iterator[Concern]:
         yield Concern(
             "note",
             f"{counted(total, 'gap')} ({share} of all) left in {listing(cells)}: {reason}.",
-            f"To fill {first!r} all the same, add the step" if step else "",
+            "To fill them all the same, add a step such as" if step else "",
             step or "",
         )

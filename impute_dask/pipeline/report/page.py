@@ -50,13 +50,10 @@ def _overview(manifest: Manifest) -> Markup:
     name = manifest["input"].rstrip("/").rpartition("/")[2]
     subject = f"{name} · {methods} · {manifest['finished'][:16].replace('T', ' ')} UTC"
     found = concerns(manifest)
-    if all(concern.level == "note" for concern in found):
-        notices = [page.notice("good", "No check failed, and the run raised no warning.")]
-    else:
-        notices = []
+    is_calm = all(concern.level == "note" for concern in found)
     return join(
         page.heading(_TITLE, subject, {label: f"{n:,}" for label, n in facts.items()}),
-        *notices,
+        page.notice("good", "No check failed, and there is no warning.") if is_calm else "",
         *(page.notice(*concern) for concern in found),
         section(
             "Fills by column",
@@ -75,8 +72,8 @@ def _details(manifest: Manifest) -> Markup:
     return join(
         section(
             "Fills by partition",
-            "The share of each partition's rows in which a column was filled. A dark cell points "
-            "to a source that failed there.",
+            "The share of each partition's rows in which a column was filled. A cell darker than "
+            "its row points to a source that failed there.",
             gallery(pictures.by_partition(manifest)),
         ),
         section(
@@ -163,7 +160,7 @@ def _checks(manifest: Manifest) -> Markup:
         return table(["Partition", "Check", "Status", "Finding"], rows)
     if manifest["recipe"].get("checks") or not manifest["refitted"]:
         return page.remark("All checks passed.")
-    return page.remark("The recipe sets none. `checks: {max_filled: 0.3}` would be one.")
+    return page.remark(page.prose("The recipe sets none. `checks: {max_filled: 0.3}` is one."))
 
 
 def _about(manifest: Manifest) -> Markup:

@@ -13,6 +13,8 @@ from impute_dask.storage.manifest import ColumnEntry, Comparison, Manifest
 from impute_dask.table.changes import Action
 
 FALLBACK, EXTRAPOLATED = "fallback", "extrapolated"
+NO_GAIN = 0.98
+"""A relative error from which a model is no better than the mean or mode."""
 _MOST_BARS = 30
 _MOST_STRIPS = 10
 _MOST_TRACES, _MOST_STEPS = 30, 4
@@ -92,7 +94,7 @@ def spread(manifest: Manifest) -> Iterator[Picture]:
         colours = {"kept": BLUE, "lost": "#dde2e8", "added": ORANGE}
         yield charts.bars("Variance after, as a share of before", rows, colours, charts.HALF)
     if pairs := manifest["effects"]["correlations"]:
-        moved = [(f"{a} ~ {b}", before, after) for a, b, before, after in pairs]
+        moved = [pair for pair in pairs if abs(pair[3] - pair[2]) >= 0.005] or pairs[:1]
         yield charts.before_and_after("Correlations that moved most", moved)
 
 
@@ -125,7 +127,7 @@ def held_out(manifest: Manifest) -> Iterator[Picture]:
     scored = [(step, found) for step in manifest["steps"] if (found := scores(manifest, step))]
     for step, found in scored[:_MOST_STEPS]:
         shown = [(name, score["relative"]) for name, score in found.items()][:_MOST_BARS]
-        rows = [(n, [r * (r < 1), min(r, 2) * (r >= 1)], f"{r:.2f}") for n, r in shown]
+        rows = [(n, [r, 0] if r < NO_GAIN else [0, min(r, 2)], f"{r:.2f}") for n, r in shown]
         title = f"{step_title(step)}: error against the mean or mode"
         yield charts.bars(title, rows, {"better": BLUE, "no better": ORANGE}, charts.HALF, 1)
 
