@@ -11,14 +11,18 @@ R = TypeVar("R")
 allowed: ContextVar[int] = ContextVar("threads", default=1)
 """How many threads the current task may run. The engine sets it."""
 
+_SHARES_A_THREAD = 8
+
 
 def fan_out(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """`map`, on as many threads as the current task is allowed."""
     items = list(items)
     if allowed.get() == 1 or len(items) < 2:
         return [function(item) for item in items]
+    shares = blocks(len(items), max(len(items) // (_SHARES_A_THREAD * allowed.get()), 1))
     with ThreadPoolExecutor(allowed.get()) as pool:
-        return list(pool.map(function, items))
+        done = pool.map(lambda share: [function(item) for item in items[share]], shares)
+        return [result for results in done for result in results]
 
 
 def blocks(length: int, size: int) -> list[slice]:

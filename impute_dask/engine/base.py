@@ -99,5 +99,9 @@ class Engine(ABC):
     def need(self, shared: int, each: int) -> int:
         """A worker's memory for work of `shared` bytes in a process and `each` for a task."""
 
+    def expect(self, files: int, size: int) -> None:
+        """Told how many files the work is about, and their bytes."""
+        return
+
     def admit(self, shared: int, each: int) -> None:
         refuse(self.need(shared, each), self.memory_limit)

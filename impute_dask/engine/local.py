@@ -1,30 +1,44 @@
-"""Dask's threaded scheduler. It opens no socket, so nobody else can hand it work.
+"""Dask's local scheduler. It opens no socket, so nobody else can hand it work.
 
-Threads suffice because decoding, encoding and the kernels all release the GIL.
+Threads suffice where decoding, encoding and the kernels take the time, since those release the
+GIL. With thousands of small files it is Python that does, and then the workers are processes.
 """
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 from impute_dask.engine.base import Engine, Graph, Progress, Work, perform
 from impute_dask.engine.memory import machine_memory
+from impute_dask.errors import ImputeError
+
+_MANY_FILES = 1_500
+_SMALL_FILE = 256 * 2**10
+_IDLE_SECONDS = 5
 
 
 class LocalEngine(Engine):
+    _uses_processes = False
+
     def __init__(self, cores: int, workers: int | None, limit: int | None, progress: Progress):
         self.workers, self.progress = workers or cores, progress
         self._may_shrink, self._limit = workers is None, limit
         self.memory_limit = limit or machine_memory() // self.workers
 
+    def expect(self, files: int, size: int) -> None:
+        is_small = files >= _MANY_FILES and size < files * _SMALL_FILE
+        self._uses_processes = is_small and self.workers > 1
+
     def admit(self, shared: int, each: int) -> None:
         if self._limit is None and self._may_shrink:
-            self.workers = max(min(self.workers, (machine_memory() - shared) // each), 1)
-            self.memory_limit = machine_memory() // self.workers
+            while self.workers > 1 and self.need(shared, each) > self.memory_limit:
+                self.workers -= 1
+                self.memory_limit = machine_memory() // self.workers
         super().admit(shared, each)
 
     def need(self, shared: int, each: int) -> int:
-        return shared // self.workers + each
+        return shared // (1 if self._uses_processes else self.workers) + each
 
     def _run(
         self,
@@ -51,8 +65,7 @@ class LocalEngine(Engine):
                 waiting.remove(key)
                 self.progress(label, len(items) - len(waiting), len(items))
 
-        # Leaving the pool waits for running tasks, so none writes after a failed run has ended.
-        with ThreadPoolExecutor(self.workers, "impute-dask") as pool:
+        with self._pool() as pool:
             return list(
                 get_async(
                     pool.submit,
@@ -63,3 +76,23 @@ class LocalEngine(Engine):
                     chunksize=1,
                 )
             )
+
+    @contextmanager
+    def _pool(self) -> Iterator[Executor]:
+        """No task is left running when it ends, so none writes after a failed run."""
+        if not self._uses_processes:
+            with ThreadPoolExecutor(self.workers, "impute-dask") as threads:
+                yield threads
+            return
+        # Unlike multiprocessing, loky does not run the caller's script again in each process.
+        from loky import BrokenProcessPool, get_reusable_executor
+
+        settings = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        processes = get_reusable_executor(self.workers, timeout=_IDLE_SECONDS, env=settings)
+        try:
+            yield processes
+        except BrokenProcessPool as error:
+            raise ImputeError("A worker process was killed. Run again to resume.") from error
+        except BaseException:
+            processes.shutdown(kill_workers=True)
+            raise

@@ -1,5 +1,6 @@
 """How much memory a run needs. Nothing here changes a result: it only refuses what cannot fit."""
 
+from collections import Counter
 from typing import NamedTuple
 
 from impute_dask.recipe import Recipe
@@ -20,8 +21,12 @@ class Need(NamedTuple):
 
 def memory_need(dataset: Dataset, recipe: Recipe) -> Need:
     columns = len(dataset.layout.types)
-    streams = any(span.skip is not None for split in dataset.splits for span in split.spans)
-    # A streamed column holds a whole page, however few rows a batch has.
-    pages = columns * (_EACH_STREAM if streams else _EACH_COLUMN)
+    giants = Counter[object]()
+    for split in dataset.splits:
+        for span in (span for span in split.spans if span.skip is not None):
+            giants[split.file.path, span.groups] += span.size
+    # A streamed column holds its dictionary and a whole page, however few rows a batch has.
+    pages = min(columns * _EACH_STREAM, 2 * max(giants.values(), default=0))
+    pages += columns * _EACH_COLUMN
     models = sum(step.memory(dataset.rows, columns) for step in recipe.steps)
     return Need(_PROCESS + models, _COPIES_OF_A_BATCH * dataset.largest_batch + pages)

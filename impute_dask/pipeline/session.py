@@ -120,6 +120,7 @@ class Session:
         """Read the footers, and refuse a recipe, a model or a budget that does not fit them."""
         model, self._read = self.given and self.given.model, found
         hints = {name: column.type for name, column in model.columns.items()} if model else {}
+        self.engine.expect(len(found.files), sum(stamp.size for stamp in found.files.values()))
         footers = inspect_files(found, self.engine.map) if footers is None else footers
         dataset = Dataset.of(found, footers, known, hints, known_keys)
         if model:

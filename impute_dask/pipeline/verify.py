@@ -117,6 +117,7 @@ def verify(
         manifest["recipe"].get("missing_values", {}),
     )
     with open_engine(options, watcher.progress) as engine:
+        engine.expect(len(manifest["files"]), sum(e["source"]["size"] for e in manifest["files"]))
         results = engine.map(check, bundles(manifest["files"]), "Verifying")
     problems += [problem for found_, _ in results for problem in found_]
     return Verdict(output.folder.url, problems, len(manifest["files"]), sum(n for _, n in results))

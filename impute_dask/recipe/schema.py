@@ -85,7 +85,9 @@ class _AnyMethod:
     def __get_pydantic_json_schema__(self, core: Any, handler: Any) -> dict[str, Any]:
         choices = []
         for name in methods.names():
-            options = handler.resolve_ref_schema(handler(methods.lookup(name).__pydantic_core_schema__))
+            options = handler.resolve_ref_schema(
+                handler(methods.lookup(name).__pydantic_core_schema__)
+            )
             properties = {"method": {"const": name}} | options["properties"]
             required = ["method", *options.get("required", [])]
             choices.append(options | {"properties": properties, "required": required})
@@ -102,11 +104,13 @@ class Recipe(Settings):
         {}, description="For each column, the values that mean missing besides null and NaN."
     )
     columns: dict[str, ColumnRule] = Field({}, description="Rules for single columns.")
-    steps: Annotated[list[Step], BeforeValidator(listed, json_schema_input_type=list[Step] | Step)] = Field(
-        default_factory=lambda: [_step(methods.DEFAULT)],
-        min_length=1,
-        max_length=500,
-        description="In order; each sees what the earlier ones did.",
+    steps: Annotated[list[Step], BeforeValidator(listed, json_schema_input_type=list[Step])] = (
+        Field(
+            default_factory=lambda: [_step(methods.DEFAULT)],
+            min_length=1,
+            max_length=500,
+            description="In order; each sees what the earlier ones did.",
+        )
     )
     checks: Checks = Field(
         Checks.model_construct(), description="What stops a run from publishing."

@@ -109,6 +109,7 @@ class Output:
         except InputError:
             # The same input would be refused again, so its work is not worth keeping.
             with suppress(Exception):
+                self._lease.confirm()
                 if not self.unfinished():
                     (self.control / "staging").remove()
             raise
@@ -119,6 +120,7 @@ class Output:
     def staging(self, plan: str) -> Location:
         """Where the work of this plan lies or will lie. That of any other plan is deleted."""
         area = self.control / "staging"
+        self._lease.confirm()
         for other in {path.partition("/")[0] for path in retried(area.files)} - {plan}:
             retried((area / other).remove)
         return area / plan
@@ -143,6 +145,12 @@ class Output:
             "keeps": sorted(wanted.keys() - staged.keys()),
         }
         self._lease.confirm()
+        present = {(area / path).url for path in retried(area.files)}
+        if lost := [path for path, location in staged.items() if location.url not in present]:
+            raise ImputeError(
+                f"The staged files of {listing(lost)} are not in {area}. Workers must see the "
+                "output at the same place as this process. Nothing was published."
+            )
         content = json.dumps(journal).encode()
         created = retried(lambda: (self._journals / f"{number}.json").create(content))
         if not created or self._last_journal() != number:
@@ -161,8 +169,11 @@ class Output:
         return journal if retried((self.control / journal["moves"][manifest.NAME]).stamp) else None
 
     def _last_journal(self) -> int:
-        numbers = (name.removesuffix(".json") for name in retried(self._journals.files))
-        return max((int(number) for number in numbers if number.isdigit()), default=0)
+        return max(self._journal_numbers(), default=0)
+
+    def _journal_numbers(self) -> list[int]:
+        names = (name.removesuffix(".json") for name in retried(self._journals.files))
+        return [int(name) for name in names if name.isdigit()]
 
     def _roll_forward(self, journal: dict[str, Any]) -> None:
         moves = dict(journal["moves"])
@@ -183,6 +194,6 @@ class Output:
             retried((self.folder / name).remove)
         move(manifest.NAME)
         retried((self.control / "staging").remove)
-        for name in retried(self._journals.files):
-            if name != f"{journal['commit']}.json":
-                retried((self._journals / name).remove)
+        for number in self._journal_numbers():
+            if number < journal["commit"]:
+                retried((self._journals / f"{number}.json").remove)

@@ -157,16 +157,18 @@ class Rewriter:
         kept = batch.rows if changes.keep is None else int(changes.keep.sum())
         giant.rows += kept
         encoded = self._to_encode(self._may_fill, self._may_drop_rows)
+        work = []
         for target in encoded if kept else []:
             array = _patched(target, batch, changes, fills)
             array = array if changes.keep is None else array.filter(changes.keep)
             if types.is_dictionary(target.field.type) and total <= _MOST_ROWS_AT_ONCE:
                 # Its dictionary page holds the order of its levels, so it is encoded in one go.
                 giant.arrays.setdefault(target.name, []).append(array)
-                continue
-            style = self._style(target, g)
-            pieces = encode(array, target.schema, Style(style.codec, encoding=style.encoding))
-            giant.pieces.setdefault(target.name, []).append(list(map(giant.set_aside, pieces)))
+            else:
+                style = self._style(target, g)
+                work.append((array, target.schema, Style(style.codec, encoding=style.encoding)))
+        for item, pieces in zip(work, fan_out(lambda item: encode(*item), work), strict=True):
+            giant.pieces.setdefault(item[1].name, []).append(list(map(giant.set_aside, pieces)))
         if skip + batch.rows < total:
             return
 

@@ -57,7 +57,9 @@ class Condition(BaseModel):
     @classmethod
     def __get_pydantic_json_schema__(cls, core: Any, handler: Any) -> dict[str, Any]:
         tests = dict(handler.resolve_ref_schema(handler(core)))
-        tests["properties"] |= {word: tests["properties"][test] for word, test in _SPELLINGS.items()}
+        tests["properties"] |= {
+            word: tests["properties"][test] for word, test in _SPELLINGS.items()
+        }
         return {"anyOf": [tests, {"type": ["string", "number", "boolean", "null", "array"]}]}
 
     def problems(self, type_: pa.DataType) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -103,7 +103,11 @@ class SpanReader:
 
     def read(self, span: Span, names: Sequence[str]) -> dict[str, pa.Array]:
         if span.skip is not None:
-            return {name: self._slice(span, span.skip, name) for name in names}
+            for name in names:
+                if name not in self._streams or self._streams[name][0] != span.groups:
+                    self._streams[name] = span.groups, self.stream(name, span.groups)
+            slices = threads.fan_out(partial(self._slice, span, span.skip), names)
+            return dict(zip(names, slices, strict=True))
         leaves = [leaf for name in names for leaf in self._leaves[name]]
         table = self._whole.read_row_groups(span.groups, leaves, threads.allowed.get() > 1)
         if len(table) != span.rows:
@@ -114,8 +118,6 @@ class SpanReader:
         return Stream(self._streaming, groups, self._leaves[name])
 
     def _slice(self, span: Span, skip: int, name: str) -> pa.Array:
-        if name not in self._streams or self._streams[name][0] != span.groups:
-            self._streams[name] = span.groups, self.stream(name, span.groups)
         stream = self._streams[name][1]
         stream.skip(skip - stream.position)
         return stream.take(span.rows)
