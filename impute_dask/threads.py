@@ -16,12 +16,12 @@ _SHARES_A_THREAD = 8
 
 def fan_out(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """`map`, on as many threads as the current task is allowed."""
-    items = list(items)
-    if allowed.get() == 1 or len(items) < 2:
-        return [function(item) for item in items]
-    shares = blocks(len(items), max(len(items) // (_SHARES_A_THREAD * allowed.get()), 1))
+    work = list(items)
+    if allowed.get() == 1 or len(work) < 2:
+        return [function(item) for item in work]
+    shares = blocks(len(work), max(len(work) // (_SHARES_A_THREAD * allowed.get()), 1))
     with ThreadPoolExecutor(allowed.get()) as pool:
-        done = pool.map(lambda share: [function(item) for item in items[share]], shares)
+        done = pool.map(lambda share: [function(item) for item in work[share]], shares)
         return [result for results in done for result in results]
 
 
