@@ -3,6 +3,7 @@
 import json
 import struct
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -24,7 +25,7 @@ from impute_dask.table import numbers
 from impute_dask.table.arrays import concat, from_slots, plain, working_type
 from impute_dask.table.changes import Records
 from impute_dask.table.literals import as_text
-from impute_dask.threads import fan_out
+from impute_dask.threads import blocks, fan_out
 
 EMPTY = "audit/schema.parquet"
 """Always there, so that an audit with no records can still be queried."""
@@ -49,6 +50,7 @@ _FIELDS = {
     "run": pa.string(),
     "donors": pa.list_(pa.field("element", _DONOR, False)),
 }
+_TEXT_CELLS_AT_ONCE = 500_000
 _STYLES = {
     "row": Style("none", encoding="DELTA_BINARY_PACKED"),
     "value_float": Style("lz4"),
@@ -111,6 +113,16 @@ class AuditWriter:
         self._assembler = Assembler(sink, format_.footer)
 
     def write(self, batch: StoredBatch, records: Sequence[Records]) -> None:
+        varied = [part for part in records if part.cells]
+        self._write(batch, [part for part in records if not part.cells], _STYLES)
+        # The text of added rows is long and never repeats, and an Arrow array holds only 2 GB.
+        for part in varied:
+            for rows in blocks(len(part.rows), max(_TEXT_CELLS_AT_ONCE // len(part.cells), 1)):
+                self._write(batch, [_slice(part, rows)], _STYLES | {"value_text": Style()})
+
+    def _write(
+        self, batch: StoredBatch, records: Sequence[Records], styles: Mapping[str, Style]
+    ) -> None:
         if not records:
             return
         lengths = [len(part.rows) for part in records]
@@ -131,7 +143,7 @@ class AuditWriter:
             columns["key"] = [self._key(batch, part) for part in records]
 
         def chunks(name: str) -> list[Chunk]:
-            return _encode(columns[name], lengths, self._format.footer.columns[name])
+            return _encode(columns[name], lengths, self._format.footer.columns[name], styles)
 
         encoded = fan_out(chunks, self._format.schema.names)
         self._assembler.add([chunk for column in encoded for chunk in column], len(rows))
@@ -148,13 +160,24 @@ class AuditWriter:
             self._assembler.finish()
 
 
-def _encode(parts: Sequence[Cells], lengths: Sequence[int], schema: ColumnSchema) -> list[Chunk]:
+def _encode(
+    parts: Sequence[Cells],
+    lengths: Sequence[int],
+    schema: ColumnSchema,
+    styles: Mapping[str, Style],
+) -> list[Chunk]:
     singles = [_single(part) for part in parts]
     if len(parts) == len(lengths) and not any(isinstance(cell, pa.Array) for cell in singles):
         return [encode_runs(list(zip(singles, lengths, strict=True)), f) for f in schema.leaves]
     type_ = next(part.type for part in parts if isinstance(part, pa.Array))
     arrays = [pa.nulls(lengths[i], type_) if part is None else part for i, part in enumerate(parts)]
-    return encode(concat(arrays), schema, _STYLES.get(schema.name, Style()))
+    return encode(concat(arrays), schema, styles.get(schema.name, Style()))
+
+
+def _slice(added: Records, rows: slice) -> Records:
+    cells = {name: values[rows] for name, values in added.cells.items()}
+    donors = None if added.donors is None else added.donors[rows]
+    return replace(added, rows=added.rows[rows], donors=donors, cells=cells)
 
 
 def _single(cells: Cells) -> bytes | pa.Array | None:
@@ -177,8 +200,8 @@ def _value(records: Records) -> tuple[str | None, pa.Array | None]:
     if not records.cells:
         return (None, None) if records.values is None else value_column(records.values)
     pieces: list[Any] = []
-    for name, cells in records.cells.items():
-        text = as_text(cells)
+    texts = fan_out(as_text, records.cells.values())
+    for (name, cells), text in zip(records.cells.items(), texts, strict=True):
         if not (numbers.is_number(cells.type) or types.is_boolean(cells.type)):
             text = pc.dictionary_encode(text)
             text = pa.array(map(json.dumps, text.dictionary.to_pylist()), pa.string()).take(

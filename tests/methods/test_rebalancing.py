@@ -17,7 +17,7 @@ import impute_dask as imp
 from impute_dask.errors import InputError
 from impute_dask.methods.protocol import rebalancing
 from impute_dask.statistics.classes import permuted
-from impute_dask.storage import rewriter
+from impute_dask.storage import audit, rewriter
 from impute_dask.testing import tables
 from tests.support import write
 
@@ -111,6 +111,7 @@ def test_huge_files_with_nested_columns_and_earlier_steps(
     run, tmp_path, tiny_splits, monkeypatch, method, group_rows
 ):
     monkeypatch.setattr(rewriter, "_ADDED_CELLS_AT_ONCE", 1500)
+    monkeypatch.setattr(audit, "_TEXT_CELLS_AT_ONCE", 200)
     table = tables.mixed_table(1500)
     nested = pa.StructArray.from_arrays([table["tags"].chunk(0), table["x"].chunk(0)], ["t", "x"])
     table = table.append_column("nested", nested)
