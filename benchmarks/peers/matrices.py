@@ -46,7 +46,7 @@ def impyute_em(matrix: np.ndarray) -> np.ndarray:
 
 @on_matrix
 def skfuzzy_cmeans(matrix: np.ndarray) -> np.ndarray:
-    """It takes no gaps, so it clusters the mean-filled rows, with our default settings."""
+    """It takes no gaps, so it clusters the mean-filled rows, into as many clusters as we do."""
     import skfuzzy
 
     gaps = np.isnan(matrix)

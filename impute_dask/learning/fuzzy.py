@@ -28,6 +28,8 @@ class Partial:
 @stored("fuzzy-clusters")
 class Clusters:
     centres: np.ndarray
+    sizes: np.ndarray
+    """Each cluster's total membership."""
     fuzziness: float
     sweeps: int = 0
     has_converged: bool = False
@@ -49,7 +51,10 @@ class Clusters:
             whole if is_evidence.all() else Partial(np.where(is_evidence[:, None], points, np.nan))
         )
         rng = np.random.default_rng(seed)
-        starts = [cls(_spread_out(whole, seen, count, rng), fuzziness) for _ in range(_STARTS)]
+        starts = [
+            cls(_spread_out(whole, seen, count, rng), np.ones(count), fuzziness)
+            for _ in range(_STARTS)
+        ]
         tried = [s._swept(whole, seen, min(_SWEEPS_A_START, sweeps), tolerance) for s in starts]
         best = min(tried, key=lambda clusters: clusters._loss(seen))
         return best._swept(whole, seen, sweeps, tolerance)
@@ -59,16 +64,27 @@ class Clusters:
         pulls = (squares.min(axis=0) / squares) ** (1 / (self.fuzziness - 1))
         return pulls / pulls.sum(axis=0)
 
+    def complete(self, points: np.ndarray) -> np.ndarray:
+        """The centres, weighted by membership and by size.
+
+        Without the sizes, a few outliers on one axis would draw every point that lacks that axis.
+        """
+        weights = self.memberships(Partial(points)) * (self.sizes[:, None] + 1e-100)
+        return self.centres.T @ weights / weights.sum(axis=0)
+
     def _loss(self, points: Partial) -> float:
         return np.sum(self.memberships(points) ** self.fuzziness * points.squares(self.centres))
 
     def _swept(self, whole: Partial, seen: Partial, most: int, tolerance: float) -> "Clusters":
         now = self
         while now.sweeps < most and not now.has_converged:
-            sums, weights = np.hsplit(now.memberships(seen) ** now.fuzziness @ whole.stacked.T, 2)
+            memberships = now.memberships(seen)
+            sums, weights = np.hsplit(memberships**now.fuzziness @ whole.stacked.T, 2)
             centres = np.divide(sums, weights, out=now.centres.copy(), where=weights > 1e-200)
             is_still = bool(np.abs(centres - now.centres).max() <= tolerance)
-            now = Clusters(centres, now.fuzziness, now.sweeps + 1, is_still)
+            now = Clusters(
+                centres, memberships.sum(axis=1), now.fuzziness, now.sweeps + 1, is_still
+            )
         return now
 
 

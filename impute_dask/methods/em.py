@@ -58,15 +58,17 @@ class Em(Modelled):
             return []
         values, gaps = model.features.evidence(batch)
         rows, position = rows_with(gaps, len(batch))
-        completed, fills = model.complete(values, rows), []
+        (completed, errors), fills = model.complete_with_errors(values, rows), []
         for j, wanted in gaps.items():
             feature, span, at = model.features[j], model.spans[j], position[wanted]
             if feature.levels is None:
-                fills.append(feature.fill(wanted, model.number(j, completed, at)))
+                spread = errors[at, span.start] * np.float64(feature.scale)
+                fills.append(feature.fill(wanted, model.number(j, completed, at), None, spread))
                 continue
             shares = (completed[at, span] + model.mean[span]) / LEVEL
             shares = np.column_stack([1 - shares.sum(axis=1), shares])[:, : len(feature.levels)]
-            fills.append(feature.fill(wanted, shares.round(9).argmax(axis=1)))
+            chance = shares.max(axis=1).clip(0.01, 0.99)
+            fills.append(feature.fill(wanted, shares.round(9).argmax(axis=1), None, chance))
         return fills
 
     def describe(self, model: Linear | None) -> dict[str, Any]:

@@ -5,15 +5,19 @@ from pydantic import Field
 
 from impute_dask.learning.design import Design, sample_rows
 from impute_dask.learning.features import Features
-from impute_dask.learning.fuzzy import Clusters, Partial
+from impute_dask.learning.fuzzy import Clusters
+from impute_dask.learning.hidden_cells import HiddenCells
 from impute_dask.methods.protocol.modelled import Modelled
 from impute_dask.statistics.data import Data
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Fill
 
+_FUZZINESS = (2.0, 1.5, 1.3, 1.15)
+_TRIAL_SWEEPS = 12
+
 
 class FuzzyKmeans(Modelled):
-    """Fill with the centres of clusters, each weighted by how much the row belongs to it.
+    """Fill with the centres of clusters, weighted by the row's membership and their sizes.
 
     Fuzzy c-means (Li et al., 2004) is fitted on a sample of up to 20,000 rows. It suits data that
     falls into a few types. Otherwise its fills are pulled towards the mean, the more so the higher
@@ -23,11 +27,12 @@ class FuzzyKmeans(Modelled):
     name = "fuzzy_kmeans"
 
     clusters: int = Field(16, ge=1, le=1_000, description="How many centres to fit.")
-    fuzziness: float = Field(
-        1.25,
+    fuzziness: float | None = Field(
+        None,
         ge=1.01,
         le=10,
-        description="Near 1 a row belongs to one cluster; higher, to all of them alike.",
+        description="Near 1 a row belongs to one cluster; higher, to all of them alike. "
+        "Default: chosen on held-out cells.",
     )
     sweeps: int = Field(100, ge=1, le=10_000, description="The most sweeps over the sample.")
     tolerance: float = Field(
@@ -50,18 +55,25 @@ class FuzzyKmeans(Modelled):
             return None
         # With a cluster for every few rows, a row would be filled from itself.
         count = min(self.clusters, max(points.shape[1] // 2, 1))
-        settings = self.fuzziness, self.sweeps, self.tolerance, data.seed
+        fuzziness = self.fuzziness
+        if fuzziness is None:
+            hidden = HiddenCells(points, design.owners, data.seed)
+            shown = np.where(is_evidence[:, None], hidden.holed, np.nan)
+            trials = [
+                Clusters.fit(hidden.holed, is_evidence, count, value, _TRIAL_SWEEPS, 0, data.seed)
+                for value in _FUZZINESS
+            ]
+            fuzziness = min(
+                trials, key=lambda t: round(hidden.loss(t.complete(shown)), 6)
+            ).fuzziness
+        settings = fuzziness, self.sweeps, self.tolerance, data.seed
         return design, Clusters.fit(points, is_evidence, count, *settings)
 
     def predict(self, model: tuple[Design, Clusters] | None, batch: Batch) -> list[Fill]:
         if model is None:
             return []
         design, clusters = model
-
-        def guess(points: np.ndarray) -> np.ndarray:
-            return clusters.centres.T @ clusters.memberships(Partial(points))
-
-        return design.fills(batch, guess)
+        return design.fills(batch, clusters.complete)
 
     def describe(self, model: tuple[Design, Clusters] | None) -> dict[str, Any]:
         if model is None:
@@ -69,6 +81,7 @@ class FuzzyKmeans(Modelled):
         _, found = model
         return {
             "clusters": len(found.centres),
+            "fuzziness": found.fuzziness,
             "sweeps": found.sweeps,
             "converged": found.has_converged,
         }

@@ -1,7 +1,9 @@
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-from impute_dask.learning.low_rank.solver import HeldOut, Shrink
+from impute_dask.learning.low_rank.solver import Shrink
+from impute_dask.learning.low_rank.tuning import HeldOut
 from impute_dask.methods.protocol.low_rank import LowRank, Rank, Settings, Shrinkage, soft
 
 
@@ -19,10 +21,18 @@ class MatrixFactorization(LowRank):
     shrinkage: Shrinkage = None
 
     def choose(self, held_out: Callable[[], HeldOut]) -> tuple[Shrink, Settings]:
-        rank, shrinkage = self.rank, self.shrinkage
-        if rank is None:
-            mild = shrinkage or held_out().shrinkages()[4]
-            rank = held_out().best(held_out().ranks(), partial(soft, mild))
-        if shrinkage is None:
-            shrinkage = held_out().best(held_out().shrinkages(), partial(soft, rank=rank))
+        def best_shrinkage(rank: int | None) -> float:
+            return self.shrinkage or held_out().best(
+                held_out().shrinkages(), partial(soft, rank=rank)
+            )
+
+        if self.rank is not None:
+            shrinkage, rank = best_shrinkage(self.rank), self.rank
+        else:
+            # Either the rank keeps the noise out, or the penalty alone does.
+            unlimited = best_shrinkage(None), None
+            mild = self.shrinkage or held_out().shrinkages()[4]
+            low = held_out().best(held_out().ranks(), partial(soft, mild))
+            rivals: list[tuple[float, Any]] = [(best_shrinkage(low), low), unlimited]
+            shrinkage, rank = held_out().best(rivals, lambda pair: soft(*pair))
         return soft(shrinkage, rank), {"shrinkage": shrinkage}

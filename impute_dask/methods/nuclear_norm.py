@@ -2,7 +2,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from impute_dask.learning.low_rank.solver import HeldOut, Shrink
+from impute_dask.learning.low_rank.solver import Shrink
+from impute_dask.learning.low_rank.tuning import HeldOut
 from impute_dask.methods.protocol.low_rank import LowRank, Settings
 
 

@@ -1,6 +1,7 @@
 from collections.abc import Callable
 
-from impute_dask.learning.low_rank.solver import HeldOut, Shrink
+from impute_dask.learning.low_rank.solver import Shrink
+from impute_dask.learning.low_rank.tuning import HeldOut
 from impute_dask.methods.protocol.low_rank import LowRank, Settings, Shrinkage, soft
 
 

@@ -31,3 +31,11 @@ def test_the_centres_meet_the_equations_of_partial_distances():
     memberships = 1 / ((squares[:, :, None] / squares[:, None]) ** (1 / (m - 1))).sum(axis=2)
     weights = memberships.T**m
     np.testing.assert_allclose(found, weights @ np.nan_to_num(holed) / (weights @ ~np.isnan(holed)))
+
+
+def test_an_outlier_does_not_draw_the_rows_that_lack_its_column(run):
+    matrix = np.random.default_rng(1).normal(size=(500, 3))
+    holed = with_holes(matrix, 0.1)
+    holed[0] = 0, 0, 1000
+    filled = matrix_of(run(as_table(holed), method="fuzzy_kmeans", clusters=4, fuzziness=2))
+    assert np.abs(filled[1:]).max() < 10

@@ -1,9 +1,8 @@
 """The sweep that all low-rank methods share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import TypeVar
 
 import numpy as np
 
@@ -11,8 +10,6 @@ from impute_dask.learning.gaussian import Gram
 from impute_dask.learning.low_rank.folding import fold_in
 from impute_dask.table.stored import stored
 from impute_dask.threads import blocks, fan_out
-
-T = TypeVar("T")
 
 _CELLS_IN_CACHE = 100_000
 _LEAST_FLOOR = 1e-9
@@ -100,34 +97,3 @@ class Factors:
         centred = np.subtract(points, self.mean[:, None], order="C")
         fold_in(centred, *self._kernel_arguments)
         return centred
-
-
-class HeldOut:
-    """Some known cells are hidden, and settings are judged by how well they bring them back."""
-
-    SHARE, SWEEPS, TOLERANCE = 0.1, 25, 2e-3
-
-    def __init__(self, points: np.ndarray, is_hidden: np.ndarray, is_centred: bool) -> None:
-        self._holed, self._hidden = np.where(is_hidden, np.nan, points), np.flatnonzero(is_hidden)
-        self._truth = points.ravel()[self._hidden]
-        self.factors = Factors.start(self._holed, is_centred)
-        """Those of the best setting so far."""
-
-    def best(self, values: Sequence[T], shrink: Callable[[T], Shrink]) -> T:
-        """Walk on from the simplest value, with warm starts, until two in a row do no better."""
-        factors, chosen, least = self.factors, 0, np.inf
-        for i, value in enumerate(values):
-            factors = factors.settled(self._holed, shrink(value), self.SWEEPS, self.TOLERANCE)
-            loss = np.sum((factors.complete(self._holed).ravel()[self._hidden] - self._truth) ** 2)
-            if loss < 0.998 * least - 1e-9 * np.sum(self._truth**2):
-                self.factors, chosen, least = factors, i, loss
-            elif i == chosen + 2:
-                break
-        return values[chosen]
-
-    def ranks(self) -> list[int]:
-        most = max(min(len(self._holed), self._holed.shape[1]) - 1, 1)
-        return sorted({min(round(1.15**i), most) for i in range(60)})
-
-    def shrinkages(self) -> list[float]:
-        return [float(f"{(self.factors.singular_values[0] or 1) / 2**i:.3g}") for i in range(1, 15)]

@@ -12,8 +12,10 @@ from pydantic import Field
 from impute_dask.learning.design import Design, sample_rows
 from impute_dask.learning.features import Features
 from impute_dask.learning.gaussian import Gram
+from impute_dask.learning.hidden_cells import HiddenCells
 from impute_dask.learning.low_rank.biscaling import Biscale
-from impute_dask.learning.low_rank.solver import Factors, HeldOut, Shrink
+from impute_dask.learning.low_rank.solver import Factors, Shrink
+from impute_dask.learning.low_rank.tuning import HeldOut
 from impute_dask.methods.protocol.modelled import Modelled
 from impute_dask.statistics.data import Data
 from impute_dask.table.batch import Batch
@@ -23,7 +25,6 @@ from impute_dask.table.stored import stored
 _MOST_PASSES = 3
 _PASS_TOLERANCE = 300
 """Times `tolerance`. The first pass moves the moments by the sample's error, and settles that."""
-_HELD_OUT_ROWS = 5_000
 
 Rank = Annotated[
     int | None,
@@ -94,13 +95,9 @@ class LowRank(Modelled):
         if biscale:
             biscale.standardize(points)
 
-        @cache
-        def held_out() -> HeldOut:
-            rng = np.random.default_rng(data.seed)
-            some = points.take(rng.permutation(len(sample))[:_HELD_OUT_ROWS], axis=1)
-            is_hidden = rng.random((len(features), some.shape[1])) < HeldOut.SHARE
-            return HeldOut(some, is_hidden[design.owners] & ~np.isnan(some), self.standardize)
-
+        held_out = cache(
+            lambda: HeldOut(HiddenCells(points, design.owners, data.seed), self.standardize)
+        )
         shrink, settings = self.choose(held_out)
         is_warm = held_out.cache_info().currsize
         start = held_out().factors if is_warm else Factors.start(points, self.standardize)
