@@ -29,7 +29,7 @@ class Partial:
 class Clusters:
     centres: np.ndarray
     sizes: np.ndarray
-    """Each cluster's total membership."""
+    """For each centre and axis, the weight of the points that it was averaged from."""
     fuzziness: float
     sweeps: int = 0
     has_converged: bool = False
@@ -52,7 +52,7 @@ class Clusters:
         )
         rng = np.random.default_rng(seed)
         starts = [
-            cls(_spread_out(whole, seen, count, rng), np.ones(count), fuzziness)
+            cls(_spread_out(whole, seen, count, rng), np.ones((count, len(points))), fuzziness)
             for _ in range(_STARTS)
         ]
         tried = [s._swept(whole, seen, min(_SWEEPS_A_START, sweeps), tolerance) for s in starts]
@@ -69,8 +69,8 @@ class Clusters:
 
         Without the sizes, a few outliers on one axis would draw every point that lacks that axis.
         """
-        weights = self.memberships(Partial(points)) * (self.sizes[:, None] + 1e-100)
-        return self.centres.T @ weights / weights.sum(axis=0)
+        memberships = self.memberships(Partial(points))
+        return (self.centres * self.sizes).T @ memberships / (self.sizes.T @ memberships)
 
     def _loss(self, points: Partial) -> float:
         return np.sum(self.memberships(points) ** self.fuzziness * points.squares(self.centres))
@@ -78,13 +78,10 @@ class Clusters:
     def _swept(self, whole: Partial, seen: Partial, most: int, tolerance: float) -> "Clusters":
         now = self
         while now.sweeps < most and not now.has_converged:
-            memberships = now.memberships(seen)
-            sums, weights = np.hsplit(memberships**now.fuzziness @ whole.stacked.T, 2)
+            sums, weights = np.hsplit(now.memberships(seen) ** now.fuzziness @ whole.stacked.T, 2)
             centres = np.divide(sums, weights, out=now.centres.copy(), where=weights > 1e-200)
             is_still = bool(np.abs(centres - now.centres).max() <= tolerance)
-            now = Clusters(
-                centres, memberships.sum(axis=1), now.fuzziness, now.sweeps + 1, is_still
-            )
+            now = Clusters(centres, weights + 1e-100, now.fuzziness, now.sweeps + 1, is_still)
         return now
 
 

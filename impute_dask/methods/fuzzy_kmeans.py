@@ -21,7 +21,7 @@ class FuzzyKmeans(Modelled):
 
     Fuzzy c-means (Li et al., 2004) is fitted on a sample of up to 20,000 rows. It suits data that
     falls into a few types. Otherwise its fills are pulled towards the mean, the more so the higher
-    `fuzziness` is and the more columns there are.
+    `fuzziness` is and the more columns there are. An outlier distorts the fills near it.
     """
 
     name = "fuzzy_kmeans"

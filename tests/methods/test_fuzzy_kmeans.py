@@ -33,9 +33,9 @@ def test_the_centres_meet_the_equations_of_partial_distances():
     np.testing.assert_allclose(found, weights @ np.nan_to_num(holed) / (weights @ ~np.isnan(holed)))
 
 
-def test_an_outlier_does_not_draw_the_rows_that_lack_its_column(run):
-    matrix = np.random.default_rng(1).normal(size=(500, 3))
-    holed = with_holes(matrix, 0.1)
-    holed[0] = 0, 0, 1000
-    filled = matrix_of(run(as_table(holed), method="fuzzy_kmeans", clusters=4, fuzziness=2))
-    assert np.abs(filled[1:]).max() < 10
+def test_a_cluster_pulls_in_proportion_to_its_size():
+    """A point that lacks the only axis on which two clusters differ gets the overall mean."""
+    points = np.array([[0.0] * 100, [0.0] * 99 + [1000]])
+    clusters = Clusters.fit(points, np.ones(2, bool), 2, 2.0, 100, 1e-9, 0)
+    np.testing.assert_allclose(sorted(clusters.centres[:, 1]), [0, 1000], atol=1e-6)
+    np.testing.assert_allclose(clusters.complete(np.array([[0], [np.nan]])), [[0], [10]], atol=1e-4)
