@@ -93,7 +93,7 @@ def _lists(found: "Profile") -> Iterator["RenderableType"]:
     from impute_dask.profiling.findings import worth_collecting
 
     patterns = [
-        [listing(p["missing"], 8) or "none", p["rows"], percent(p["rows"] / found.rows)]
+        [listing(p["missing"], 8) or "(complete rows)", p["rows"], percent(p["rows"] / found.rows)]
         for p in found.patterns[: _MOST_LINES * bool(found.missing)]
     ]
     worst = sorted(found.partitions, key=lambda p: -p["missing"] / p["rows"])[:_MOST_LINES]

@@ -128,31 +128,34 @@ def levels(
     return canvas.svg(44 + len(labels) * 19, f"Observed and filled values of {name}")
 
 
-def traces(title: str, lines: Sequence[tuple[Sequence[float], bool]]) -> Picture:
-    """Positive values by sweep, on a logarithmic scale, and whether each line converged."""
-    canvas, left, top, floor = Canvas(HALF), 58, 30, 190
-    logs = [[math.log10(max(value, 1e-6)) for value in values] for values, _ in lines]
-    low = math.floor(min(map(min, logs)))
-    high, sweeps = max(math.ceil(max(map(max, logs))), low + 1), max(map(len, logs))
+def traces(
+    title: str,
+    lines: Sequence[tuple[Sequence[float], str]],
+    ticks: Mapping[float, str],
+    colours: Mapping[str, str],
+) -> Picture:
+    """Lines by sweep, each with its name among the colours. The ticks span the scale."""
+    canvas, left, top, floor = Canvas(HALF), 66, 30, 190
+    low, high, sweeps = min(ticks), max(ticks), max(len(values) for values, _ in lines)
 
-    def point(sweep: int, log: float) -> tuple[float, float]:
+    def point(sweep: int, value: float) -> tuple[float, float]:
         x = left + sweep / max(sweeps - 1, 1) * (HALF - left - 20)
-        return x, floor - (log - low) / (high - low) * (floor - top)
+        return x, floor - (value - low) / (high - low) * (floor - top)
 
-    canvas.legend(left, 10, {"converged": BLUE, "still moving": ORANGE})
-    for power in range(low, high + 1, math.ceil((high - low) / 7)):
-        y = point(0, power)[1]
+    canvas.legend(left, 10, colours)
+    for value, text in ticks.items():
+        y = point(0, value)[1]
         canvas.box(left, y, HALF - left - 20, 1, RULE)
-        canvas.label(left - 8, y, f"{10.0**power:g}", left - 8, "end", fill=QUIET)
+        canvas.label(left - 6, y, text, left - 6, "end", fill=QUIET)
     for sweep in range(0, sweeps, math.ceil(sweeps / 8)):
-        canvas.label(point(sweep, 0)[0], floor + 16, str(sweep + 1), 50, "middle", fill=QUIET)
-    canvas.label((left + HALF) / 2, floor + 34, "sweep", 60, "middle", fill=QUIET)
-    for values, (_, is_done) in zip(logs, lines, strict=True):
+        canvas.label(point(sweep, 0)[0], floor + 18, str(sweep + 1), 50, "middle", fill=QUIET)
+    canvas.label((left + HALF) / 2, floor + 36, "sweep", 60, "middle", fill=QUIET)
+    for values, name in lines:
         points = [point(*pair) for pair in enumerate(values)]
-        canvas.line(points, BLUE if is_done else ORANGE, stroke_opacity=0.6)
+        canvas.line(points, colours[name], stroke_opacity=0.6)
         if len(points) == 1:
-            canvas.dot(*points[0], BLUE if is_done else ORANGE)
-    return Picture(title, canvas.svg(floor + 46, title))
+            canvas.dot(*points[0], colours[name])
+    return Picture(title, canvas.svg(floor + 48, title))
 
 
 def patterns(

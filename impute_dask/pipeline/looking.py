@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from impute_dask.engine import EngineOptions, open_engine
+from impute_dask.pipeline.budget import memory_need
 from impute_dask.pipeline.job import Place
 from impute_dask.pipeline.survey import survey
 from impute_dask.pipeline.view import View
@@ -26,4 +27,5 @@ def look(
         dataset = Dataset.of(found, inspect_files(found, engine.map))
         check(recipe, dataset.layout.types, dataset.layout.keys, mistakes)
         mistakes.raise_any()
+        engine.admit(*memory_need(dataset, recipe.model_copy(update={"steps": []})))
         yield survey(dataset, recipe, seed, engine, None)

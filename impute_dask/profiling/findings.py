@@ -20,6 +20,7 @@ MOSTLY = 0.5
 RARE_CLASS = 0.2
 _UNEVEN = 0.1
 _EXPLAINS_ALL = 0.9
+_NEGLIGIBLE = 0.001
 _MOST_WANTED = 5
 _MOST_OF_A_KIND = 6
 _TITLES = {
@@ -205,16 +206,14 @@ def _predicted(facts: Facts) -> Iterator[Finding]:
         "Dropping these rows or filling with a mean would bias results. Use a method that learns "
         "from other columns."
     )
-    if best:
-        names = sorted(best, key=lambda name: -best[name]["strength"])
-        high, low = best[names[0]]["highest"], best[names[0]]["lowest"]
+    for name in sorted(best, key=lambda n: -best[n]["strength"] * facts.columns[n]["missing"]):
+        high, low = best[name]["highest"], best[name]["lowest"]
         said = (
-            f"Other columns predict the gaps of {listing(names)}. {names[0]!r} is "
-            f"{percent(high['share'])} missing where {high['where']}, and "
+            f"{name!r} is {percent(high['share'])} missing where {high['where']}, and "
             f"{percent(low['share'])} where {low['where']}."
         )
-        yield _finding("predictable", True, names, said, advice)
-    elif facts.little and facts.little["rejects"] and not any(_stretches(facts)):
+        yield _finding("predictable", True, [name], said, advice)
+    if not best and facts.little and facts.little["rejects"] and not any(_stretches(facts)):
         said = "Rows with gaps differ from the others, by Little's test."
         yield _finding("little", True, facts.little["columns"], said, advice)
 
@@ -292,7 +291,7 @@ def worth_collecting(facts: Facts) -> list[Wanted]:
             why = "No row there has it, so even a small sample would show whether fills hold."
             wanted = Wanted(column=name, where=stretch["where"], cells=stretch["rows"], why=why)
             ranked.append((facts.rows + stretch["rows"], wanted))
-        if cells:
+        if cells > _NEGLIGIBLE * facts.rows:
             why = f"{percent(cells / facts.rows)} of the rows lack it"
             why += "." if explained is None else f"; other numbers explain {explained:.0%} of it."
             wanted = Wanted(column=name, where=None, cells=cells, why=why)

@@ -95,7 +95,8 @@ def _details(facts: Facts, recipe: str) -> Markup:
         ),
         section(
             "Where more data would help most",
-            "Many gaps that other columns cannot make up for. Skip any that have no value.",
+            "Columns with many gaps that the others cannot make up for. Ignore one whose gaps "
+            "mean that there is no value.",
             table(["Column", "Where", "Gaps", "Why"], wanted, ["Gaps"]),
         ),
         section("Class balance", "", gallery(_classes(facts), captions=True)),

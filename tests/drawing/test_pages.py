@@ -68,7 +68,13 @@ def test_real_tables(shown, tmp_path, name):
     text = shown(
         Path(imp.run(real_table(name), tmp_path / "out", method="mice").report).read_text()
     )
-    for title in ("Fills by column", "Observed and filled", "Variance and corr", "Convergence"):
+    for title in (
+        "Fills by column",
+        "Observed and filled",
+        "Variance and",
+        "Held-out",
+        "Convergence",
+    ):
         assert title in text
 
 
@@ -94,7 +100,7 @@ def test_markup_stays_text_and_long_names_fit(shown, tmp_path):
         assert "{x}&amp;" in text
         assert "by partition" in text
 
-    one = next(source.iterdir()) / "0.parquet"
     assert NAME in shown(imp.evaluate(source, ["mean", "median"])._repr_html_())
-    several = imp.run(one, tmp_path / "draws", method="mean", imputations=1)
+    several = imp.run(source, tmp_path / "draws", method="mice", imputations=2)
+    assert "mean of the fills" in shown(Path(several[1].report).read_text())
     assert "imputation-1/report.html" in shown(several._repr_html_())

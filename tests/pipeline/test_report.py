@@ -101,6 +101,13 @@ def test_a_swollen_category_is_told(run):
     assert "grew by over 5 points in 'much'." in said(run(columns, method="mode").result)
 
 
+@pytest.mark.parametrize("method", ["mice", "soft_impute"])
+def test_too_few_sweeps_are_a_warning(run, method):
+    result = run(table(300), method=method, sweeps=1, tolerance=1e-9).result
+    [found] = [c for c in concerns(result.manifest) if "did not converge" in c.said]
+    assert found.level == "warning"
+
+
 def test_no_single_value_shows(run):
     columns = {
         "salary": [*np.linspace(1_000, 2_000, 98), 987_654.25, None],

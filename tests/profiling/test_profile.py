@@ -273,6 +273,11 @@ def test_every_kind_of_parquet_file():
         assert found.verdict in found.html()
 
 
+def test_too_little_memory_is_refused(profile):
+    with pytest.raises(imp.InputError, match="memory"):
+        profile({"x": [1, None]}, memory_limit="50MB")
+
+
 def test_the_command_prints_markup_as_text(tmp_path):
     name = "[bold red]x[/] \x1b[2J"
     path = write(tmp_path / "t.parquet", {name: ["[link=a]b", "?", None] * 5})

@@ -56,7 +56,10 @@ class Concern(NamedTuple):
 def concerns(manifest: Manifest) -> list[Concern]:
     """The gravest first. Columns with the same trouble share one entry."""
     found = [*_checks(manifest), *_fills(manifest), *_effects(manifest), *_left(manifest)]
-    found += [Concern("note", note) for note in manifest["notes"]]
+    found += [
+        Concern("warning" if "did not converge" in note else "note", note)
+        for note in manifest["notes"]
+    ]
     return sorted(found, key=lambda concern: ("failed", "warning", "note").index(concern.level))
 
 
@@ -127,7 +130,10 @@ def _effects(manifest: Manifest) -> Iterator[Concern]:
             )
     for step in manifest["steps"]:
         title, scores = pictures.step_title(step), pictures.scores(manifest, step)
-        if weak := [name for name, score in scores.items() if score["relative"] >= NO_GAIN]:
+        if step.get("converged") is False:
+            yield Concern("warning", f"{title} did not converge.", "Raise `sweeps`.")
+        weak = [name for name, score in scores.items() if score["relative"] >= NO_GAIN]
+        if weak and not manifest["recipe"]["steps"][step["step"] - 1].get("draw"):
             yield Concern(
                 "note",
                 f"{title} guesses no better than the mean or mode for {listing(weak)}.",

@@ -90,17 +90,20 @@ def _details(manifest: Manifest) -> Markup:
         section(
             "Held-out error",
             "Observed cells were hidden and guessed. 1 is the error of the mean or mode, and 0 is "
-            "perfect. Real gaps can be harder than hidden ones.",
+            "perfect. Real gaps can be harder than hidden ones. Draws add noise on purpose, and "
+            "score higher than best guesses.",
             gallery(pictures.held_out(manifest), captions=True),
             _scores(manifest),
         ),
         section(
             "Convergence",
-            "How far each sweep moved a column's predictions, in standard deviations. A line that "
-            "has not come down needs more `sweeps`.",
+            "In standard deviations. The change that a sweep makes to a column should come down, "
+            "and the mean of a chain's fills should show no trend. If not, raise `sweeps`.",
             gallery(pictures.convergence(manifest), captions=True),
+            _sweeps(manifest),
         ),
         section("Dropped rows", "How the rows that stay differ from all rows.", _shifts(manifest)),
+        section("Classes", "Rows before and after rebalancing.", _classes(manifest)),
         section("Checks", "", _checks(manifest)),
         section("This run", "manifest.json has every figure on this page.", _about(manifest)),
     )
@@ -137,6 +140,22 @@ def _scores(manifest: Manifest) -> Markup:
     ]
     headings = ["Column", "Model", "Error to expect", "Against mean or mode", "Cells hidden"]
     return folded("Models, and errors in each column's units", table(headings, rows, headings[2:]))
+
+
+def _sweeps(manifest: Manifest) -> Markup:
+    """For methods that converge as a whole."""
+    rows = [
+        [pictures.step_title(step), step.get("sweeps"), "yes" if step["converged"] else "no"]
+        for step in manifest["steps"]
+        if "converged" in step
+    ]
+    return table(["Step", "Sweeps", "Converged"], rows)
+
+
+def _classes(manifest: Manifest) -> Markup:
+    classes = (pair for step in manifest["steps"] for pair in step.get("classes", {}).items())
+    rows = [[name, sizes["before"], sizes["after"]] for name, sizes in classes]
+    return table(["Class", "Before", "After"], rows, ["Before", "After"])
 
 
 def _shifts(manifest: Manifest) -> Markup:

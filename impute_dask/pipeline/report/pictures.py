@@ -1,7 +1,9 @@
 """The pictures of a run. Each function gives none where the run has nothing to show."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from impute_dask.drawing import charts
@@ -18,6 +20,7 @@ NO_GAIN = 0.98
 _MOST_BARS = 30
 _MOST_STRIPS = 10
 _MOST_TRACES, _MOST_STEPS = 30, 4
+_LEAST_CHANGE = 1e-5
 _MAIN_DISTRIBUTIONS = 6
 
 
@@ -103,13 +106,47 @@ def step_title(step: dict[str, Any]) -> str:
 
 
 def convergence(manifest: Manifest) -> Iterator[Picture]:
-    for step in [step for step in manifest["steps"] if step.get("convergence")][:_MOST_STEPS]:
-        columns = step["convergence"].values()
-        lines = [(c["change"], c["converged"]) for c in columns if c.get("change")]
-        lines.sort(key=lambda line: -line[0][-1])
+    drawn = (p for step in manifest["steps"] for p in (*_changes(step), *_chains(step)))
+    return islice(drawn, _MOST_STEPS)
+
+
+def _changes(step: dict[str, Any]) -> Iterator[Picture]:
+    columns = step.get("convergence", {}).values()
+    slowest = sorted((c for c in columns if c["change"]), key=lambda c: -c["change"][-1])
+    lines = [
+        (
+            [math.log10(max(change, _LEAST_CHANGE)) for change in column["change"]],
+            "converged" if column["converged"] else "still moving",
+        )
+        for column in slowest[:_MOST_TRACES]
+    ]
+    if logs := [log for values, _ in lines for log in values]:
+        powers = range(math.floor(min(logs)), math.floor(max(logs)) + 2)
+        ticks = {float(p): f"{10.0**p:g}" for p in _at_most_eight(powers)}
         done = f"{sum(c['converged'] for c in columns):,} of {counted(len(columns), 'column')}"
-        if lines:
-            yield charts.traces(f"{step_title(step)}: {done} converged", lines[:_MOST_TRACES])
+        title = f"{step_title(step)}: {done} converged"
+        yield charts.traces(title, lines, ticks, {"converged": BLUE, "still moving": ORANGE})
+
+
+def _chains(step: dict[str, Any]) -> Iterator[Picture]:
+    """Each column's mean fill, as a distance from its average over the sweeps."""
+    lines = []
+    for chain in islice(step.get("chains", {}).values(), _MOST_TRACES):
+        means, spread = chain["mean"], max(chain["variance"], default=0) ** 0.5
+        if len(means) > 1 and 0 < spread < math.inf:
+            centre = sum(means) / len(means)
+            lines.append(([(mean - centre) / spread for mean in means], "a column"))
+    if lines:
+        reach = math.ceil(4 * max(abs(v) for values, _ in lines for v in values)) / 4 or 0.25
+        ticks = {at * reach: f"{at * reach:g}" for at in (-1, 0, 1)}
+        title = f"{step_title(step)}: mean of the fills, about its average"
+        yield charts.traces(title, lines, ticks, {"a column": BLUE})
+
+
+def _at_most_eight(values: range) -> range:
+    """Evenly spaced, from the first to the last or beyond."""
+    step = math.ceil(len(values) / 7)
+    return range(values[0], values[-1] + step, step)
 
 
 def scores(manifest: Manifest, step: dict[str, Any]) -> dict[str, dict[str, Any]]:
