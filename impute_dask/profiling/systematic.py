@@ -66,11 +66,13 @@ def blank_stretches(view: View, census: Census) -> dict[str, Stretch]:
         if rows > (found[name]["rows"] if name in found else 0) and chance.is_blank(
             rows, missing, census.cells[name], tests
         ):
+            is_major = rows >= _LEAST_EXPLAINED * missing
+            is_dated = view.columns[candidate.reads[0]].kind == Kind.TIME
             found[name] = {
                 "where": candidate.where,
                 "rows": rows,
-                "does_not_exist": candidate.is_marked and rows >= _LEAST_EXPLAINED * missing,
-                "elsewhere": candidate.elsewhere,
+                "does_not_exist": candidate.is_marked and is_major,
+                "elsewhere": candidate.elsewhere if is_major or is_dated else None,
             }
     return found
 
