@@ -1,6 +1,6 @@
 """The commands that fit and fill."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 from typer import Argument, Option
 
@@ -159,8 +159,22 @@ def demo(
     from impute_dask.orchestration import launch
 
     terminal.say(f"Filling {bundled.CREDIT}\nStarting Prefect, which takes a few seconds...")
-    result = launch.run(bundled.job(output))
+    result = cast("Result", launch.run(bundled.job(output)))
     terminal.out.print(summary.before_and_after(*bundled.examples(result)), summary.of_run(result))
 
 
-COMMANDS = [demo, run, fit, reprocess]
+def serve(
+    job: Annotated[str, Argument(metavar="JOB.yaml", help="What to run, when and where.")],
+    port: Annotated[
+        int | None,
+        Option(min=0, max=65535, help="For a server that it starts. Default: 4200 if it is free."),
+    ] = None,
+) -> None:
+    """Schedule a job and watch it in the Prefect UI. Starts a server, unless one is configured."""
+    from impute_dask.cli import terminal
+    from impute_dask.orchestration import serving
+
+    serving.serve(job, port, lambda said: terminal.out.print(terminal.text(said), soft_wrap=True))
+
+
+COMMANDS = [demo, run, fit, reprocess, serve]

@@ -1,27 +1,28 @@
-"""A Dask cluster: someone else's, or one inside this process for the sake of its dashboard."""
+"""A Dask cluster that is already running."""
 
 import logging
+import operator
 import pickle
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import contextmanager, suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
 import cloudpickle
-from dask.task_spec import Task
-from distributed import Client, Future, KilledWorker, LocalCluster
+from dask.task_spec import GraphNode, Task, TaskRef
+from distributed import Client, Future, KilledWorker
 
 from impute_dask.engine.base import Engine, Graph, Progress, Work
-from impute_dask.engine.local import LocalEngine
 from impute_dask.errors import ImputeError, InputError
 from impute_dask.version import __version__
 
 _BUSY_CPU_PERCENT = 25
 _CONNECT_SECONDS = 15
+_LOOK_SECONDS = 1
 
 logger = logging.getLogger(__name__)
 
@@ -44,39 +45,13 @@ def connect(
         yield engine
 
 
-@contextmanager
-def in_process(local: LocalEngine, stall_timeout: float) -> Iterator["ClusterEngine"]:
-    """Scheduler and worker talk through memory, so only the dashboard has a socket."""
-    with (
-        LocalCluster(
-            n_workers=1,
-            threads_per_worker=local.workers,
-            processes=False,
-            protocol="inproc://",
-            host="127.0.0.1",
-            dashboard_address="127.0.0.1:0",
-            worker_dashboard_address="127.0.0.1:0",
-            memory_limit=0,
-            silence_logs=logging.ERROR,
-        ) as cluster,
-        Client(cluster, set_as_default=False) as client,
-    ):
-        engine = ClusterEngine(client, local.memory_limit, stall_timeout, local.progress, local)
-        engine.workers, engine.memory_limit = local.workers, local.memory_limit
-        yield engine
-
-
 class ClusterEngine(Engine):
     def __init__(
-        self,
-        client: Client,
-        limit: int | None,
-        stall_timeout: float,
-        progress: Progress,
-        local: LocalEngine | None = None,
+        self, client: Client, limit: int | None, stall_timeout: float, progress: Progress
     ) -> None:
         self.client, self.progress, self.dashboard = client, progress, client.dashboard_link
-        self._limit, self._stall_timeout, self._local = limit, stall_timeout, local
+        self._limit, self._stall_timeout = limit, stall_timeout
+        self._checked: set[str] = set()
 
     def await_workers(self) -> None:
         deadline = time.monotonic() + self._stall_timeout
@@ -92,27 +67,30 @@ class ClusterEngine(Engine):
         self._threads = max(worker["nthreads"] for worker in workers)
 
     def check_versions(self) -> None:
+        """Refuse any worker, not asked before, that lacks this version of the package."""
+
         # Nested, so that it travels by value and runs on a worker that lacks this package.
-        def installed() -> str:
+        def installed() -> str | None:
             from importlib import import_module
 
             try:
                 return str(import_module("impute_dask.version").__version__)
             except ImportError:
-                return "none"
+                return None
 
-        found = self.client.run(installed, on_error="ignore")
-        if wrong := {worker: v for worker, v in found.items() if v != __version__}:
-            worker, version = next(iter(wrong.items()))
-            has = "no impute-dask" if version == "none" else f"impute-dask {version}"
-            raise InputError(
-                f"Worker {worker} has {has}, and this driver has {__version__} ({len(wrong)} of "
-                f"{len(found)} workers differ). Install impute-dask=={__version__} on the "
-                "scheduler and on every worker."
-            )
+        if new := list(self.client.nthreads().keys() - self._checked):
+            found = self.client.run(installed, workers=new, on_error="ignore")
+            for worker, version in found.items():
+                if version != __version__:
+                    raise _other_version(f"Worker {worker}", version, __version__)
+            self._checked.update(found)
 
     def need(self, shared: int, each: int) -> int:
-        return self._local.need(shared, each) if self._local else shared + each * self._threads
+        return shared + each * self._threads
+
+    def _threads_for(self, tasks: int) -> int:
+        """How many threads each of so many tasks may run."""
+        return 1
 
     def _run(
         self,
@@ -121,12 +99,9 @@ class ClusterEngine(Engine):
         items: Sequence[Any],
         label: str,
     ) -> list[Any]:
-        work = Work(function, combine, threads=1)
-        if self._local:
-            work = replace(work, threads=max(self.workers // len(items), 1))
         graph = Graph.build(label, items, reduces=combine is not None)
-        # Made by a task, not scattered, so that it outlives the worker that held it.
-        tasks = graph.tasks | {graph.work: Task(graph.work, pickle.loads, cloudpickle.dumps(work))}
+        guarded = partial(_on_version, __version__, function)
+        tasks = _portable(graph, Work(guarded, combine, self._threads_for(len(items))))
         keys = list(dict.fromkeys([*graph.leaves, *graph.results]))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
@@ -143,6 +118,10 @@ class ClusterEngine(Engine):
             raise ImputeError(
                 "The connection to the Dask scheduler was lost. Run again to resume."
             ) from error
+        except Exception:
+            with suppress(OSError):
+                self.check_versions()  # a worker that has joined since may be the cause
+            raise
         finally:
             for future in futures.values():
                 future.release()
@@ -157,9 +136,11 @@ class ClusterEngine(Engine):
         for done in range(1, len(futures) + 1):
             while True:
                 try:
-                    future = ended.get(timeout=1)
+                    future = ended.get(timeout=_LOOK_SECONDS)
                     break
                 except Empty:
+                    # Told again, so that a front can stop the run while a long task is running.
+                    self.progress(label, (done - 1) * total // len(futures), total)
                     alive = time.monotonic() if self._is_busy() else alive
                     if time.monotonic() - alive > self._stall_timeout:
                         raise self._stalled() from None
@@ -188,3 +169,38 @@ class ClusterEngine(Engine):
             f"workers, of which {states.count('paused')} are paused for lack of memory. Nothing "
             "was published. Mend or add workers and run again to resume, or raise --stall-timeout."
         )
+
+
+def _portable(graph: Graph, work: Work) -> dict[Any, Any]:
+    """Our objects travel as bytes, which the tasks unpickle.
+
+    So the scheduler needs no impute-dask, and a worker without it fails a task, which we can
+    explain, where it would otherwise drop its connection.
+    """
+    tasks = {
+        key: Task(key, operator.call, *map(_sealed, (task.func, *task.args)))
+        for key, task in graph.tasks.items()
+    }
+    # Made by a task, not scattered, so that it outlives the worker that held it.
+    return tasks | {graph.work: _sealed(work, graph.work)}
+
+
+def _sealed(value: Any, key: Any = None) -> Any:
+    if isinstance(value, TaskRef | GraphNode):
+        return value
+    return Task(key, pickle.loads, cloudpickle.dumps(value))
+
+
+def _on_version(wanted: str, function: Callable[[Any], Any], item: Any) -> Any:
+    """A worker can join, and be given a task, before the driver hears of it."""
+    if __version__ != wanted:
+        raise _other_version("A worker", __version__, wanted)
+    return function(item)
+
+
+def _other_version(worker: str, found: str | None, wanted: str) -> InputError:
+    has = f"impute-dask {found}" if found else "no impute-dask"
+    return InputError(
+        f"{worker} has {has}, and this driver has {wanted}. Install impute-dask {wanted} on "
+        "every worker, or start them all from the driver's image."
+    )

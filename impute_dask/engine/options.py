@@ -49,12 +49,12 @@ def open_engine(options: EngineOptions, progress: Progress) -> Iterator[Engine]:
             if not (options.scheduler or options.dashboard):
                 yield local
                 return
-            from impute_dask.engine import cluster
+            from impute_dask.engine import cluster, dashboard
 
             if options.scheduler:
                 opened = cluster.connect(options.scheduler, limit, options.stall_timeout, progress)
             else:
-                opened = cluster.in_process(local, options.stall_timeout)
+                opened = dashboard.in_process(local, options.stall_timeout)
             with opened as engine:
                 yield engine
     finally:

@@ -1,64 +1,135 @@
-"""Flows around the pipeline: a Prefect task for each stage, and plain Dask inside it."""
+"""The flows. Each builds a job from its parameters, and hands it to the pipeline."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
 
-from prefect import flow, get_run_logger, task
-from prefect.cache_policies import NO_CACHE
+from prefect import flow
+from prefect.states import State
 
-from impute_dask.engine import EngineOptions
+from impute_dask.orchestration import parameters as p
+from impute_dask.orchestration.conducting import Outcome, conduct
+from impute_dask.orchestration.naming import run_name
 from impute_dask.pipeline import run as pipeline
-from impute_dask.pipeline.job import Choice, Job
-from impute_dask.pipeline.result import FitResult, Result
+from impute_dask.pipeline.imputations import run_job
+from impute_dask.pipeline.job import Choice, Job, Reprocess
 from impute_dask.pipeline.watcher import Watcher
+from impute_dask.recipe.jobfile import EngineSettings, Retries, RetryDelay
+from impute_dask.version import __version__
 
-T = TypeVar("T")
-
-
-class FlowWatcher(Watcher):
-    def stage(self, name: str, work: Callable[[], T]) -> T:
-        # The result stays in this process: Prefect would otherwise search or store a whole model.
-        results: list[T] = []
-
-        @task(name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)
-        def stage() -> None:
-            results.append(work())
-
-        stage()
-        return results[0]
-
-    def dashboard(self, url: str) -> None:
-        get_run_logger().info("Dask dashboard: %s", url)
+_THIS_MACHINE = EngineSettings()
+_flow = partial(flow, flow_run_name=run_name, version=__version__, persist_result=False)
 
 
-@flow(name="impute", persist_result=False)
+@_flow
 def impute(
-    input: str,
-    output: str,
-    recipe: dict[str, Any] | str | None = None,
-    model: str | None = None,
-    seed: int | None = None,
-    overwrite: bool = False,
-    engine: EngineOptions | None = None,
-) -> Result:
-    """Fit, fill and audit one dataset."""
-    choice = Choice(recipe=recipe, model=model, seed=seed)
-    return pipeline.run(
-        Job(input, output, choice, engine or EngineOptions(), overwrite), FlowWatcher()
-    )
+    input: p.Input,
+    output: p.Output,
+    method: p.Method = "",
+    options: p.Options = (),
+    recipe: p.Recipe = "",
+    model: p.Model = "",
+    target: p.Target = "",
+    seed: p.Seed = None,
+    imputations: p.Imputations = None,
+    accept: p.Accept = (),
+    delta: p.Delta = None,
+    overwrite: p.Overwrite = False,
+    engine: EngineSettings = _THIS_MACHINE,
+    retries: Retries = 0,
+    retry_delay: RetryDelay = 60,
+) -> State[Outcome]:
+    """Fit, fill and audit one dataset. If a check fails, nothing is published."""
+    return _run(run_job, locals())
 
 
-@flow(name="fit", persist_result=False)
+@_flow
+def nightly(
+    input: p.Input,
+    output: p.Output,
+    accept: p.Accept = (),
+    method: p.Method = "",
+    options: p.Options = (),
+    recipe: p.Recipe = "",
+    model: p.Model = "",
+    target: p.Target = "",
+    seed: p.Seed = None,
+    imputations: p.Imputations = None,
+    delta: p.Delta = None,
+    overwrite: p.Overwrite = False,
+    engine: EngineSettings = _THIS_MACHINE,
+    retries: Retries = 0,
+    retry_delay: RetryDelay = 60,
+) -> State[Outcome]:
+    """Fill new, changed and late partitions under the saved model, and hold back bad ones."""
+    return _run(run_job, locals(), incremental=True)
+
+
+@_flow
+def reprocess(
+    input: p.Input,
+    output: p.Output,
+    start: p.Start = "",
+    end: p.End = "",
+    refit: p.Refit = False,
+    accept: p.Accept = (),
+    method: p.Method = "",
+    options: p.Options = (),
+    recipe: p.Recipe = "",
+    model: p.Model = "",
+    target: p.Target = "",
+    seed: p.Seed = None,
+    imputations: p.Imputations = None,
+    delta: p.Delta = None,
+    engine: EngineSettings = _THIS_MACHINE,
+    retries: Retries = 0,
+    retry_delay: RetryDelay = 60,
+) -> State[Outcome]:
+    """Write a range of partitions, or all history, again. Other partitions stay as they are."""
+    return _run(run_job, locals(), reprocess=Reprocess(start or None, end or None, refit))
+
+
+@_flow
 def fit(
-    input: str,
-    folder: str,
-    recipe: dict[str, Any] | str | None = None,
-    seed: int | None = None,
-    overwrite: bool = False,
-    engine: EngineOptions | None = None,
-) -> FitResult:
-    """Fit a model and save it."""
-    choice = Choice(recipe=recipe, seed=seed)
-    return pipeline.fit(
-        Job(input, folder, choice, engine or EngineOptions(), overwrite), FlowWatcher()
-    )
+    input: p.Input,
+    output: p.Output,
+    method: p.Method = "",
+    options: p.Options = (),
+    recipe: p.Recipe = "",
+    target: p.Target = "",
+    seed: p.Seed = None,
+    overwrite: p.Overwrite = False,
+    engine: EngineSettings = _THIS_MACHINE,
+    retries: Retries = 0,
+    retry_delay: RetryDelay = 60,
+) -> State[Outcome]:
+    """Fit a model and save it, for the `model` of another flow."""
+    return _run(pipeline.fit, locals())
+
+
+def _run(
+    action: Callable[[Job, Watcher], Outcome], given: Mapping[str, Any], **mode: Any
+) -> State[Outcome]:
+    def attempt(watcher: Watcher) -> Outcome:
+        choice = Choice(
+            given["method"] or None,
+            given["options"],
+            p.recipe_of(given["recipe"]) or None,
+            given.get("model") or None,
+            given["target"] or None,
+            given["seed"],
+            given.get("imputations"),
+        )
+        job = Job(
+            given["input"],
+            given["output"],
+            choice,
+            given["engine"].options(),
+            overwrite=given.get("overwrite", False),
+            accept=given.get("accept", ()),
+            delta=given.get("delta"),
+            **mode,
+        )
+        return action(job, watcher)
+
+    return conduct(attempt, given["output"], given["retries"], given["retry_delay"])

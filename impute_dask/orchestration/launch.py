@@ -1,33 +1,82 @@
-"""Starts a flow for a job, on the configured Prefect server or else on an embedded one."""
+"""Runs a job of the command line as a flow, here and now."""
 
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import partial
 from typing import Any
 
-from impute_dask.orchestration import flows
-from impute_dask.pipeline.job import Job
-from impute_dask.pipeline.result import FitResult, Result
-from impute_dask.storage.location import locate
+from prefect import Flow
+
+from impute_dask.errors import ImputeError
+from impute_dask.orchestration import flows, server
+from impute_dask.orchestration.parameters import recipe_text
+from impute_dask.pipeline.job import Job, Place
+from impute_dask.pipeline.result import FitResult, Imputations, Result
+from impute_dask.storage.location import locate, refuse_credentials
 
 
-def run(job: Job) -> Result:
-    model = job.choice.model and locate(job.choice.model).url
-    parameters: dict[str, Any] = _shared(job) | {"model": model}
-    return flows.impute(locate(job.input).url, locate(job.output).url, **parameters)
+def run(job: Job) -> Result | Imputations:
+    flow = flows.reprocess if job.reprocess else flows.nightly if job.incremental else flows.impute
+    return _launch(flow, job)
 
 
 def fit(job: Job) -> FitResult:
-    return flows.fit(locate(job.input).url, locate(job.output).url, **_shared(job))
+    return _launch(flows.fit, job)
 
 
-def _shared(job: Job) -> dict[str, Any]:
-    """Prefect stores parameters, so a recipe's mistakes and any credentials are refused first."""
-    document = None
-    if job.choice.model is None:
-        recipe, mistakes = job.choice.draft()
-        mistakes.raise_any()
-        document = recipe.document()
-    return {
-        "recipe": document,
-        "seed": job.choice.seed,
+def parameters(flow: Flow[..., Any], job: Job) -> dict[str, Any]:
+    """Prefect stores and shows parameters, so any that holds credentials is refused here."""
+    choice = job.choice
+    refuse_credentials(job.engine.scheduler or "")
+    recipe: Any = choice.recipe
+    if isinstance(recipe, str | os.PathLike):
+        recipe = _url(recipe)  # the flow reads the file, and so knows the line of each mistake
+    elif recipe is not None:
+        recipe = recipe_text(recipe if isinstance(recipe, Mapping) else recipe.document())
+    given = {
+        "input": _url(job.input),
+        "output": _url(job.output),
+        "method": choice.method,
+        "options": list(choice.options) or None,
+        "recipe": recipe,
+        "model": _url(choice.model),
+        "target": choice.target,
+        "seed": choice.seed,
+        "imputations": choice.imputations,
+        "accept": list(job.accept) or None,
+        "delta": job.delta,
         "overwrite": job.overwrite,
-        "engine": job.engine,
+        "engine": {name: v for name, v in asdict(job.engine).items() if v is not None},
+        **(asdict(job.reprocess) if job.reprocess else {}),
     }
+    return {
+        name: value
+        for name, value in given.items()
+        if value is not None and name in flow.parameters.properties
+    }
+
+
+def _url(place: Place | None) -> str | None:
+    return None if place is None else locate(place).url
+
+
+def _is_printed(record: logging.LogRecord, has_ui: bool) -> bool:
+    """The command line tells of a failure itself, once, and shows no link that leads nowhere."""
+    if record.name not in ("prefect.flow_runs", "prefect.task_runs"):
+        return True
+    unwanted = ("Finished in state Failed", *([] if has_ui else ["View at"]))
+    return record.levelno < logging.ERROR and not record.getMessage().startswith(unwanted)
+
+
+def _launch(flow: Flow[..., Any], job: Job) -> Any:
+    given = parameters(flow, job)
+    with server.connected() as connection:
+        for handler in logging.getLogger().handlers:
+            handler.addFilter(partial(_is_printed, has_ui=connection.ui is not None))
+        given["engine"]["dashboard"] = connection.ui is not None
+        state = flow(**given, return_state=True)
+        if state.is_cancelled():
+            raise ImputeError("The run was cancelled in Prefect. Run it again to go on.")
+        return state.result()

@@ -1,0 +1,11 @@
+# Nights as usual, and on the first of each month a new model for this year's partitions.
+name: sensors
+input: s3://data/sensors
+output: s3://data/sensors-filled
+incremental: true
+method: mice
+schedule: {cron: "30 2 * * *", timezone: America/Chicago}
+reprocess:
+  start: day=2026-01-01
+  refit: true
+  schedule: {cron: "0 12 1 * *", timezone: America/Chicago}

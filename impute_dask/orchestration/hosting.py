@@ -1,0 +1,43 @@
+"""The process of a Prefect server that we start: `python hosting.py PORT...`.
+
+It listens on the first of the ports that is free, prints it, and serves until its standard input
+closes. So it never outlives its parent, and the parent never sends the password to a stranger who
+took the port in between.
+"""
+
+import os
+import socket
+import sys
+import threading
+from contextlib import suppress
+
+
+def main(ports: list[str]) -> None:
+    for port in ports:
+        with suppress(OSError):
+            listener = socket.create_server(("127.0.0.1", int(port)))
+            break
+    else:
+        return
+    bound = listener.getsockname()[1]
+    print(bound, flush=True)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    os.environ["PREFECT_SERVER_API_PORT"] = str(bound)
+    os.environ["PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS"] = f"http://127.0.0.1:{bound}"
+
+    import uvicorn
+    from prefect.server.api.server import create_app
+
+    config = uvicorn.Config(create_app(), log_level="error", timeout_graceful_shutdown=1)
+    server = uvicorn.Server(config)
+
+    def stop_with_parent() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        server.should_exit = True
+
+    threading.Thread(target=stop_with_parent, daemon=True).start()
+    server.run([listener])
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,146 @@
+"""Shows a run in Prefect as it goes: a task for each stage, its logs and its progress."""
+
+import logging
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import httpx
+from prefect import allow_failure, get_client, get_run_logger, task
+from prefect.artifacts import (
+    create_link_artifact,
+    create_progress_artifact,
+    update_progress_artifact,
+)
+from prefect.cache_policies import NO_CACHE
+from prefect.runtime import flow_run
+from prefect.states import Cancelled, Failed, State
+
+from impute_dask.orchestration.naming import artifact_key
+from impute_dask.pipeline.checks import spell
+from impute_dask.pipeline.watcher import Watcher
+from impute_dask.storage.manifest import Finding
+
+T = TypeVar("T")
+
+_UPDATE_SECONDS = 1
+_LOG_SECONDS = 30
+_FINDINGS_LOGGED = 50
+
+logger = logging.getLogger(__name__)
+
+
+class RunCancelled(BaseException):
+    """Like an interrupt, it passes every handler of errors on its way out."""
+
+
+class _Relay(logging.Handler):
+    """Holds the logger of the current task, because Dask's threads have no run context."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.target = get_run_logger()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.target.log(record.levelno, "%s", record.getMessage())
+
+
+class FlowWatcher(Watcher):
+    def __init__(self, output: str, relay: _Relay) -> None:
+        self._output, self._relay, self._run = output, relay, flow_run.id
+        self._bar: Any = create_progress_artifact(0, artifact_key("progress", output), "Starting")
+        self._updated = self._logged = time.monotonic()
+        self._share = 0.0
+        self._failed_checks = 0
+        self._before: list[Any] = []
+
+    def stage(self, name: str, work: Callable[[], T]) -> T:
+        # Results and errors stay in this process. Prefect would search a result, which may be a
+        # whole model, and log a traceback for an error, which may be a misspelt column.
+        results: list[T] = []
+        errors: list[BaseException] = []
+
+        @task(name=name, task_run_name=name, cache_policy=NO_CACHE, persist_result=False)
+        def stage() -> State[None] | None:
+            self._relay.target, self._failed_checks = get_run_logger(), 0
+            try:
+                results.append(work())
+            except RunCancelled as cancelled:
+                errors.append(cancelled)
+                return Cancelled()
+            except Exception as error:
+                errors.append(error)
+                return Failed(message=type(error).__name__)
+            if self._failed_checks:
+                return Failed(message=f"Failed checks: {self._failed_checks:,}")
+            return None
+
+        self.stop_if_cancelled()
+        self.show(name, 0)
+        outer = self._relay.target
+        try:
+            # Naming the stage before draws the line between the two in the run's graph.
+            self._before = [allow_failure(stage(return_state=True, wait_for=self._before))]
+        finally:
+            self._relay.target = outer
+        if errors:
+            raise errors[0]
+        return results[0]
+
+    def progress(self, label: str, done: int, total: int) -> None:
+        if time.monotonic() - self._updated < _UPDATE_SECONDS:
+            return
+        self.stop_if_cancelled()
+        said = f"{label}: {done:,} of {total:,} tasks"
+        self.show(said, done / total)
+        if self._updated - self._logged > _LOG_SECONDS:
+            logger.info("%s", said)
+            self._logged = self._updated
+
+    def checked(self, findings: Sequence[Finding]) -> None:
+        self._failed_checks = sum(found["status"] == "failed" for found in findings)
+        for found in findings[:_FINDINGS_LOGGED]:
+            if found["status"] != "failed":  # the run's own error lists those
+                logger.warning("%s", spell(found))
+
+    def dashboard(self, url: str) -> None:
+        logger.info("Dask dashboard: %s", url)
+        key = artifact_key("dask-dashboard", self._output)
+        create_link_artifact(url, "Dask dashboard", key, "Live while the run is working")
+
+    def show(self, doing: str, share: float | None = None) -> None:
+        self._share = self._share if share is None else share
+        doing = re.sub(r"[^\w ,:]", " ", doing)  # the UI reads it as Markdown
+        with suppress(httpx.HTTPError):  # a server that restarts must not end hours of work
+            update_progress_artifact(self._bar, round(100 * self._share), doing)
+        self._updated = time.monotonic()
+
+    def stop_if_cancelled(self) -> None:
+        """Only a run that a runner or worker started gets a signal, and that can come late."""
+        with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
+            state = client.read_flow_run(self._run).state
+            if state and (state.is_cancelling() or state.is_cancelled()):
+                raise RunCancelled
+
+    def wait(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while (left := until - time.monotonic()) > 0:
+            time.sleep(min(left, _UPDATE_SECONDS))
+            self.stop_if_cancelled()
+
+
+@contextmanager
+def watching(output: str) -> Iterator[FlowWatcher]:
+    ours, relay = logging.getLogger("impute_dask"), _Relay()
+    level, propagates = ours.level, ours.propagate
+    ours.setLevel(logging.INFO)
+    ours.propagate = False  # Prefect prints what it is handed
+    ours.addHandler(relay)
+    try:
+        yield FlowWatcher(output, relay)
+    finally:
+        ours.removeHandler(relay)
+        ours.setLevel(level)
+        ours.propagate = propagates

@@ -1,0 +1,55 @@
+import sys
+
+import pytest
+from distributed import Client, Event
+
+from tests.orchestration.support import eventually, land
+from tests.support import snapshot
+
+pytestmark = pytest.mark.xdist_group("prefect")
+
+
+@pytest.fixture
+def busy(scheduler):
+    """Counts the tasks that wait on a cluster whose every thread is taken."""
+    with Client(scheduler, set_as_default=False) as client:
+        gate = Event(client=client)
+        blockers = [
+            client.submit(Event.wait, gate, workers=[worker], pure=False)
+            for worker in client.nthreads()
+        ]
+
+        def waiting():
+            known = client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
+            return known - len(blockers)
+
+        eventually(lambda: all(client.processing().values()) and waiting() == 0)
+        yield waiting
+        gate.set()
+        client.gather(blockers)
+
+
+@pytest.mark.parametrize("started_by", ["serve", "the command line"])
+def test_cancelling_stops_the_dask_work_and_publishes_nothing(
+    prefect, scheduler, busy, tmp_path, started_by
+):
+    source, output = land(tmp_path / "in", 1), tmp_path / "out"
+    if started_by == "serve":
+        places = {"input": str(source), "output": str(output)}
+        prefect.submit("nightly/sales", **places, engine={"scheduler": scheduler})
+    else:
+        process, log = prefect.start(
+            *(sys.executable, "-m", "impute_dask", "run", source, output),
+            *("--method", "mean", "--scheduler", scheduler, "--prefect"),
+        )
+    eventually(busy)
+    run = prefect.run_into(output)
+    eventually(lambda: " 0 of 1 tasks" in prefect.artifacts(run)["progress"]["description"])
+
+    prefect.post(f"/flow_runs/{run['id']}/set_state", state={"type": "CANCELLING"})
+    assert prefect.ended(run)["state_type"] == "CANCELLED"
+    eventually(lambda: not busy())
+    assert snapshot(output) == {}
+    if started_by != "serve":
+        assert process.wait(120) == 1
+        assert "Error: The run was cancelled" in log.read_text()

@@ -1,0 +1,100 @@
+import json
+import stat
+from datetime import datetime, timedelta
+
+import httpx
+import psutil
+import pytest
+
+import impute_dask as imp
+from impute_dask.testing import tables
+from tests.orchestration.support import ODD, eventually, stop
+
+pytestmark = pytest.mark.xdist_group("prefect")
+
+
+def _server(prefect):
+    processes = psutil.Process(prefect.process.pid).children()
+    return next(process for process in processes if "hosting" in " ".join(process.cmdline()))
+
+
+def test_a_cron_run_fires_from_the_wheel_and_tells_its_story(prefect):
+    assert str(prefect.site / "impute_dask") in " ".join(_server(prefect).cmdline())
+    run = prefect.first
+    assert (run["auto_scheduled"], run["state_type"]) == (True, "COMPLETED")
+    assert run["state"]["message"] == "Filled 90 cells in 3 of 3 files."
+    in_tokyo = datetime.fromisoformat(run["expected_start_time"]) + timedelta(hours=9)
+    assert run["name"] == f"sales {in_tokyo:%Y-%m-%d %H:%M}"
+
+    stages = ["Discover", "Profile", "Fit step 1: mice", "Fill", "Check", "Publish"]
+    eventually(lambda: prefect.tasks(run) == [(name, "Completed") for name in stages])
+    eventually(lambda: "Found 600 rows in 3 files" in prefect.logs(run))
+    artifacts = prefect.artifacts(run)
+    assert artifacts["progress"]["data"] == 100
+    assert "(http://localhost:" in artifacts["dask-dashboard"]["data"]
+    assert artifacts["checks"]["description"] == "Every check passed."
+    fills, convergence = (json.loads(artifacts[kind]["data"]) for kind in ("fills", "convergence"))
+    assert {row["column"]: row["filled now"] for row in fills} == {"price": 60, ODD: 30}
+    assert {row["column"]: row["converged"] for row in convergence}[ODD] == "yes"
+    eventually(lambda: prefect.events(run).keys() == {"checks.finished", "run.finished"})
+
+
+def test_three_nights_with_a_late_partition_a_changed_one_and_an_outage(prefect, nights):
+    runs, manifest = nights
+    assert [run["state_type"] for run in runs] == ["COMPLETED", "COMPLETED", "FAILED"]
+    made = {int(file["partition"]["day"]): file["run"] for file in manifest["files"]}
+    order = sorted(set(made.values()))
+    assert {day: order.index(run) + 1 for day, run in made.items()} == {
+        1: 2,
+        2: 1,
+        3: 2,
+        4: 1,
+        6: 3,
+    }
+    assert {file["model"] for file in manifest["files"]} == {manifest["model"]}
+    assert list(manifest["held"]) == ["day=5"]
+    changed = tables.read(prefect.output / "data" / "day=1")
+    assert (len(changed), changed["price"].null_count) == (100, 0)
+    assert imp.verify(prefect.output).ok
+
+    outage = runs[2]
+    assert "day=5: 'price' is 100% missing" in outage["state"]["message"]
+    eventually(lambda: prefect.tasks(outage)[3:] == [("Check", "Failed"), ("Publish", "Completed")])
+    (failed,) = eventually(lambda: prefect.events(outage).get("checks.failed"))["checks"]
+    assert (failed["check"], failed["partition"]) == ("outage", "day=5")
+    assert json.loads(prefect.artifacts(outage)["checks"]["data"])[0]["partition"] == "day=5"
+    alerts = {"event": {"name": ["prefect.automation.triggered"]}}
+    eventually(lambda: prefect.post("/events/filter", filter=alerts)["events"])
+    for noise in ("Traceback", "NoneType", "Retry 1", "distributed.", prefect.password):
+        assert noise not in prefect.logs(outage) + prefect.log.read_text()
+
+
+def test_the_server_that_it_starts_is_closed_to_others(prefect):
+    server = _server(prefect)
+    listening = [c.laddr.ip for c in server.net_connections() if c.status == psutil.CONN_LISTEN]
+    assert listening == ["127.0.0.1"]
+    assert prefect.password not in " ".join(server.cmdline())
+    assert stat.S_IMODE(prefect.password_file.stat().st_mode) == 0o600
+
+    url = f"{prefect.ui}/api/deployments/{prefect.first['deployment_id']}/create_flow_run"
+    assert httpx.post(url, json={}, timeout=60).status_code == 401
+    asking = {"Origin": "http://127.0.0.1:9", "Access-Control-Request-Method": "POST"}
+    assert "access-control-allow-origin" not in httpx.options(url, headers=asking).headers
+    assert prefect.get("/admin/settings")["server"]["analytics_enabled"] is False
+
+
+def test_the_form_turns_away_a_location_with_a_password(prefect):
+    with pytest.raises(httpx.HTTPStatusError):
+        prefect.submit("nightly/sales", input="s3://key:hunter2@bucket/sales")
+    assert "hunter2" not in json.dumps(prefect.runs())
+
+
+def test_it_serves_on_a_configured_server_and_pauses_the_schedule_when_stopped(prefect, tmp_path):
+    job = tmp_path / "yearly.yaml"
+    job.write_text("input: in\noutput: out\nschedule: {cron: '0 0 29 2 *'}\n")
+    process, log = prefect.serve(job)
+    assert f"Prefect UI: {prefect.ui}\nPress" in log.read_text()
+    eventually(lambda: prefect.deployment("impute/yearly")["status"] == "READY")
+    assert not prefect.deployment("impute/yearly")["paused"]
+    assert stop(process) == 0
+    assert prefect.deployment("impute/yearly")["paused"]
