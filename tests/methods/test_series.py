@@ -1,3 +1,4 @@
+import gc
 from datetime import datetime, timedelta
 from decimal import Decimal
 
@@ -9,6 +10,7 @@ import impute_dask as imp
 from impute_dask.errors import InputError
 from impute_dask.pipeline.view import View
 from impute_dask.statistics.series import solving
+from impute_dask.statistics.series.segment import Segment
 from impute_dask.testing import tables
 
 _ = None
@@ -214,3 +216,13 @@ def test_a_series_skips_the_rows_that_an_earlier_step_dropped(run):
         {"t": [2, 4], "k": [_, 1], "v": [5.0, _]},
     )
     assert run(*files, recipe={"steps": steps})["v"] == [1, 1, 1]
+
+
+def test_no_batch_waits_for_the_garbage_collector(run):
+    gc.collect()
+    gc.disable()
+    try:
+        run(sensors(), method="interpolate", by="g", order_by="at", max_gap=3)
+        assert not any(type(found) is Segment for found in gc.get_objects())
+    finally:
+        gc.enable()

@@ -155,11 +155,12 @@ class Gaps:
     def runs(self) -> np.ndarray:
         return self.segment.runs[self.positions]
 
-    @cached_property
+    # Not cached: the cycle would keep a whole batch alive until the next garbage collection.
+    @property
     def previous(self) -> "Neighbours":
         return Neighbours(self, self.following - 1)
 
-    @cached_property
+    @property
     def next(self) -> "Neighbours":
         return Neighbours(self, self.following)
 
