@@ -20,7 +20,8 @@ from impute_dask.threads import blocks
 
 MOST_POINTS = 2_000_000
 """The most observations that pass through the driver. More series than that take are shuffled."""
-PARTITION_CELLS = 2_000_000
+PARTITION_CELLS = 500_000
+"""Small beside a shuffle's share, so that the shares come out about even."""
 PARCEL_GAPS = 2_000_000
 _SAMPLED_A_PARTITION = 64
 _NEIGHBOURS_AT_ONCE = 2_000_000
@@ -168,8 +169,9 @@ class Solver:
         self, names: Sequence[str], columns: Sequence[str], keep: Keep, _: str, records: pa.Table
     ) -> list[tuple[int, Stash[Partition], Edges]]:
         numbers, found = records["hash"].to_numpy(), []
-        for number in np.unique(numbers).tolist():
-            groups, ordinals, *cells = map(whole, records.filter(numbers == number).columns[1:])
+        order, arrays = sort_order(numbers, []), list(map(whole, records.columns[1:]))
+        for rows in np.split(order, run_starts(numbers[order])[1:]):
+            groups, ordinals, *cells = (array.take(rows) for array in arrays)
             batch = Batch.of(dict(zip(names, cells, strict=True)), ordinals.to_numpy())
             segment = Segment(batch, groups.to_numpy(), self.order_by)
             # Only the series at its two ends can go on in another partition.
@@ -178,7 +180,7 @@ class Solver:
             stash = keep(
                 Partition(segment.groups[segment.runs], cut.ordinals, {n: cut[n] for n in names})
             )
-            found.append((number, stash, edges))
+            found.append((int(numbers[rows[0]]), stash, edges))
         return found
 
     def _pack(
