@@ -60,7 +60,7 @@ JOBS = [
     ("soft_impute", "numeric", "", "matrices:fancyimpute_soft_impute", 100_000),
     ("iterative_svd", "numeric", "", "matrices:fancyimpute_iterative_svd", 100_000),
     ("matrix_factorization", "numeric", "", "matrices:fancyimpute_matrix_factorization", 500),
-    ("nuclear_norm", "numeric", "", "matrices:fancyimpute_nuclear_norm", 100),
+    ("nuclear_norm", "numeric", "", "matrices:fancyimpute_nuclear_norm", 27),
     ("oversample", "labelled", TARGET, "imbalanced:random_over_sampler", None),
     ("undersample", "labelled", TARGET, "imbalanced:random_under_sampler", None),
     ("smote", "labelled", TARGET, "imbalanced:smote", None),
