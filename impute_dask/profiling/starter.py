@@ -56,7 +56,7 @@ def _rules(facts: Facts, given: dict[str, dict[str, Any]]) -> Iterator[str]:
     for name, column in facts.columns.items():
         rule: dict[str, Any] = given.get(name, {})
         # A mapping under the key << would be read as a YAML merge.
-        if not rule and not column["left_alone"] and name != "<<":
+        if not rule and not column["left_alone"]:
             why, rule = _choice(facts, name, column)
             yield from _comment(why)
         if rule:
@@ -71,7 +71,7 @@ def _choice(facts: Facts, name: str, column: ColumnProfile) -> tuple[str, dict[s
     if (stretch := column["never_observed"]) is None:
         return "", {}
     said = f"never observed where {stretch['where']} ({counted(stretch['rows'], 'row')})"
-    if stretch["elsewhere"] and "<<" not in stretch["elsewhere"]:
+    if stretch["elsewhere"]:
         why = "it seems not to exist" if stretch["does_not_exist"] else "a fill would be a guess"
         return f"It is {said}: {why} there.", {"where": stretch["elsewhere"]}
     return f"{name!r} is {said}. Check in the report what became of these gaps.", {}

@@ -43,7 +43,7 @@ def read_yaml(source: bytes | str, name: str) -> tuple[Any, Origin]:
                 raise RecipeError(f"{name}, line {line}: {key.value!r} is set twice. Keep one.")
             lines[*path, key.value] = line
             item = plain(value, (*path, key.value))
-            if key.value == "<<" and isinstance(item, dict):
+            if key.tag == "tag:yaml.org,2002:merge" and isinstance(item, dict):
                 merged |= item
             else:
                 own[key.value] = item

@@ -62,16 +62,19 @@ def _check_ends(location: Location, file: pa.NativeFile) -> None:
 def _check_chunks(location: Location, footer: Footer, size: int) -> None:
     if footer.meta.encryption is not None:
         raise _encrypted(location)
-    leaves = sum(len(column.leaves) for column in footer.columns.values())
+    types = [leaf.element.type for column in footer.columns.values() for leaf in column.leaves]
     for group in footer.meta.row_groups:
-        if group.num_rows < 0 or len(group.columns) != leaves:
+        if (
+            group.num_rows < 0
+            or [chunk.meta and chunk.meta.type for chunk in group.columns] != types
+        ):
             raise pa.ArrowInvalid("a row group does not match its schema")
         for chunk in group.columns:
             if chunk.file_path:
                 raise InputError(
                     f"{location} only points at other files. Give their folder instead."
                 )
-            if chunk.meta is None or (group.num_rows and not _lies_within(chunk, size)):
+            if group.num_rows and not _lies_within(chunk, size):
                 raise pa.ArrowInvalid("a column chunk lies outside the file")
             if chunk.meta.codec not in CODECS:
                 raise InputError(

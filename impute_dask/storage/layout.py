@@ -12,6 +12,7 @@ from pyarrow import types
 from impute_dask.errors import InputError
 from impute_dask.storage.location import Location, Stamp
 from impute_dask.storage.parquet.footer import Footer, open_reader
+from impute_dask.storage.parquet.format import DICTIONARY
 from impute_dask.storage.parquet.physical import physical_footer
 from impute_dask.storage.parquet.reader import Span, SpanReader, leaf_positions, reading
 from impute_dask.storage.schemas import widen
@@ -108,11 +109,12 @@ class OpenSplit:
     @cached_property
     def reader(self) -> SpanReader:
         """Strings that are stored with a small dictionary are read with it."""
-        group, dictionaries = self.metadata.row_group(self.split.spans[0].groups[0]), []
+        dictionaries = []
         for name in self.layout.strings[self.split.file.schema]:
-            chunk = group.column(leaf := self.leaves[name][0])
-            is_small = chunk.total_uncompressed_size <= _DICTIONARY_SLACK + 2 * group.num_rows
-            if is_small and any("DICTIONARY" in encoding for encoding in chunk.encodings):
+            group = self.footer.meta.row_groups[self.split.spans[0].groups[0]]
+            chunk = group.columns[leaf := self.leaves[name][0]].meta
+            is_small = chunk.uncompressed_size <= _DICTIONARY_SLACK + 2 * group.num_rows
+            if is_small and any(encoding in DICTIONARY for encoding in chunk.encodings):
                 dictionaries.append(leaf)
         return SpanReader(self.file, self.metadata, self.leaves, dictionaries)
 
@@ -171,8 +173,9 @@ class StoredBatch(RawBatch):
             return self[name].null_count
         leaf, nulls = self.source.leaves[name][0], 0
         for g in self.span.groups:
-            statistics = self.source.metadata.row_group(g).column(leaf).statistics
-            if statistics is None or not statistics.has_null_count:
+            # Not through pyarrow, whose statistics abort the process if they are damaged.
+            statistics = self.source.footer.meta.row_groups[g].columns[leaf].meta.statistics
+            if statistics is None or statistics.null_count is None or statistics.null_count < 0:
                 return None
             nulls += statistics.null_count
         is_exact = self.span.skip is None and not types.is_nested(value_type(self.types[name]))
@@ -184,6 +187,9 @@ class StoredBatch(RawBatch):
             value = layout.constant(self.source.split.file, name)
             return pa.nulls(self.rows, value.type) if value.null_count else repeat(value, self.rows)
         array = self.own(name)
+        if types.is_string(value_type(array.type)):
+            with reading(f"{self.source.location}, column {name!r},"):
+                (array.dictionary if types.is_dictionary(array.type) else array).validate(full=True)
         if value_type(array.type) == working_type(type_):
             return array
         if types.is_null(array.type):

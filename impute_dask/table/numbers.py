@@ -80,7 +80,8 @@ def is_finite(array: pa.Array) -> np.ndarray:
 def floats(array: pa.Array, out: np.ndarray | None = None) -> np.ndarray:
     """The cells in natural units, with NaN for null."""
     out = np.empty(len(array)) if out is None else out
-    out[:] = ticks(array)
+    with np.errstate(invalid="ignore"):  # a signalling NaN under a null
+        out[:] = ticks(array)
     if (size := tick_size(array.type)) != 1:
         out *= size.numerator
         out /= size.denominator

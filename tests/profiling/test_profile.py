@@ -228,7 +228,7 @@ def test_the_starter_recipe_takes_any_column_name(profile, tmp_path):
     profile(columns | {"{flag}": flags}, write_recipe=tmp_path / "r.yaml")
     result = imp.run(tmp_path / "t.parquet", tmp_path / "out", recipe=tmp_path / "r.yaml")
     assert result.manifest["recipe"]["missing_values"] == {name: ["-999"] for name in names}
-    assert set(result.manifest["recipe"]["columns"]) == set(names) - {"<<"}
+    assert set(result.manifest["recipe"]["columns"]) == set(names)
 
 
 def test_files_are_not_replaced_unasked(profile, tmp_path):

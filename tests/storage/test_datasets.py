@@ -258,3 +258,9 @@ def test_other_table_formats_are_refused_by_name(tmp_path, marker, inside, kind)
     (tmp_path / "t" / marker).write_text("{}")
     with pytest.raises(imp.InputError, match=kind):
         imp.run(tmp_path / "t" / inside, tmp_path / "out")
+
+
+def test_a_string_column_that_is_not_utf8_is_refused_by_name(run):
+    latin = pa.array(["Köln".encode("latin-1"), None]).view(pa.string())
+    with pytest.raises(imp.InputError, match=r"part-0\.parquet, column 'town', is corrupt.*UTF8"):
+        run({"town": latin}, method="mode")

@@ -12,6 +12,7 @@ from pyarrow import types
 from impute_dask.storage.parquet import physical
 from impute_dask.storage.parquet.footer import ColumnSchema, Footer, Leaf
 from impute_dask.storage.parquet.format import (
+    DICTIONARY,
     ColumnChunk,
     Encoding,
     Page,
@@ -24,7 +25,6 @@ from impute_dask.table.arrays import is_present
 
 # pyarrow cannot write Hadoop's framing of LZ4 (5), which the format has replaced with LZ4_RAW (7).
 CODECS = {0: "none", 1: "snappy", 2: "gzip", 4: "brotli", 5: "lz4", 6: "zstd", 7: "lz4"}
-_DICTIONARY = (Encoding.PLAIN_DICTIONARY, Encoding.RLE_DICTIONARY)
 _KEPT_ENCODINGS = (
     Encoding.DELTA_BINARY_PACKED,
     Encoding.DELTA_LENGTH_BYTE_ARRAY,
@@ -67,8 +67,8 @@ class Style:
         meta = column.meta
         used = [s.encoding for s in meta.encoding_stats or [] if s.page_type != Page.DICTIONARY]
         # A dictionary that overflowed once would overflow again, after wasting its time.
-        dictionary = all(e in _DICTIONARY for e in used) and any(
-            e in _DICTIONARY for e in meta.encodings
+        dictionary = all(e in DICTIONARY for e in used) and any(
+            e in DICTIONARY for e in meta.encodings
         )
         return cls(
             CODECS[meta.codec],

@@ -26,6 +26,9 @@ class Encoding(IntEnum):
     RLE_DICTIONARY, BYTE_STREAM_SPLIT = 8, 9
 
 
+DICTIONARY = (Encoding.PLAIN_DICTIONARY, Encoding.RLE_DICTIONARY)
+
+
 class Page(IntEnum):
     DATA, DICTIONARY = 0, 2
 
