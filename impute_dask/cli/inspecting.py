@@ -1,6 +1,6 @@
 """The commands that look at an output, or at the methods."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Exit, Option
 
@@ -115,4 +115,16 @@ def methods(
         )
 
 
-COMMANDS = [profile, audit, verify, restore, methods]
+def schema(
+    what: Annotated[Literal["recipe", "job"], Argument(help="The kind of file.")] = "recipe",
+) -> None:
+    """Print the JSON Schema of recipes or of job files, with which editors complete them."""
+    from impute_dask.cli import terminal
+    from impute_dask.recipe import Recipe
+    from impute_dask.recipe.jobfile import JobFile
+
+    document = (Recipe if what == "recipe" else JobFile).model_json_schema()
+    terminal.print_json({"$schema": "https://json-schema.org/draft/2020-12/schema"} | document)
+
+
+COMMANDS = [profile, audit, verify, restore, methods, schema]

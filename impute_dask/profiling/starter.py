@@ -55,7 +55,6 @@ def _missing_values(facts: Facts, given: dict[str, list[str]]) -> Iterator[str]:
 def _rules(facts: Facts, given: dict[str, dict[str, Any]]) -> Iterator[str]:
     for name, column in facts.columns.items():
         rule: dict[str, Any] = given.get(name, {})
-        # A mapping under the key << would be read as a YAML merge.
         if not rule and not column["left_alone"]:
             why, rule = _choice(facts, name, column)
             yield from _comment(why)
