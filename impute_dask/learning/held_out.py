@@ -31,11 +31,17 @@ class Calibration:
     cells. Probabilities are raised to it, so that they averaged the share that was right."""
     unstated: float
     """What a model that states no uncertainty is taken to state."""
+    ceiling: float = 1.0
+    """How often a class was right when it was stated to be certain."""
 
     def of(self, fill: Fill) -> Fill:
         stated = fill.uncertainty
         stated = np.full(len(fill.rows), self.unstated) if stated is None else stated
-        measured = stated * self.factor if self.is_number else stated**self.factor
+        measured = (
+            stated * self.factor
+            if self.is_number
+            else np.minimum(stated**self.factor, self.ceiling)
+        )
         return replace(fill, uncertainty=measured)
 
 
@@ -86,8 +92,11 @@ class Trial(NamedTuple):
         if not plain.is_number:
             # Two cells that were as right as stated keep a few lucky ones from claiming certainty.
             right = (np.sum(guesses == truth) + 2 * stated.mean()) / (len(stated) + 2)
-            means = (stated[:_MOST_CELLS, None] ** _POWERS).mean(axis=0)
-            return replace(plain, factor=float(_POWERS[np.abs(means - right).argmin()]))
+            is_sure = stated > 0.99
+            ceiling = float(1 - np.sum(is_sure & (guesses != truth)) / (is_sure.sum() + 2))
+            means = np.minimum(stated[:_MOST_CELLS, None] ** _POWERS, ceiling).mean(axis=0)
+            power = float(_POWERS[np.abs(means - right).argmin()])
+            return replace(plain, factor=power, ceiling=ceiling)
         ratios = np.abs(guesses - truth)[stated > 0] / stated[stated > 0]
         ninety = np.quantile(ratios, 0.9, method="weibull") / _NINETY_PERCENT
         # The floor is for a column that is nearly always met exactly, but not always.

@@ -40,6 +40,11 @@ class MissForest(Chained):
             stops_early=True,
         )
 
+    def relearn(self, model: Any, data: Data) -> Any:
+        """Later sweeps change the error too little to be paid for twice."""
+        plan = self.plan(data)
+        return Chain.fit(data, plan._replace(sweeps=min(plan.sweeps, 2)))
+
     def describe(self, model: Chain | None) -> dict[str, Any]:
         if model is None:
             return {}

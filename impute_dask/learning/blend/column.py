@@ -50,10 +50,11 @@ class ColumnBlend:
     def is_number(self) -> bool:
         return len(self.prior) == 1
 
-    def shares(self) -> dict[str, float]:
+    def __str__(self) -> str:
         names = ["mean" if self.is_number else "mode", "linear", "neighbours"]
-        first = zip(names, (self.weights * (1 - self.tree_weight)).tolist(), strict=False)
-        return dict(first) | {"trees": self.tree_weight}
+        shares = sorted(zip(self.weights.tolist(), names, strict=False), reverse=True)
+        text = " + ".join(f"{share:.0%} {name}" for share, name in shares if share >= 0.005)
+        return text.removeprefix("100% ") + (", then trees" if self.trees else "")
 
     def predict(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
         """The guess and its standard error, or the likeliest class and its probability."""

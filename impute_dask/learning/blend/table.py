@@ -87,10 +87,8 @@ class Blend:
         return [features[j].fill(gaps[j], a, uncertainty=u) for j, (a, u) in found.items()]
 
     def describe(self) -> dict[str, Any]:
-        names, chosen = self.linear.features.names, {}
-        for j, column in sorted(self.columns.items()):
-            shares = sorted(column.shares().items(), key=lambda pair: -pair[1])
-            chosen[names[j]] = ", ".join(f"{s:.0%} {name}" for name, s in shares if s >= 0.005)
+        names = self.linear.features.names
+        chosen = {names[j]: str(column) for j, column in sorted(self.columns.items())}
         donors = [len(c.similar.outcome) for c in self.columns.values() if c.similar]
         return {
             "chosen": chosen,

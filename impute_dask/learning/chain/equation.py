@@ -81,7 +81,7 @@ class Equation:
         ordinals: np.ndarray,
         learner: Learner,
         donors: int | None,
-        is_draw: bool,
+        luck: np.ndarray | None,
         rng: np.random.Generator,
     ) -> "Equation":
         """`state` has the completed rows that observed feature j. A pool is made for `donors`."""
@@ -96,12 +96,8 @@ class Equation:
         if features[j].levels is not None:
             outcome, rare = np.minimum(values, _MOST_CLASSES), values[values >= _MOST_CLASSES]
             classes = max(int(outcome.max()) + 1, 2)
-        counts = np.bincount(
-            rng.integers(rows, size=rows) if is_draw else np.arange(rows), minlength=rows
-        )
-        lesson = Lesson(
-            gathered(features, inputs, state), levels, outcome, classes, counts, is_draw, rng
-        )
+        lesson = Lesson(gathered(features, inputs, state), levels, outcome, classes, luck, rng)
+        counts = lesson.counts
         is_plain = rows < _LEAST_ROWS or not len(inputs) or not np.ptp(outcome[counts > 0])
         predictor, guesses = (regress if is_plain else learner)(lesson)
 

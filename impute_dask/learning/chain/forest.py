@@ -1,5 +1,7 @@
 """Random forests (Breiman, 2001). scikit-learn grows the trees, which are kept as plain arrays."""
 
+from typing import Any
+
 import numpy as np
 
 from impute_dask.learning.chain.lesson import Lesson, Predictor
@@ -70,7 +72,11 @@ def grow_forest(lesson: Lesson, trees: int) -> tuple[Predictor, np.ndarray]:
 def _grow_tree(lesson: Lesson, inputs: np.ndarray, counts: np.ndarray) -> Forest:
     from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 
-    settings = {"max_features": "sqrt", "random_state": lesson.seed()}
+    settings: dict[str, Any] = {"max_features": "sqrt", "random_state": lesson.seed()}
+    if lesson.luck is not None:
+        # Donors that are matched on noisy guesses weaken every relation, so these trees are calmer.
+        settings["min_samples_leaf"] = int(np.ceil(np.sqrt(len(inputs)) / 3))
+        settings["max_features"] = min(inputs.shape[1], 2 + inputs.shape[1] // 3)
     outcome, weights = lesson.outcome.astype(np.float32), counts.astype(float)
     if lesson.classes:
         model = DecisionTreeClassifier(**settings)
@@ -81,7 +87,7 @@ def _grow_tree(lesson: Lesson, inputs: np.ndarray, counts: np.ndarray) -> Forest
     if lesson.classes:
         # Where a leaf's rows cannot be told apart, a draw must keep its minorities alive.
         shares = tree.value[:, 0]
-        noise = lesson.rng.exponential(size=shares.shape) if lesson.is_draw else 1
+        noise = lesson.rng.exponential(size=shares.shape) if lesson.luck is not None else 1
         answers = model.classes_[np.argmax(shares / noise, axis=1)]
     is_leaf = tree.children_left < 0
     return Forest(

@@ -2,13 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from math import e, factorial
+from statistics import NormalDist
 
 import numpy as np
 
 MOST_LEVELS = 32
 """An input's rarer levels share one indicator."""
 _LEAST_TO_CHECK = 25
+_POISSON_STEPS = [
+    NormalDist().inv_cdf(p) for p in np.cumsum([1 / e / factorial(k) for k in range(9)])
+]
 
 
 class Predictor(ABC):
@@ -21,7 +27,8 @@ class Predictor(ABC):
         return 0
 
 
-class Lesson(NamedTuple):
+@dataclass(frozen=True)
+class Lesson:
     """The rows that have one column, with their other gaps filled."""
 
     inputs: np.ndarray
@@ -30,12 +37,18 @@ class Lesson(NamedTuple):
     """For each input, its number of levels, or 0."""
     outcome: np.ndarray
     classes: int
-    """0 for a number. Otherwise at least two of them occur."""
-    counts: np.ndarray
-    """How often each row counts. For draws this is a bootstrap sample, which stands in for a draw
-    of the parameters where no posterior is known."""
-    is_draw: bool
+    """0 for a number, and otherwise at least 2."""
+    luck: np.ndarray | None
+    """For draws, a standard normal number for each row: how much more than usual it weighs. All of
+    a sweep's equations share it, since they describe the same relations and must err together."""
     rng: np.random.Generator
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """How often each row counts. For draws this is a Poisson bootstrap, which stands in for a
+        draw of the parameters where no posterior is known."""
+        counts = np.searchsorted(_POISSON_STEPS, [] if self.luck is None else self.luck)
+        return counts if counts.any() else np.ones(len(self.outcome), np.int64)
 
     def resampled(self) -> tuple[np.ndarray, np.ndarray]:
         """The design and the labels of the rows, each as often as it counts, in random order."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from impute_dask.learning.chain.equation import Answers, Equation, gathered, normal
 from impute_dask.learning.chain.lesson import Learner
-from impute_dask.learning.chain.regressions import Line
+from impute_dask.learning.chain.regressions import Line, shocks
 from impute_dask.learning.features import Features, rows_with
 from impute_dask.learning.identities import Identity, derive, find_identities, named, restore
 from impute_dask.learning.linear import Linear
@@ -73,7 +73,7 @@ class Chain:
         derive(identities, values)
         is_gap, is_random = np.isnan(values), plan.draw or plan.trains_on_draws
         chain = cls(linear, identities, {}, is_random, plan.is_chained, {})
-        uniform = _uniform(sample, data.seed, "sample")
+        uniform = _uniform(sample.ordinals, data.seed, "sample")
         state = chain._start(values, uniform)[0]
         state[~is_gap] = values[~is_gap]
 
@@ -82,13 +82,11 @@ class Chain:
 
         def fit(sweep: int, j: int) -> Equation:
             rng = np.random.default_rng(seed_of(seed, sweep, features[j].name))
-            own, candidates = ~is_gap[j], linear.related[j]
-            rows = state[:, own], ordinals[own]
+            own, candidates = np.flatnonzero(~is_gap[j]), linear.related[j]
+            rows = candidates[~np.isin(candidates, pivots)], state[:, own], ordinals[own]
             donors = plan.donors if is_random else None
-            candidates = candidates[~np.isin(candidates, pivots)]
-            return Equation.fit(
-                features, j, candidates, *rows, plan.learner, donors, plan.draw, rng
-            )
+            luck = _luck(ordinals[own], seed, sweep) if plan.draw else None
+            return Equation.fit(features, j, *rows, plan.learner, donors, luck, rng)
 
         seed, ordinals = data.seed, sample.ordinals
         known = np.flatnonzero(~is_gap.all(axis=1)).tolist()
@@ -237,29 +235,30 @@ class Chain:
         gappy = [j for j in self.equations if summaries[features[j].name].missing]
         lines = [j for j in gappy if features[j].levels is None]
         for passes in range(1, 1 + (PASSES if len(gappy) > 1 else 1) * bool(lines)):
-            count = partial(chain._grams, lines, seed_of(data.seed, passes))
+            count = partial(chain._grams, lines, data.seed, self.sweeps + passes)
             grams = data.reduce(count, _added, features.names)
             equations, rng = dict(chain.equations), np.random.default_rng([data.seed, passes])
-            for j, gram in zip(lines, grams, strict=True):
-                line = Line.solve(gram, features.level_counts[equations[j].inputs], rng)
+            for j, gram, pulls in zip(lines, grams[::2], grams[1::2], strict=True):
+                levels = features.level_counts[equations[j].inputs]
+                line = Line.solve(gram, levels, shocks(pulls, rng))
                 equations[j] = replace(equations[j], predictor=line)
             chain = replace(chain, equations=equations, passes=passes)
         return chain
 
-    def _grams(self, lines: list[int], seed: int, batch: Batch) -> list[np.ndarray]:
+    def _grams(self, lines: list[int], seed: int, sweep: int, batch: Batch) -> list[np.ndarray]:
         features, whole = self.linear.features, self.linear.features.matrix(batch)
 
         def count(part: slice) -> list[np.ndarray]:
-            values, grams = whole[:, part].copy(), []
-            uniform = _uniform(Batch.of({}, batch.ordinals[part]), seed, "pass")
+            values, ordinals, grams = whole[:, part].copy(), batch.ordinals[part], []
+            uniform, luck = _uniform(ordinals, seed, sweep), _luck(ordinals, seed, sweep)
             state = self._complete(values, np.zeros(values.shape, bool), uniform)[0]
             for j in lines:
-                inputs, at = self.equations[j].inputs, np.flatnonzero(values[j] == values[j])
-                own, outcome = (
-                    gathered(features, inputs, state, at),
-                    features[j].standard(values[j, at]),
-                )
-                grams.append(Line.gram(own, features.level_counts[inputs], outcome))
+                inputs, line = self.equations[j].inputs, self.equations[j].predictor
+                assert isinstance(line, Line)
+                at = np.flatnonzero(values[j] == values[j])
+                outcome = features[j].standard(values[j, at])
+                terms = Line.terms(gathered(features, inputs, state, at), line.levels, outcome)
+                grams += [terms.T @ terms, line.pulls(terms, luck[at])]
             return grams
 
         return _added(fan_out(count, self._blocks(len(batch)) or [slice(0, 0)]))
@@ -269,9 +268,21 @@ class Chain:
         return replace(self, equations=equations, is_draw=False)
 
 
-def _uniform(batch: Batch, seed: int, stage: str) -> Uniform:
-    rows = replace(Batch.of({}, batch.ordinals), seed=seed)
+def _uniform(ordinals: np.ndarray, seed: int, stage: object) -> Uniform:
+    rows = replace(Batch.of({}, ordinals), seed=seed)
     return lambda at, *purpose, sweep=-1: rows.uniform(at, stage, sweep, *purpose)
+
+
+def _luck(ordinals: np.ndarray, seed: int, sweep: int) -> np.ndarray:
+    """See `Lesson.luck`. Half of its variance lasts through the chain, and half is the sweep's.
+
+    With none lasting, two columns' equations would err too independently, and intervals would be
+    too narrow; with all, errors would pile up. Half and half gives the slope between two
+    columns the variance that it has under a joint model.
+    """
+    uniform, rows = _uniform(ordinals, seed, "luck"), np.arange(len(ordinals))
+    lasting, own = (normal(partial(uniform, rows, sweep=s)) for s in (-1, sweep))
+    return (lasting + own) / np.sqrt(2)
 
 
 def _added(parts: list[list[np.ndarray]]) -> list[np.ndarray]:

@@ -19,13 +19,15 @@ class Line(Predictor):
     noise: float
 
     @staticmethod
-    def gram(inputs: np.ndarray, levels: np.ndarray, outcome: np.ndarray) -> np.ndarray:
-        terms = np.column_stack([np.ones(len(outcome)), design(inputs, levels), outcome])
-        return terms.T @ terms
+    def terms(inputs: np.ndarray, levels: np.ndarray, outcome: np.ndarray) -> np.ndarray:
+        """The rows whose Gram matrix `solve` takes."""
+        return np.column_stack([np.ones(len(outcome)), design(inputs, levels), outcome])
 
     @classmethod
-    def solve(cls, gram: np.ndarray, levels: np.ndarray, rng: np.random.Generator | None) -> "Line":
-        """Least squares; with `rng`, a draw from the posterior under a flat prior (Rubin, 1987)."""
+    def solve(
+        cls, gram: np.ndarray, levels: np.ndarray, shocks: np.ndarray | None = None
+    ) -> "Line":
+        """Least squares; with standard normal `shocks`, a draw from the posterior (Rubin, 1987)."""
         products, cross = gram[:-1, :-1], gram[:-1, -1]
         ridges = np.repeat(np.where(levels > 0, _LEVEL_RIDGE, _RIDGE), widths(levels))
         ridges = np.append(0, ridges + 1e-10 * np.diag(products)[1:])
@@ -33,13 +35,36 @@ class Line(Predictor):
         slopes = root.T @ (root @ cross)
         squares = max(gram[-1, -1] - 2 * slopes @ cross + slopes @ products @ slopes, 0.0)
         freedom = max(gram[0, 0] - len(slopes), 1)
-        noise = float(np.sqrt(squares / (freedom if rng is None else rng.chisquare(freedom))))
-        if rng is not None:
-            slopes = slopes + noise * root.T @ rng.standard_normal(len(slopes))
-        return cls(levels, slopes, noise)
+        if shocks is None:
+            return cls(levels, slopes, float(np.sqrt(squares / freedom)))
+
+        from scipy.special import chdtri, ndtr
+
+        # With two more degrees of freedom the drawn variance is unbiased, and so are small tables'
+        # slopes: too much noise in the fills would flatten them.
+        noise = float(np.sqrt(squares / chdtri(freedom + 2, ndtr(shocks[-1]))))
+        return cls(levels, slopes + noise * root.T @ shocks[:-1], noise)
+
+    def pulls(self, terms: np.ndarray, luck: np.ndarray) -> np.ndarray:
+        """The Gram matrix of each row's pull on the slopes and on the noise, and of its luck."""
+        misses = terms[:, -1] - terms[:, :-1] @ self.slopes
+        scores = np.column_stack([terms[:, :-1] * misses[:, None], misses**2 - self.noise**2, luck])
+        return scores.T @ scores
 
     def predict(self, inputs: np.ndarray) -> np.ndarray:
         return design(inputs, self.levels) @ self.slopes[1:, None] + self.slopes[0]
+
+
+def shocks(pulls: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Independent standard normal numbers that lean the way the lucky rows pull.
+
+    The sum of the pulls times their luck is normal, with the pulls' own Gram matrix as covariance.
+    A little fresh noise covers the directions in which no row pulls.
+    """
+    covariance, total = pulls[:-1, :-1], pulls[:-1, -1]
+    extra = 1e-6 * np.diag(covariance) + 1e-9
+    root = np.linalg.cholesky(covariance + np.diag(extra))
+    return np.linalg.solve(root, total + np.sqrt(extra) * rng.standard_normal(len(extra)))
 
 
 @stored("odds")
@@ -59,6 +84,8 @@ def regress(lesson: Lesson) -> tuple[Predictor, np.ndarray]:
         most = 4 * Logistic.affordable_rows(max(inputs.shape[1], 1), lesson.classes)
         odds = Odds(levels, Logistic.fit(inputs[:most], labels[:most]), lesson.classes)
         return odds, np.full(len(lesson.outcome), np.nan)
-    gram = Line.gram(lesson.inputs, levels, lesson.outcome)
-    line = Line.solve(gram, levels, lesson.rng if lesson.is_draw else None)
-    return line, line.predict(lesson.inputs)[:, 0]
+    terms = Line.terms(lesson.inputs, levels, lesson.outcome)
+    line = Line.solve(gram := terms.T @ terms, levels)
+    if lesson.luck is not None:
+        line = Line.solve(gram, levels, shocks(line.pulls(terms, lesson.luck), lesson.rng))
+    return line, terms[:, :-1] @ line.slopes
