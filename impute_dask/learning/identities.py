@@ -10,6 +10,7 @@ from impute_dask.table.stored import stored
 
 _MOST_TERMS = 6
 _LEAST_ROWS = 20
+_FIRST_ROWS = 200
 _ROUNDS = 20
 _EXACT = 1e-5
 """In standard deviations: above the rounding of 32-bit floats, far below any real noise."""
@@ -97,11 +98,13 @@ def _fewest_terms(
 def _exact_fit(
     standard: np.ndarray, feature: int, terms: np.ndarray
 ) -> tuple[np.ndarray, float] | None:
-    rows = standard[np.append(feature, terms)]
-    rows = rows[:, ~np.isnan(rows).any(axis=0)]
-    if rows.shape[1] < _LEAST_ROWS or rows[0].std() < 0.01:
-        return None
-    design = np.column_stack([rows[1:].T, np.ones(rows.shape[1])])
-    solution = np.linalg.lstsq(design, rows[0])[0]
-    is_exact = np.abs(design @ solution - rows[0]).max() < _EXACT
-    return (solution[:-1], solution[-1]) if is_exact else None
+    # The first rows are enough to refute nearly every candidate.
+    for length in (_FIRST_ROWS, None):
+        rows = standard[np.append(feature, terms), :length]
+        rows = rows[:, ~np.isnan(rows).any(axis=0)]
+        design = np.column_stack([rows[1:].T, np.ones(rows.shape[1])])
+        solution = np.linalg.lstsq(design, rows[0])[0]
+        if np.abs(design @ solution - rows[0]).max(initial=0) >= _EXACT:
+            return None
+    is_telling = rows.shape[1] >= _LEAST_ROWS and rows[0].std() >= 0.01
+    return (solution[:-1], solution[-1]) if is_telling else None

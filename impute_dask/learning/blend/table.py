@@ -21,7 +21,9 @@ from impute_dask.threads import blocks, fan_out
 _MOST_PREDICTORS = 40
 _MOST_CELLS = 500_000
 """Rows x columns that get neighbours and trees. The columns with the most gaps come first."""
-_SPARE_CELLS = 50_000
+_LEAST_COST = 5_000
+"""In cells: what a column costs however few rows it has."""
+_SPARE_CELLS = 100_000
 """Columns without gaps get them only within so many cells, or if no column has a gap."""
 _MOST_PROBABILITIES = 4_000_000
 _LEAST_VALUES = 5
@@ -188,7 +190,7 @@ def _efforts(
     gaps = {j: summaries[name].missing for j, name in names.items()}
     efforts, spent = dict[int, Effort](), 0
     for j in sorted(gaps, key=lambda j: -gaps[j]):
-        spent += max(int(counts[j]), 2000)
+        spent += max(int(counts[j]), _LEAST_COST)
         budget = _MOST_CELLS if gaps[j] or not any(gaps.values()) else _SPARE_CELLS
         is_affordable = spent <= budget or not efforts or not effort.is_thrifty
         efforts[j] = effort if is_affordable else effort._replace(donors=0, rounds=0)

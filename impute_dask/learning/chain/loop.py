@@ -12,7 +12,7 @@ import numpy as np
 
 from impute_dask.learning.chain.equation import Answers, Equation, gathered, normal
 from impute_dask.learning.chain.lesson import Learner
-from impute_dask.learning.chain.regressions import Line, shocks
+from impute_dask.learning.chain.regressions import Line, regress, shocks
 from impute_dask.learning.features import Features, rows_with
 from impute_dask.learning.identities import Identity, derive, find_identities, named, restore
 from impute_dask.learning.linear import Linear
@@ -25,6 +25,8 @@ from impute_dask.threads import blocks, fan_out
 
 PASSES = 3
 _MOST_FILLING_SWEEPS = 5
+_CELLS_FOR_TASKS = 20_000
+"""On fewer, a regression takes less time than to hand it to a worker."""
 _CELLS_AT_ONCE = 1_000_000
 
 Uniform = Callable[..., np.ndarray]
@@ -78,15 +80,21 @@ class Chain:
         state[~is_gap] = values[~is_gap]
 
         # Given all its other terms a column has no noise left, and its draws would never move.
-        pivots = [identity.features[0] for identity in identities if is_random]
+        is_pivot = np.zeros(len(features), bool)
+        is_pivot[[identity.features[0] for identity in identities]] = is_random
 
         def fit(sweep: int, j: int) -> Equation:
             rng = np.random.default_rng(seed_of(seed, sweep, features[j].name))
             own, candidates = np.flatnonzero(~is_gap[j]), linear.related[j]
-            rows = candidates[~np.isin(candidates, pivots)], state[:, own], ordinals[own]
+            rows = candidates[~is_pivot[candidates]], state[:, own], ordinals[own]
             donors = plan.donors if is_random else None
             luck = _luck(ordinals[own], seed, sweep) if plan.draw else None
             return Equation.fit(features, j, *rows, plan.learner, donors, luck, rng)
+
+        def equations(sweep: int, wanted: list[int]) -> dict[int, Equation]:
+            is_quick = not wanted or (plan.learner is regress and values.size < _CELLS_FOR_TASKS)
+            spread: Any = map if is_quick else data.spread
+            return dict(zip(wanted, spread(partial(fit, sweep), wanted), strict=True))
 
         seed, ordinals = data.seed, sample.ordinals
         known = np.flatnonzero(~is_gap.all(axis=1)).tolist()
@@ -95,10 +103,7 @@ class Chain:
         needs_sweeps = len(gappy) > 1 and plan.is_chained
         moved = np.full(2, np.inf)
         for sweep in range(plan.sweeps if needs_sweeps or plan.draw else 1):
-            fitted = data.spread(partial(fit, sweep), gappy) if gappy else []
-            after = replace(
-                chain, equations=dict(zip(gappy, fitted, strict=True)), sweeps=sweep + 1
-            )
+            after = replace(chain, equations=equations(sweep, gappy), sweeps=sweep + 1)
             filled = state.copy()
             after._sweep(filled, is_gap, partial(uniform, sweep=sweep))
             before, moved = moved, _movement(features, state, filled, is_gap)
@@ -110,8 +115,7 @@ class Chain:
                 state[:] = filled
 
         # New data may have gaps where the sample had none.
-        if rest := [j for j in known if j not in chain.equations]:
-            chain.equations.update(zip(rest, data.spread(partial(fit, 0), rest), strict=True))
+        chain.equations.update(equations(0, [j for j in known if j not in chain.equations]))
         if plan.draw and plan.donors is None and len(sample) < data.rows:
             chain = chain._refined(data)
         return chain if plan.draw else chain._guessing()
