@@ -32,7 +32,6 @@ class Examples(NamedTuple):
 class Boosted:
     text: np.ndarray
     """LightGBM's own text format, deflated."""
-    rounds: int
 
     @classmethod
     def fit(
@@ -86,7 +85,7 @@ class Boosted:
             elif done >= best + _PATIENCE * _CHECK_EVERY:
                 break
         text = booster.model_to_string(num_iteration=best).encode()
-        return cls(np.frombuffer(zlib.compress(text, 1), np.uint8), best)
+        return cls(np.frombuffer(zlib.compress(text, 1), np.uint8))
 
     @cached_property
     def _booster(self) -> Any:
