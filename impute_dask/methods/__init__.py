@@ -12,7 +12,7 @@ from impute_dask.methods.protocol import Method
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoints
 
-DEFAULT = "mice"
+DEFAULT = "auto"
 ENTRY_POINTS = "impute_dask.methods"
 
 

@@ -10,7 +10,6 @@ from impute_dask.learning.design import Design
 from impute_dask.learning.features import Features
 from impute_dask.methods.protocol.rebalancing import Adding, Balance
 from impute_dask.statistics.data import Data
-from impute_dask.statistics.fresh_keys import is_in_path
 from impute_dask.statistics.lines import between
 from impute_dask.statistics.ordering import commonest, ranks
 from impute_dask.table import numbers
@@ -68,7 +67,7 @@ class Smote(Adding):
         if not self.scale:
             design = replace(design, scales=np.ones(len(features)))
         columns = (data.columns[name] for name in features.names if name not in data.key)
-        varied = [c.name for c in columns if c.kind in _VARIED and not is_in_path(c)]
+        varied = [c.name for c in columns if c.kind in _VARIED and not c.is_partition]
         most = min(self.max_donors, _MOST_DONOR_CELLS // max(design.dimensions, 1))
         sizes = np.minimum(balance.classes.sizes, most) * (balance.surplus > 0)
         if not varied:

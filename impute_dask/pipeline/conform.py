@@ -10,7 +10,7 @@ from pyarrow import types
 
 from impute_dask.statistics.summary import Summary
 from impute_dask.table import numbers
-from impute_dask.table.arrays import is_present, value_type, working_type
+from impute_dask.table.arrays import blank, is_present, value_type, working_type
 
 _LEAST_TO_SNAP = 100
 _ROUNDING = 1e-9
@@ -57,9 +57,10 @@ def conform(values: pa.Array | np.ndarray, limits: Limits) -> Conformed:
     for bound, applies in lower:
         impossible |= applies & (ticks < bound)
     beyond_bounds |= ticks != before
-    return Conformed(
-        numbers.from_ticks(ticks, values.type), beyond_range, beyond_bounds, impossible
-    )
+    bounded = numbers.from_ticks(ticks, values.type)
+    if values.null_count:  # an added row keeps its parent's gaps
+        bounded = blank(bounded, ~is_present(values))
+    return Conformed(bounded, beyond_range, beyond_bounds, impossible)
 
 
 def _from_estimates(

@@ -1,6 +1,5 @@
 """Decides what each column is, and which ones are safe to fill without being asked."""
 
-from collections.abc import Collection
 
 import pyarrow as pa
 from pyarrow import types
@@ -50,7 +49,7 @@ def by_type(name: str, type_: pa.DataType, recipe: Recipe, is_partition: bool) -
         kind, why = Kind.BINARY, "its type"
     else:
         kind, why = Kind.CATEGORY, "its type"
-    return Column(name, type_, kind, why)
+    return Column(name, type_, kind, why, is_partition)
 
 
 def may_be_text(column: Column) -> bool:
@@ -74,14 +73,14 @@ def by_values(column: Column, summary: Summary, is_whole: bool) -> Column:
     return column
 
 
-def why_unsafe(column: Column, recipe: Recipe, partition_keys: Collection[str]) -> str | None:
+def why_unsafe(column: Column, recipe: Recipe) -> str | None:
     """Why the column is filled only when a step names it, or never."""
     rule = recipe.rule(column.name)
     if column.name == recipe.target:
         return "the target"
     if rule.fill is False:
         return "`fill: false`"
-    if column.name in partition_keys:
+    if column.is_partition:
         return "a partition key"
     if rule.fill:
         return None

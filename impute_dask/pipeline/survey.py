@@ -59,7 +59,7 @@ def survey(
     columns |= {name: kinds.by_values(columns[name], s, True) for name, s in summaries.items()}
     view.columns = columns
 
-    unsafe = {n: why for n, c in columns.items() if (why := kinds.why_unsafe(c, recipe, keys))}
+    unsafe = {n: why for n, c in columns.items() if (why := kinds.why_unsafe(c, recipe))}
     grouping = {n: s for n, s in summaries.items() if n != recipe.target and n not in keys}
     groupings = structural.level_groups(grouping)
     groupings |= _partition_groups(partitions, [key for key in keys if key != recipe.target])

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -84,7 +84,8 @@ class View(Data):
 
     @property
     def keep(self) -> Keep:
-        return Held if self.staging is None else partial(StoredStash.keep, self.staging / "model")
+        folder = self.staging and self.staging / "model"
+        return (lambda value: StoredStash.keep(folder, value)) if folder else Held
 
     def summaries(self, columns: Iterable[str]) -> dict[str, Summary]:
         columns = list(columns)

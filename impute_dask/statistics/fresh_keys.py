@@ -15,11 +15,6 @@ from impute_dask.table.column import Column, Kind
 from impute_dask.table.stored import stored
 
 
-def is_in_path(column: Column) -> bool:
-    """An added row lies in its parent's file, so it cannot differ from it in such a column."""
-    return column.why == "a partition key"
-
-
 @stored("fresh-keys")
 class FreshKeys:
     """Renews one column of the key, which is enough to make the whole unique."""
@@ -33,9 +28,9 @@ class FreshKeys:
     @classmethod
     def of(cls, data: Data, count: int) -> "FreshKeys":
         columns = [data.columns[name] for name in reversed(data.key) if name != data.target]
-        # A date may be a partition key without saying so; a timestamp is never one.
-        columns.sort(key=lambda c: (c.kind != Kind.IDENTIFIER, types.is_date(c.type)))
-        for column in (column for column in columns if not is_in_path(column)):
+        columns.sort(key=lambda column: column.kind != Kind.IDENTIFIER)
+        # An added row lies in its parent's file, so it cannot differ in a partition key.
+        for column in (column for column in columns if not column.is_partition):
             if (found := cls._for(data, column, count)) is not None:
                 return found
         raise InputError(

@@ -85,7 +85,10 @@ def unpack(packed: Any, arrays: Mapping[str, np.ndarray], folder: Location) -> A
         ),
         "class": lambda found: CLASSES[found[0]](**{k: build(v) for k, v in found[1].items()}),
     }
-    return build(packed)
+    try:
+        return build(packed)
+    finally:
+        builders.clear()  # they and `build` form a cycle, which would keep the arrays alive
 
 
 def _serialize(array: pa.Array) -> pa.Buffer:

@@ -27,6 +27,7 @@ class Column:
     kind: str
     why: str
     """How the kind was decided, in words for the summary."""
+    is_partition: bool = False
 
     @property
     def is_numeric(self) -> bool:

@@ -99,7 +99,6 @@ def test_smote_leaves_a_gap_as_it_stands_in_the_parent(run):
     assert json.loads(last["value_text"])["z"] is None
 
 
-@pytest.mark.xfail(strict=True, reason="conform turns nulls into values in a column with bounds")
 def test_smote_leaves_a_gap_in_a_column_with_bounds(run):
     table = {"x": [1.0, 2.0, 3.0, 4.0, _], "y": [1, 2, 3, 4, 5], "label": [0, 0, 0, 0, 1]}
     assert run(table, recipe=recipe("smote") | {"columns": {"x": {"min": 1}}})["x"][5:] == [_] * 3

@@ -117,7 +117,6 @@ def test_one_unordered_series_is_sorted_in_bounded_parts(run, monkeypatch, shuff
     np.testing.assert_array_equal(ran.table["v"].to_numpy(), expected)
 
 
-@pytest.mark.xfail(raises=TypeError, reason="`View.keep` cannot be pickled")
 def test_the_shuffle_runs_on_a_cluster_and_leaves_nothing_behind(run, scheduler):
     table = sensors().take(np.random.default_rng(1).permutation(1500))
     options = {"by": "g", "order_by": "at", "scheduler": scheduler}
