@@ -1,37 +1,37 @@
-"""`serve`: makes deployments of a job file, and runs them when they are due."""
+"""`serve`: runs the deployments of a job file when they are due."""
 
 import asyncio
-import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from prefect import Flow
-from prefect.client.schemas.schedules import CronSchedule
+from prefect import get_client
+from prefect.client.schemas.filters import FlowRunFilter
 from prefect.deployments.runner import RunnerDeployment
+from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
-from prefect.types.entrypoint import EntrypointType
-from pydantic import ValidationError
+from prefect.states import Crashed
 
 from impute_dask.errors import InputError
-from impute_dask.orchestration import flows, launch, server
-from impute_dask.pipeline.job import Choice, Job, Place, Reprocess, read_settings
-from impute_dask.recipe import jobfile
-from impute_dask.recipe.jobfile import JobFile, Schedule
-from impute_dask.recipe.mistakes import Path
-from impute_dask.storage.location import Location, locate
+from impute_dask.orchestration import server
+from impute_dask.orchestration.deploying import deployments
+from impute_dask.pipeline.job import Place
+
+_SILENCE = timedelta(minutes=1)
+"""A deployment that nobody has asked about for so long is no longer served."""
 
 
 def serve(path: Place, port: int | None, say: Callable[[str], None]) -> None:
     """Runs until it is interrupted, and then pauses the schedules."""
     made = deployments(path)
     with server.connected(with_ui=True, port=port) as connection:
+        for deployment in made:
+            _refuse_namesake(deployment)
         # One at a time: the deployments share an output, which takes only one writer.
         runner = Runner(limit=1)
+        ids = [runner.add_deployment(deployment) for deployment in made]
         for deployment in made:
-            runner.add_deployment(deployment)
             say(f"Serving {deployment.full_name}: {_when(deployment)}")
         say(f"Prefect UI: {connection.ui}")
         if connection.password_file:
@@ -39,68 +39,34 @@ def serve(path: Place, port: int | None, say: Callable[[str], None]) -> None:
         say("Press Ctrl-C to stop.")
         with suppress(KeyboardInterrupt):
             asyncio.run(runner.start())
+        _end_unfinished(ids)
 
 
-def deployments(path: Place) -> list[RunnerDeployment]:
-    """The job's own deployment, and one that reprocesses its output."""
-    location = locate(path)
-    source, folder = read_settings(location, "job"), location.parent
-    file = jobfile.from_yaml(source, location.name, partial(_problems, folder))
-    name = file.name or jobfile.usable_name(os.path.splitext(location.name)[0])
-    recipe = _beside(folder, file.recipe) if isinstance(file.recipe, str) else file.recipe
-    model = file.model and _beside(folder, file.model)
-    job = Job(
-        _beside(folder, file.input),
-        _beside(folder, file.output),
-        Choice(file.method, (), recipe, model, None, file.seed, file.imputations),
-        file.engine.options(),
-        delta=file.delta,
+def _refuse_namesake(deployment: RunnerDeployment) -> None:
+    """Prefect would replace the other job's deployment, and that job would silently end."""
+    with suppress(ObjectNotFound), get_client(sync_client=True) as client:
+        other = client.read_deployment_by_name(deployment.full_name)
+        is_served = other.last_polled and datetime.now(UTC) - other.last_polled < _SILENCE
+        output = other.parameters.get("output")
+        if is_served and not other.paused and output != deployment.parameters["output"]:
+            raise InputError(
+                f"Another job is being served as {deployment.full_name}, into {output}. Give this "
+                "one a `name:` of its own."
+            )
+
+
+def _end_unfinished(deployment_ids: list[Any]) -> None:
+    """The runner kills its runs as it stops, and the UI would show them as running for ever."""
+    unfinished = FlowRunFilter.model_validate(
+        {
+            "deployment_id": {"any_": deployment_ids},
+            "state": {"type": {"any_": ["PENDING", "RUNNING", "CANCELLING"]}},
+        }
     )
-    if file.imputations and not model:
-        job.choice.chains()  # refuses a recipe that draws nothing now, rather than tonight
-    again = file.reprocess
-    reprocessing = replace(job, reprocess=Reprocess(again.start, again.end, again.refit))
-    return [
-        _deployment(flows.nightly if file.incremental else flows.impute, name, file, job),
-        _deployment(flows.reprocess, name, file, reprocessing),
-    ]
-
-
-def _deployment(flow: Flow[..., Any], name: str, file: JobFile, job: Job) -> RunnerDeployment:
-    schedule: Schedule | None = file.reprocess.schedule if job.reprocess else file.schedule
-    retrying = {"retries": file.retries, "retry_delay": file.retry_delay}
-    return RunnerDeployment.from_flow(
-        flow,
-        name,
-        schedules=[CronSchedule(**schedule.model_dump())] if schedule else [],
-        parameters=launch.parameters(flow, job) | retrying,
-        tags=["impute-dask"],
-        entrypoint_type=EntrypointType.MODULE_PATH,
-    )
-
-
-def _beside(folder: Location, place: str) -> str:
-    """A relative path is relative to the job file, wherever `serve` was started."""
-    if "://" in place or os.path.isabs(os.path.expanduser(place)):
-        return place
-    return (folder / place).url
-
-
-def _problems(folder: Location, document: Mapping[str, Any]) -> Iterator[tuple[Path, str]]:
-    for path in (("schedule", "cron"), ("reprocess", "schedule", "cron")):
-        cron: Any = document
-        for part in path:
-            cron = cron.get(part) if isinstance(cron, dict) else None
-        try:
-            if isinstance(cron, str):
-                CronSchedule(cron=cron)
-        except ValidationError:
-            yield path, f'{cron!r} is no cron expression. "30 2 * * *" is every night at 02:30.'
-    if isinstance(recipe := document.get("recipe"), str):
-        try:
-            Choice(recipe=_beside(folder, recipe)).draft()[1].raise_any()
-        except InputError as error:
-            yield ("recipe",), str(error).replace("\n", "\n  ")
+    with get_client(sync_client=True) as client:
+        for run in client.read_flow_runs(flow_run_filter=unfinished):
+            state: Any = Crashed(message="`serve` was stopped. The next run goes on from here.")
+            client.set_flow_run_state(run.id, state, force=True)
 
 
 def _when(deployment: RunnerDeployment) -> str:

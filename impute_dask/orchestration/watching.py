@@ -16,6 +16,7 @@ from prefect.artifacts import (
 )
 from prefect.cache_policies import NO_CACHE
 from prefect.runtime import flow_run
+from prefect.settings import temporary_settings
 from prefect.states import Cancelled, Failed, State
 
 from impute_dask.orchestration.naming import artifact_key
@@ -34,6 +35,13 @@ logger = logging.getLogger(__name__)
 
 class RunCancelled(BaseException):
     """Like an interrupt, it passes every handler of errors on its way out."""
+
+
+@contextmanager
+def _if_server_answers() -> Iterator[None]:
+    """A server that restarts must neither end hours of work nor hold them up."""
+    with suppress(httpx.HTTPError), temporary_settings({"client.max_retries": 0}):
+        yield
 
 
 class _Relay(logging.Handler):
@@ -113,13 +121,13 @@ class FlowWatcher(Watcher):
     def show(self, doing: str, share: float | None = None) -> None:
         self._share = self._share if share is None else share
         doing = re.sub(r"[^\w ,:]", " ", doing)  # the UI reads it as Markdown
-        with suppress(httpx.HTTPError):  # a server that restarts must not end hours of work
+        with _if_server_answers():
             update_progress_artifact(self._bar, round(100 * self._share), doing)
         self._updated = time.monotonic()
 
     def stop_if_cancelled(self) -> None:
         """Only a run that a runner or worker started gets a signal, and that can come late."""
-        with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
+        with _if_server_answers(), get_client(sync_client=True) as client:
             state = client.read_flow_run(self._run).state
             if state and (state.is_cancelling() or state.is_cancelled()):
                 raise RunCancelled

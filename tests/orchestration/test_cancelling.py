@@ -3,7 +3,7 @@ import sys
 import pytest
 from distributed import Client, Event
 
-from tests.orchestration.support import eventually, land
+from tests.orchestration.support import eventually, land, stop
 from tests.support import snapshot
 
 pytestmark = pytest.mark.xdist_group("prefect")
@@ -53,3 +53,24 @@ def test_cancelling_stops_the_dask_work_and_publishes_nothing(
     if started_by != "serve":
         assert process.wait(120) == 1
         assert "Error: The run was cancelled" in log.read_text()
+
+
+def test_stopping_serve_on_a_configured_server_ends_its_run_and_pauses_its_schedule(
+    prefect, scheduler, busy, tmp_path
+):
+    land(tmp_path / "in", 1)
+    (tmp_path / "leap.yaml").write_text(
+        "input: in\noutput: out\nmethod: mean\nschedule: {cron: 0 0 29 2 *}\n"
+        f"engine: {{scheduler: '{scheduler}'}}\n"
+    )
+    process, log = prefect.serve(tmp_path / "leap.yaml")
+    assert f"Prefect UI: {prefect.ui}\nPress" in log.read_text()
+    assert not prefect.deployment("impute/leap")["paused"]
+    run = prefect.submit("impute/leap")
+    eventually(busy)
+
+    assert stop(process) == 0
+    assert prefect.get(f"/flow_runs/{run['id']}")["state_type"] in ("CRASHED", "CANCELLED")
+    assert prefect.deployment("impute/leap")["paused"]
+    eventually(lambda: not busy())
+    assert snapshot(tmp_path / "out") == {}

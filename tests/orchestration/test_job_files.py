@@ -13,11 +13,11 @@ pytestmark = pytest.mark.xdist_group("prefect")
 
 @pytest.fixture
 def read(tmp_path):
-    from impute_dask.orchestration import serving
+    from impute_dask.orchestration import deploying
 
     def read(text):
         (tmp_path / "job.yaml").write_text(text)
-        return serving.deployments(tmp_path / "job.yaml")
+        return deploying.deployments(tmp_path / "job.yaml")
 
     return read
 
@@ -111,9 +111,9 @@ def test_a_job_that_could_never_run_is_refused_before_it_is_scheduled(read, tmp_
 def test_each_flow_has_an_entry_point_and_a_scheduled_example(name):
     from prefect.flows import load_flow_from_entrypoint
 
-    from impute_dask.orchestration import serving
+    from impute_dask.orchestration import deploying
 
     example = ROOT / "flows" / f"{name}.yaml"
-    assert name in [made.flow_name for made in serving.deployments(example) if made.schedules]
+    assert name in [made.flow_name for made in deploying.deployments(example) if made.schedules]
     jsonschema.validate(YAML(typ="safe").load(example), JobFile.model_json_schema())
     assert load_flow_from_entrypoint(f"{ROOT / 'flows' / 'imputation.py'}:{name}").name == name

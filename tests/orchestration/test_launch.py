@@ -40,10 +40,13 @@ def test_a_flow_carries_every_option(launch, monkeypatch, options):
     assert arrived.value.args == (job,)
 
 
-def test_fit_and_imputations_come_back_as_they_do_without_prefect(launch, tmp_path):
+def test_fit_reprocess_and_imputations_come_back_as_they_do_without_prefect(launch, tmp_path):
     source = land(tmp_path / "in", 1)
-    fitted = launch.fit(Job(source, tmp_path / "model", Choice("median")))
-    assert imp.run(source, tmp_path / "out", model=fitted).counts["filled"] == 30
+    fitted = launch.fit(Job(tmp_path / "in", tmp_path / "model", Choice("median")))
+    land(source.parent.parent, 2)
+    launch.run(Job(tmp_path / "in", tmp_path / "days", Choice(model=fitted)))
+    again = launch.run(Job(tmp_path / "in", tmp_path / "days", reprocess=Reprocess("day=2")))
+    assert (again.counts["files_written"], again.counts["files"]) == (1, 2)
     drawn = launch.run(Job(source, tmp_path / "drawn", Choice(imputations=2)))
     assert [result.counts["filled"] for result in drawn] == [30, 30]
 

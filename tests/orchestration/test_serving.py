@@ -8,7 +8,7 @@ import pytest
 
 import impute_dask as imp
 from impute_dask.testing import tables
-from tests.orchestration.support import ODD, eventually, stop
+from tests.orchestration.support import ODD, eventually
 
 pytestmark = pytest.mark.xdist_group("prefect")
 
@@ -89,12 +89,9 @@ def test_the_form_turns_away_a_location_with_a_password(prefect):
     assert "hunter2" not in json.dumps(prefect.runs())
 
 
-def test_it_serves_on_a_configured_server_and_pauses_the_schedule_when_stopped(prefect, tmp_path):
-    job = tmp_path / "yearly.yaml"
-    job.write_text("input: in\noutput: out\nschedule: {cron: '0 0 29 2 *'}\n")
-    process, log = prefect.serve(job)
-    assert f"Prefect UI: {prefect.ui}\nPress" in log.read_text()
-    eventually(lambda: prefect.deployment("impute/yearly")["status"] == "READY")
-    assert not prefect.deployment("impute/yearly")["paused"]
-    assert stop(process) == 0
-    assert prefect.deployment("impute/yearly")["paused"]
+def test_a_job_cannot_take_the_name_of_another_that_is_served(launch, tmp_path):
+    from impute_dask.orchestration.serving import serve
+
+    (tmp_path / "sales.yaml").write_text("input: in\noutput: out\n")
+    with pytest.raises(imp.InputError, match=r"served as reprocess/sales.*`name:`"):
+        serve(tmp_path / "sales.yaml", None, pytest.fail)
