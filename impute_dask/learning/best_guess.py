@@ -53,14 +53,10 @@ class BestGuess:
         found = self.estimates(values, gaps)
         return [features[j].fill(gaps[j], a, uncertainty=u) for j, (a, u) in found.items()]
 
-    def answers(self, values: np.ndarray, gaps: dict[int, np.ndarray]) -> dict[int, np.ndarray]:
-        """For each feature, its guess at the given rows. `values` is overwritten."""
-        return {j: answers for j, (answers, _) in self.estimates(values, gaps).items()}
-
     def estimates(
         self, values: np.ndarray, gaps: dict[int, np.ndarray]
     ) -> dict[int, tuple[np.ndarray, np.ndarray]]:
-        """The `answers`, each with its standard errors or probabilities."""
+        """By feature, its guesses at the given rows and their uncertainty. Overwrites `values`."""
         if not gaps:
             return {}
         derive(self.identities, values)

@@ -73,6 +73,3 @@ class Logistic:
         """Each row's class, and its probability."""
         shares = softmax(inputs @ self.slopes + self.intercepts)
         return self.classes[shares.argmax(axis=1)], shares.max(axis=1)
-
-    def predict(self, inputs: np.ndarray) -> np.ndarray:
-        return self.likeliest(inputs)[0]

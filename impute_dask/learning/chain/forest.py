@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from impute_dask.learning.chain.lesson import Lesson, Predictor
+from impute_dask.learning.chain.lesson import Lesson, Predictor, single
 from impute_dask.learning.kernel import kernel
 from impute_dask.table.stored import stored
 
@@ -44,18 +44,14 @@ class Forest(Predictor):
     outputs: int
 
     def predict(self, inputs: np.ndarray) -> np.ndarray:
-        totals, inputs = np.zeros((len(inputs), self.outputs)), _single(inputs)
+        totals, inputs = np.zeros((len(inputs), self.outputs)), single(inputs)
         _add_leaves(inputs, self.roots, self.tests, self.values, self.rights, totals)
         return totals / len(self.roots)
 
 
-def _single(inputs: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(np.clip(inputs, -1e30, 1e30), np.float32)
-
-
 def grow_forest(lesson: Lesson, trees: int) -> tuple[Predictor, np.ndarray]:
     """The forest, and its out-of-bag guesses."""
-    inputs, rows, outputs = _single(lesson.inputs), len(lesson.outcome), max(lesson.classes, 1)
+    inputs, rows, outputs = single(lesson.inputs), len(lesson.outcome), max(lesson.classes, 1)
     grown, totals, times = [], np.zeros((rows, outputs)), np.zeros(rows)
     for _ in range(trees):
         counts = lesson.rng.multinomial(rows, lesson.counts / lesson.counts.sum())

@@ -75,6 +75,11 @@ Learner = Callable[[Lesson], tuple[Predictor, np.ndarray]]
 new row's would be. Donors are matched on these, and out-of-bag error comes from them."""
 
 
+def single(inputs: np.ndarray) -> np.ndarray:
+    """The inputs as trees take them. Rounding also hides how the sums behind them were ordered."""
+    return np.ascontiguousarray(np.clip(inputs, -1e30, 1e30), np.float32)
+
+
 def widths(levels: np.ndarray) -> np.ndarray:
     return np.clip(levels - 1, 1, MOST_LEVELS)
 

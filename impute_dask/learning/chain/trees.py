@@ -3,7 +3,7 @@
 import numpy as np
 
 from impute_dask.learning.boosting import Boosted, Examples
-from impute_dask.learning.chain.lesson import Lesson, Predictor
+from impute_dask.learning.chain.lesson import Lesson, Predictor, single
 from impute_dask.learning.chain.regressions import regress
 from impute_dask.learning.logistic import softmax
 from impute_dask.table.stored import stored
@@ -17,12 +17,8 @@ class Corrected(Predictor):
     trees: Boosted
 
     def predict(self, inputs: np.ndarray) -> np.ndarray:
-        scores = self.trees.scores(_single(inputs), _start(self.regression, inputs))
+        scores = self.trees.scores(single(inputs), _start(self.regression, inputs))
         return scores if scores.shape[1] == 1 else softmax(scores)
-
-
-def _single(inputs: np.ndarray) -> np.ndarray:
-    return np.clip(inputs, -1e30, 1e30).astype(np.float32)
 
 
 def _start(regression: Predictor, inputs: np.ndarray) -> np.ndarray:
@@ -36,7 +32,7 @@ def boost_trees(lesson: Lesson, rounds: int, rate: float) -> tuple[Predictor, np
     if train is check:
         return regression, guesses
     start = _start(regression, lesson.inputs)
-    examples = Examples(_single(lesson.inputs), lesson.outcome, start, lesson.counts)
+    examples = Examples(single(lesson.inputs), lesson.outcome, start, lesson.counts)
     categories = np.flatnonzero(lesson.levels).tolist()
     trees = Boosted.fit(
         examples.take(train), examples.take(check), categories, rounds, rate, lesson.seed()
