@@ -3,7 +3,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from impute_dask.learning.chain.forest import grow_forest
+from impute_dask.learning.chain.forest import grow_forest, grow_forest_for_draws
 from impute_dask.learning.chain.loop import Chain, Plan
 from impute_dask.methods.protocol.chained import Chained
 from impute_dask.statistics.data import Data
@@ -31,7 +31,7 @@ class MissForest(Chained):
 
     def plan(self, data: Data) -> Plan:
         return Plan(
-            partial(grow_forest, trees=self.trees),
+            partial(grow_forest_for_draws if self.draw else grow_forest, trees=self.trees),
             self.sweeps or (_DRAW_SWEEPS if self.draw else 10),
             self.sample_size(data, _CELLS, _LEAST_ROWS, 20_000),
             self.draw,

@@ -120,3 +120,19 @@ def test_an_identity_holds_in_draws_that_still_vary(draw_method):
         np.testing.assert_allclose(frame.wt82 - frame.wt71, frame.wt82_71, atol=1e-4)
     draws = np.array([frame.wt82_71[table.wt82_71.isna()] for frame in frames])
     assert 4 < draws.std(axis=0, ddof=1).mean() < 10
+
+
+@pytest.mark.parametrize(
+    "step", [{"method": "boost"}, {"method": "missforest", "trees": 10}], ids=str
+)
+def test_tree_draws_keep_a_curve(step):
+    x, noise = np.random.default_rng(0).normal(size=(2, 1500))
+    table = pa.table(
+        {
+            "x": x,
+            "z": noise[::-1],
+            "y": pa.array(np.cos(3 * x) + 0.2 * noise, mask=np.arange(1500) < 500),
+        }
+    )
+    drawn = imp.impute(table, draw=True, **step)
+    assert 0.15 < np.std((drawn["y"].to_numpy() - np.cos(3 * x))[:500]) < 0.45  # a line: 0.7

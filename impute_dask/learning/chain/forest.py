@@ -1,10 +1,12 @@
 """Random forests (Breiman, 2001). scikit-learn grows the trees, which are kept as plain arrays."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from impute_dask.learning.chain.lesson import Lesson, Predictor, single
+from impute_dask.learning.chain.regressions import regress
 from impute_dask.learning.kernel import kernel
 from impute_dask.table.stored import stored
 
@@ -47,6 +49,32 @@ class Forest(Predictor):
         totals, inputs = np.zeros((len(inputs), self.outputs)), single(inputs)
         _add_leaves(inputs, self.roots, self.tests, self.values, self.rights, totals)
         return totals / len(self.roots)
+
+
+@stored("line-and-forest")
+class LineAndForest(Predictor):
+    line: Predictor
+    forest: Predictor
+    weight: float
+
+    def predict(self, inputs: np.ndarray) -> np.ndarray:
+        return self.line.predict(inputs) + self.weight * self.forest.predict(inputs)
+
+
+def grow_forest_for_draws(lesson: Lesson, trees: int) -> tuple[Predictor, np.ndarray]:
+    """For a number, a forest of what a line misses, weighed by its worth out of bag.
+
+    A forest alone is flat beyond its rows and noisy within them, and donors that are matched on
+    its guesses weaken straight relations by a tenth or more.
+    """
+    if lesson.classes:
+        return grow_forest(lesson, trees)
+    line, guesses = regress(lesson)
+    misses = lesson.outcome - guesses
+    forest, corrections = grow_forest(replace(lesson, outcome=misses), trees)
+    known = np.nan_to_num(corrections)
+    weight = float(np.clip(known @ misses / (known @ known + 1e-12), 0, 1))
+    return LineAndForest(line, forest, weight), guesses + weight * corrections
 
 
 def grow_forest(lesson: Lesson, trees: int) -> tuple[Predictor, np.ndarray]:
