@@ -40,6 +40,7 @@ def run(
     workers: int | None = None,
     memory_limit: str | int | None = None,
     scheduler: str | None = None,
+    stall_timeout: float = 300,
     **options: Any,
 ) -> Any:
     """Fill the gaps of a Parquet dataset, and write data, audit, model and manifest to `output`.
@@ -49,7 +50,7 @@ def run(
     `dry_run` a `Plan`. Bad input raises `InputError`, and a failed check `CheckError`.
     """
     choice = Choice(method, options, recipe, model, target, seed, imputations)
-    engine = EngineOptions(workers, memory_limit, scheduler)
+    engine = EngineOptions(workers, memory_limit, scheduler, stall_timeout)
     job = Job(input, output, choice, engine, overwrite, incremental, listed(accept), delta)
     return (plan if dry_run else run_job)(job, Watcher())
 
@@ -91,11 +92,12 @@ def fit(
     workers: int | None = None,
     memory_limit: str | int | None = None,
     scheduler: str | None = None,
+    stall_timeout: float = 300,
     **options: Any,
 ) -> FitResult:
     """Fit a model and save it in `folder`, for `run(..., model=folder)`."""
     choice = Choice(method, options, recipe, None, target, seed)
-    engine = EngineOptions(workers, memory_limit, scheduler)
+    engine = EngineOptions(workers, memory_limit, scheduler, stall_timeout)
     return pipeline.fit(Job(input, folder, choice, engine, overwrite), Watcher())
 
 

@@ -1,14 +1,16 @@
 """What a run leaves in the UI: fills for each column, checks, and how well the models did.
 
-Users' names and values go into table artifacts only, whose cells the UI shows as plain text.
-Descriptions are Markdown, and hold nothing but our own words and numbers.
+Users' names and values go into table cells, which the UI shows as plain text, and into pictures
+and their escaped titles. Descriptions are Markdown, and hold nothing but our words and numbers.
 """
 
+from base64 import b64encode
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import starmap
 from typing import Any
 
-from prefect.artifacts import create_table_artifact
+from prefect.artifacts import create_markdown_artifact, create_table_artifact
 
 from impute_dask.orchestration.naming import artifact_key
 from impute_dask.pipeline.result import FitResult, Imputations, Result
@@ -46,6 +48,9 @@ def create(
         table("checks", _checks(findings, older), _verdict(findings, len(held)))
     if isinstance(result, Result) and result.changed:
         table("fills", _fills(result.manifest), headline(result))
+        if pictures := "\n\n".join(starmap(_picture, result.pictures())):
+            about = "The main pictures of report.html"
+            create_markdown_artifact(pictures, artifact_key("pictures", output), about)
     if isinstance(result, FitResult) or (result and result.changed):
         table(
             "convergence",
@@ -57,6 +62,11 @@ def create(
             list(_held_out(result.manifest)),
             "Error on cells hidden from the fit",
         )
+
+
+def _picture(title: str, svg: str) -> str:
+    heading = "".join(c if c.isalnum() or c == " " else f"&#{ord(c)};" for c in title)
+    return f"### {heading}\n\n![](data:image/svg+xml;base64,{b64encode(svg.encode()).decode()})"
 
 
 def _filled_now(manifest: Manifest) -> Counter[str | None]:

@@ -1,6 +1,5 @@
 """Decides what each column is, and which ones are safe to fill without being asked."""
 
-
 import pyarrow as pa
 from pyarrow import types
 

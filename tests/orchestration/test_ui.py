@@ -56,6 +56,10 @@ def test_a_user_finds_the_failed_night_and_releases_its_partition(prefect, night
         page.goto(f"{prefect.ui}/artifacts/artifact/{prefect.artifacts(outage)[kind]['id']}")
         expect(page.get_by_role("cell", name=cell, exact=True)).to_be_visible()
 
+    page.goto(f"{prefect.ui}/artifacts/artifact/{prefect.artifacts(outage)['pictures']['id']}")
+    expect(page.get_by_role("heading", name=ODD)).to_be_visible()
+    assert page.locator("img[src^='data:image/svg']").first.evaluate("image => image.naturalWidth")
+
     page.goto(f"{prefect.ui}/deployments/deployment/{outage['deployment_id']}/run")
     expect(page.get_by_text("Partitions to publish although they fail a check.")).to_be_visible()
     page.get_by_role("button", name="Add item").first.click()
