@@ -55,6 +55,8 @@ def main() -> None:
 
         say_error(explained[0])
         sys.exit(explained[1])
+    finally:
+        gc.freeze()  # collecting Numba's objects on the way out takes a quarter of a second
 
 
 def _explain(error: Exception) -> tuple[str, int] | None:

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from impute_dask.learning.design import Design
-from impute_dask.learning.neighbours.index import Found, Tree
+from impute_dask.learning.neighbours.index import Found, Queries, Tree
 from impute_dask.statistics.classes import Classes
 from impute_dask.statistics.data import Data
 from impute_dask.table.arrays import plain, whole
@@ -30,7 +30,7 @@ class Classmates:
         if k == 0:
             return np.zeros((len(batch), 1), np.int32)
         found = Found.nothing(len(batch), k + 1)
-        self.tree.search(points, np.arange(len(batch), dtype=np.int32)[:, None], found)
+        self.tree.search(Queries(points), np.arange(len(batch), dtype=np.int32)[:, None], found)
         is_self = self.ordinals[found.donors] == batch.ordinals[:, None]
         others = np.argsort(is_self, axis=1, kind="stable")[:, :k]
         return np.take_along_axis(found.donors, others, axis=1)

@@ -1,7 +1,7 @@
 """What a run leaves in the UI: fills for each column, checks, and how well the models did.
 
 Users' names and values go into table cells, which the UI shows as plain text, and into pictures
-and their escaped titles. Descriptions are Markdown, and hold nothing but our words and numbers.
+and their titles. Descriptions are Markdown, and hold nothing but our words and numbers.
 """
 
 from base64 import b64encode
@@ -65,8 +65,9 @@ def create(
 
 
 def _picture(title: str, svg: str) -> str:
-    heading = "".join(c if c.isalnum() or c == " " else f"&#{ord(c)};" for c in title)
-    return f"### {heading}\n\n![](data:image/svg+xml;base64,{b64encode(svg.encode()).decode()})"
+    """The title is a block of code, the only text in which the UI makes no links."""
+    image = f"![](data:image/svg+xml;base64,{b64encode(svg.encode()).decode()})"
+    return f"~~~\n{' '.join(title.split())}\n~~~\n\n{image}"
 
 
 def _filled_now(manifest: Manifest) -> Counter[str | None]:

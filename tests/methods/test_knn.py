@@ -119,3 +119,11 @@ def test_max_donors_bounds_the_real_rows_in_the_model(run):
     ran = run(as_table(factor_data(1000)[1]), method="knn", max_donors=50)
     assert len({donor["row"] for record in ran.audit() for donor in record["donors"] or []}) <= 50
     assert "saved 50 real rows" in ran.result.manifest["notes"][0]
+
+
+def test_indexed_search_follows_a_curve_that_the_linear_guess_misses():
+    x = np.random.default_rng(0).uniform(-2, 2, 20_000)
+    truth = np.column_stack([x, x**2])
+    holed = truth.copy()
+    holed[::10, 1] = np.nan
+    assert rmse(as_values(imp.impute(as_table(holed), "knn")), truth, holed) < 0.01

@@ -57,7 +57,8 @@ def test_a_user_finds_the_failed_night_and_releases_its_partition(prefect, night
         expect(page.get_by_role("cell", name=cell, exact=True)).to_be_visible()
 
     page.goto(f"{prefect.ui}/artifacts/artifact/{prefect.artifacts(outage)['pictures']['id']}")
-    expect(page.get_by_role("heading", name=ODD)).to_be_visible()
+    expect(page.get_by_text(ODD).first).to_be_visible()
+    expect(page.locator("a[href='http://127.0.0.1:9']")).to_have_count(0)
     assert page.locator("img[src^='data:image/svg']").first.evaluate("image => image.naturalWidth")
 
     page.goto(f"{prefect.ui}/deployments/deployment/{outage['deployment_id']}/run")

@@ -72,7 +72,7 @@ def search(
 ) -> dict[int, Nearest]:
     """For each feature's gaps, the nearest donors that observed that feature."""
     rows, position = rows_with(gaps, evidence.shape[1])
-    queries = space.points(evidence, rows)
+    queries = space.queries(evidence, rows)
     cells, spans, total = np.full((len(rows), len(evidence)), -1, np.int32), {}, 0
     for j, wanted in gaps.items():
         spans[j] = slice(total, total := total + len(wanted))

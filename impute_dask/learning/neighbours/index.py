@@ -14,6 +14,12 @@ _TILE_CELLS = 8192
 _QUERIES_A_THREAD = 2048
 
 
+class Queries(NamedTuple):
+    points: np.ndarray
+    weights: np.ndarray | None = None
+    """For a tree: 1 or 0, whether each dimension counts for each query. Default: all do."""
+
+
 class Found(NamedTuple):
     """For each gap, its k nearest donors, nearest first. A distance of infinity is no donor."""
 
@@ -27,12 +33,20 @@ class Found(NamedTuple):
 
 class Index(ABC):
     @abstractmethod
-    def search(self, queries: np.ndarray, cells: np.ndarray, found: Found) -> None:
+    def search(self, queries: Queries, cells: np.ndarray, found: Found) -> None:
         """Enter the donors for the gaps that `cells` lists (see `kernels`), by their row."""
 
 
 def _tiles(points: np.ndarray, width: int) -> np.ndarray:
     return np.ascontiguousarray(points.reshape(-1, width, points.shape[1]).transpose(0, 2, 1))
+
+
+def _by_node(combine: np.ufunc, by_leaf: np.ndarray) -> np.ndarray:
+    """A row for each node of a tree, combined from those of its leaves. Row 0 is unused."""
+    levels = [by_leaf]
+    while len(levels[0]) > 1:
+        levels.insert(0, combine(levels[0][::2], levels[0][1::2]))
+    return np.concatenate([levels[0], *levels])
 
 
 @stored("exact-index")
@@ -48,12 +62,12 @@ class Exact(Index):
         caps = np.where(is_category, 1, np.inf).astype(np.float32)
         return cls(_tiles(padded, width), caps, np.ascontiguousarray(observed))
 
-    def search(self, queries: np.ndarray, cells: np.ndarray, found: Found) -> None:
+    def search(self, queries: Queries, cells: np.ndarray, found: Found) -> None:
         def run(part: slice) -> None:
             layout = self.tiles, self.caps, self.observed
-            kernels.search_exact(queries[part], cells[part], *layout, *found)
+            kernels.search_exact(queries.points[part], cells[part], *layout, *found)
 
-        fan_out(run, blocks(len(queries), _QUERIES_A_THREAD))
+        fan_out(run, blocks(len(queries.points), _QUERIES_A_THREAD))
 
 
 @stored("tree-index")
@@ -63,6 +77,7 @@ class Tree(Index):
     tiles: np.ndarray
     axes: np.ndarray
     cuts: np.ndarray
+    boxes: np.ndarray
     node_observed: np.ndarray
     observed: np.ndarray
     rows: np.ndarray
@@ -96,21 +111,21 @@ class Tree(Index):
         rows = places.ravel()
         points, observed = points.take(rows, axis=0), observed.take(rows, axis=0)
         points[rows < 0], observed[rows < 0] = np.nan, False
-        node_observed = np.zeros((2 * leaves, observed.shape[1]), bool)
-        node_observed[leaves:] = observed.reshape(leaves, width, -1).any(axis=1)
-        for first in (leaves >> depth for depth in range(1, leaves.bit_length())):
-            children = node_observed[2 * first : 4 * first]
-            node_observed[first : 2 * first] = children[::2] | children[1::2]
+        tiles = _tiles(points, width)
+        boxes = np.stack([_by_node(f, f.reduce(tiles, axis=2)) for f in (np.fmin, np.fmax)])
+        node_observed = _by_node(np.logical_or, observed.reshape(leaves, width, -1).any(axis=1))
         probes = -(-candidates * leaves // max(int(np.sum(rows >= 0)), 1))
-        return cls(_tiles(points, width), axes, cuts, node_observed, observed, rows, int(probes))
+        return cls(tiles, axes, cuts, boxes, node_observed, observed, rows, int(probes))
 
-    def search(self, queries: np.ndarray, cells: np.ndarray, found: Found) -> None:
+    def search(self, queries: Queries, cells: np.ndarray, found: Found) -> None:
+        points = queries.points
+        weights = np.ones_like(points) if queries.weights is None else queries.weights
         # Queries of one leaf visit the same tiles, so they run together while those are cached.
-        order = np.argsort(kernels.home_leaves(queries, self.axes, self.cuts))
+        order = np.argsort(kernels.home_leaves(points, self.axes, self.cuts))
 
         def run(part: slice) -> None:
-            tree = self.tiles, self.axes, self.cuts, self.node_observed, self.probes
-            kernels.search_tree(queries, order[part], cells, *tree, self.observed, *found)
+            tree = self.tiles, self.axes, self.cuts, self.boxes, self.node_observed, self.probes
+            kernels.search_tree(points, weights, order[part], cells, *tree, self.observed, *found)
 
-        fan_out(run, blocks(len(queries), _QUERIES_A_THREAD))
+        fan_out(run, blocks(len(queries.points), _QUERIES_A_THREAD))
         found.donors[:] = self.rows.take(found.donors)

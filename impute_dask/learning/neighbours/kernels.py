@@ -131,14 +131,29 @@ def home_leaves(queries: np.ndarray, axes: np.ndarray, cuts: np.ndarray) -> np.n
     return leaves
 
 
+@inlined
+def _to_box(
+    queries: np.ndarray, weights: np.ndarray, q: int, boxes: np.ndarray, node: int
+) -> np.float32:
+    total = np.float32(0)
+    for j in range(queries.shape[1]):
+        outside = max(
+            boxes[0, node, j] - queries[q, j], queries[q, j] - boxes[1, node, j], np.float32(0)
+        )
+        total += weights[q, j] * outside * outside
+    return total
+
+
 @kernel
 def search_tree(
     queries: np.ndarray,
+    weights: np.ndarray,
     order: np.ndarray,
     cells: np.ndarray,
     tiles: np.ndarray,
     axes: np.ndarray,
     cuts: np.ndarray,
+    boxes: np.ndarray,
     node_observed: np.ndarray,
     probes: int,
     observed: np.ndarray,
@@ -147,6 +162,8 @@ def search_tree(
 ) -> None:
     """Visit the `probes` nearest leaves of a k-d tree (Beis and Lowe's best bin first).
 
+    Each query has a weight of 0 or 1 for each dimension; `boxes` are the nodes' lowest and highest
+    corners.
     A query that still lacks donors goes on, into the subtrees that observed what it lacks.
     """
     leaves, dimensions, width = tiles.shape
@@ -174,9 +191,14 @@ def search_tree(
                     is_useful |= is_open and node_observed[node, features[w]]
                 if node >= leaves or not is_useful:
                     break
-                gap = queries[q, axes[node]] - cuts[node]
-                node = 2 * node + (gap >= 0)
-                nodes[waiting], bounds[waiting] = node ^ 1, bound + gap * gap
+                if weights[q, axes[node]]:
+                    gap = queries[q, axes[node]] - cuts[node]
+                    node, farther = 2 * node + (gap >= 0), bound + gap * gap
+                else:  # the cut says nothing to this query, but the children's extents do
+                    left = _to_box(queries, weights, q, boxes, 2 * node)
+                    right = _to_box(queries, weights, q, boxes, 2 * node + 1)
+                    node, farther = 2 * node + (right < left), max(left, right)
+                nodes[waiting], bounds[waiting] = node ^ 1, farther
                 waiting += 1
             if not is_useful:
                 continue
@@ -188,10 +210,11 @@ def search_tree(
             for j in range(0, dimensions, 4):
                 a, b, c, d = np.uint64(j), np.uint64(j + 1), np.uint64(j + 2), np.uint64(j + 3)
                 xa, xb, xc, xd = queries[q, a], queries[q, b], queries[q, c], queries[q, d]
+                wa, wb, wc, wd = weights[q, a], weights[q, b], weights[q, c], weights[q, d]
                 for i in range(width):
                     ga, gb = xa - tiles[t, a, i], xb - tiles[t, b, i]
                     gc, gd = xc - tiles[t, c, i], xd - tiles[t, d, i]
-                    sums[i] += ga * ga + gb * gb + gc * gc + gd * gd
+                    sums[i] += wa * ga * ga + wb * gb * gb + wc * gc * gc + wd * gd * gd
             for i in range(width):
                 if sums[i] < limit:
                     limit = _offer(
