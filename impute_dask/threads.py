@@ -1,7 +1,7 @@
 """Lets a task use the cores that no other task needs, as when a dataset is one small file."""
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -21,8 +21,10 @@ def fan_out(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
         return [function(item) for item in work]
     shares = blocks(len(work), max(len(work) // (_SHARES_A_THREAD * allowed.get()), 1))
     with ThreadPoolExecutor(allowed.get()) as pool:
-        done = pool.map(lambda share: [function(item) for item in work[share]], shares)
-        return [result for results in done for result in results]
+        futures: list[Future[list[R]]] = [
+            pool.submit(list, map(function, work[share])) for share in shares
+        ]
+        return [result for future in futures for result in future.result()]
 
 
 def blocks(length: int, size: int) -> list[slice]:

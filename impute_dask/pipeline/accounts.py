@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import pyarrow as pa
 
@@ -12,12 +13,16 @@ from impute_dask.methods.protocol.statistical import NO_VALUE
 from impute_dask.pipeline.model import Model
 from impute_dask.pipeline.sheet import GONE, LEFT_ALONE, TallyKey
 from impute_dask.storage.listing import Listing
-from impute_dask.storage.manifest import ColumnEntry, FileEntry, Outcome
+from impute_dask.storage.manifest import ColumnEntry, FileEntry, Outcome, Tally
 from impute_dask.table.changes import Action
 from impute_dask.table.column import Kind
 
 
-def total(files: Iterable[FileEntry]) -> Counter[TallyKey]:
+def listed(tally: Mapping[TallyKey, int]) -> list[Tally]:
+    return [(*key, int(count)) for key, count in tally.items()]
+
+
+def total(files: Iterable[Mapping[str, Any]]) -> Counter[TallyKey]:
     tally = Counter[TallyKey]()
     for file in files:
         for column, outcome, method, reason, count in file["tally"]:

@@ -8,9 +8,9 @@ import pyarrow as pa
 from impute_dask.errors import InputError, listing
 from impute_dask.pipeline import fitting
 from impute_dask.pipeline.checks import finding, partition_of
-from impute_dask.pipeline.filling import SeriesDigest
 from impute_dask.pipeline.program import Program
 from impute_dask.pipeline.scope import Scope
+from impute_dask.pipeline.series_digest import SeriesDigest
 from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.sheet import Sheet
 from impute_dask.storage.dataset import Dataset, inspect_files

@@ -8,8 +8,9 @@ import pyarrow as pa
 from impute_dask.errors import InputError
 from impute_dask.pipeline import accounts
 from impute_dask.pipeline.checks import partition_of
+from impute_dask.pipeline.collecting import Filled
 from impute_dask.pipeline.effects import measure
-from impute_dask.pipeline.filling import Filled, Filler
+from impute_dask.pipeline.filling import Filler
 from impute_dask.pipeline.model import SavedModel
 from impute_dask.pipeline.report.page import report
 from impute_dask.pipeline.scope import Scope, state_of

@@ -4,7 +4,8 @@ import logging
 
 from impute_dask.errors import CheckError, InputError
 from impute_dask.pipeline import accounts, checks, extending, scope
-from impute_dask.pipeline.filling import Filler, fill
+from impute_dask.pipeline.collecting import fill
+from impute_dask.pipeline.filling import Filler
 from impute_dask.pipeline.job import Job
 from impute_dask.pipeline.model import SavedModel
 from impute_dask.pipeline.publish import Work, publish, refuse_other_columns

@@ -113,7 +113,7 @@ class Tree(Index):
         points[rows < 0], observed[rows < 0] = np.nan, False
         tiles = _tiles(points, width)
         boxes = np.stack([_by_node(f, f.reduce(tiles, axis=2)) for f in (np.fmin, np.fmax)])
-        node_observed = _by_node(np.logical_or, observed.reshape(leaves, width, -1).any(axis=1))
+        node_observed = _by_node(np.logical_or, observed.reshape(leaves, width, -1).max(axis=1))
         probes = -(-candidates * leaves // max(int(np.sum(rows >= 0)), 1))
         return cls(tiles, axes, cuts, boxes, node_observed, observed, rows, int(probes))
 

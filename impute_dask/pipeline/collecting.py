@@ -1,0 +1,115 @@
+"""The driver's part of the fill pass: it hands out what is not done, and adds up the receipts."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from uuid import uuid4
+
+import pyarrow as pa
+
+from impute_dask.engine import Engine
+from impute_dask.pipeline import accounts, drift
+from impute_dask.pipeline.drift import Seen
+from impute_dask.pipeline.filling import Filler, Receipt
+from impute_dask.pipeline.glimpses import Glimpse, Glimpser
+from impute_dask.pipeline.model import fingerprint
+from impute_dask.retrying import retried
+from impute_dask.storage.checksums import Sink, checksum
+from impute_dask.storage.dataset import Dataset
+from impute_dask.storage.location import Location
+from impute_dask.storage.manifest import FileEntry
+from impute_dask.storage.parquet.assembler import join_files
+from impute_dask.storage.split_writer import TAIL, Staged
+
+
+@dataclass(frozen=True)
+class Filled:
+    entries: list[FileEntry]
+    staged: dict[str, Location]
+    source_schemas: dict[str, str]
+    seen: dict[str, dict[str, Seen]]
+    """For each file, its columns' distributions, if the model was fitted on other data."""
+    glimpses: dict[str, list[Glimpse]]
+
+
+def fill(dataset: Dataset, filler: Filler, engine: Engine, model_id: str) -> Filled:
+    """Fill the tasks that have no receipt yet, and join the fragments of large files."""
+    staging = filler.staging
+    filler = replace(filler, glimpser=Glimpser.of(dataset, filler.program))
+    names = (fingerprint([(split.file.path, split.number) for split in t]) for t in dataset.tasks)
+    tasks = {f"{name}.json": task for name, task in zip(names, dataset.tasks, strict=True)}
+    done = _valid_receipts(staging)
+    todo = [(name, task) for name, task in tasks.items() if name not in done]
+    done |= zip((name for name, _ in todo), engine.map(filler, todo, "Filling"), strict=True)
+
+    by_file: dict[str, list[Receipt]] = {}
+    for name, task in tasks.items():
+        for split, receipt in zip(task, done[name], strict=True):
+            by_file.setdefault(split.file.path, []).append(receipt)
+    outputs = _joined(by_file, staging / "files", engine)
+
+    entries, schemas, seen = [], dict[str, str](), dict[str, dict[str, Seen]]()
+    for file in dataset.files:
+        receipts = by_file[file.path]
+        entry: FileEntry = {
+            "path": file.path,
+            "partition": file.partition,
+            "source": {
+                "size": file.stamp.size,
+                "version": file.stamp.version,
+                "checksum": receipts[0]["source_checksum"] or "",
+                "rows": file.rows,
+            },
+            "rows": sum(receipt["rows"] for receipt in receipts),
+            "run": receipts[-1]["run"],
+            "model": model_id,
+            "outputs": {
+                path: outputs[path][1] for r in receipts for path in r["outputs"] if path != TAIL
+            },
+            "tally": accounts.listed(accounts.total(receipts)),
+        }
+        if schema := receipts[0]["source_schema"]:
+            entry["source_schema"] = checksum(pa.BufferReader(schema.encode()))[-16:]
+            schemas[entry["source_schema"]] = schema
+        if receipts[0]["series"]:
+            entry["series"] = [receipt["series"] for receipt in receipts]
+        for receipt in receipts:
+            drift.merge(seen.setdefault(file.path, {}), receipt["seen"])
+        entries.append(entry)
+    locations = {path: staging / f"files/{name}" for path, (name, _) in outputs.items()}
+    glimpses = {path: [g for r in own for g in r["glimpses"]] for path, own in by_file.items()}
+    return Filled(entries, locations, schemas, seen, glimpses)
+
+
+def _joined(
+    by_file: Mapping[str, list[Receipt]], folder: Location, engine: Engine
+) -> dict[str, Staged]:
+    """One staged file for each path of the output."""
+    fragments: dict[str, list[Staged]] = {}
+    for file, receipts in by_file.items():
+        for path, staged in (pair for receipt in receipts for pair in receipt["outputs"].items()):
+            fragments.setdefault(path, []).append(staged)
+        fragments[f"data/{file}"] += fragments.pop(TAIL, [])
+
+    def join(parts: list[Staged]) -> Staged:
+        with Sink(folder / uuid4().hex) as sink:
+            join_files([folder / name for name, _ in parts], sink)
+        return sink.location.name, sink.written
+
+    large = {path: parts for path, parts in fragments.items() if len(parts) > 1}
+    joined = dict(zip(large, engine.map(join, list(large.values()), "Joining"), strict=True))
+    return {path: parts[0] for path, parts in fragments.items()} | joined
+
+
+def _valid_receipts(staging: Location) -> dict[str, list[Receipt]]:
+    """The receipts of an interrupted run whose files are all still there."""
+    files, valid = retried((staging / "files").files), {}
+    for name in retried((staging / "receipts").files):
+        if name.endswith(".json"):
+            receipts: list[Receipt] = json.loads(retried((staging / f"receipts/{name}").read))
+            staged = (pair for receipt in receipts for pair in receipt["outputs"].values())
+            if all(
+                file in files and files[file].size == written["size"] for file, written in staged
+            ):
+                valid[name] = receipts
+    return valid
