@@ -17,6 +17,10 @@ from impute_dask.table.edits import Fill
 from impute_dask.table.stored import stored
 
 
+_LEAST_SCALE = 1e-300
+"""The reciprocal of anything much smaller is infinite."""
+
+
 @stored("feature")
 class Feature:
     name: str
@@ -37,7 +41,9 @@ class Feature:
         reach = np.abs(numbers.floats(summary.extremes(column.type)) - center).max() or 1.0
         shares = (numbers.floats(sample)[numbers.is_finite(sample)] - center) / reach
         spread = np.sqrt(np.mean(shares**2)) if len(shares) > 1 else 0.0
-        return cls(column.name, predicts, None, center, float(reach * (spread or 1.0)))
+        return cls(
+            column.name, predicts, None, center, max(float(reach * (spread or 1.0)), _LEAST_SCALE)
+        )
 
     def encode(self, array: pa.Array, out: np.ndarray) -> None:
         """Write natural units or level codes; NaN for a gap, an infinity or an unseen level."""

@@ -78,12 +78,21 @@ class Session:
         if self.extends and job.choice.is_open:
             self.recipe, self.seed = Recipe.model_validate(previous["recipe"]), previous["seed"]
             self.checks = self.recipe.checks
+        if job.incremental and not self.extends and not self.given:
+            self._refuse_steps_that_later_nights_skip()
         is_renewed = job.reprocess and (job.reprocess.refit or self.given)
         if not (self.extends and is_renewed):
             self.refuse_other_recipe("run", may_overwrite=not self.extends)
         if self.extends and not is_renewed:
             self.mistakes.raise_any()
             self.use(SavedModel.load(self.output.folder / "model"))
+
+    def _refuse_steps_that_later_nights_skip(self) -> None:
+        for number, step in enumerate(self.recipe.steps):
+            if not step.applies_to_new_data():
+                remedy = "Remove the step" if step.rebalances else "Add `on_new_data: true`"
+                said = f"{step.name} would change the rows of the first night only. {remedy}."
+                self.mistakes.add(("steps", number), said)
 
     @property
     def writes_delta(self) -> bool:

@@ -19,6 +19,7 @@ from impute_dask.table.memory import MemoryBatch
 _SAMPLE_CELLS = 500_000
 
 
+@np.errstate(over="ignore", invalid="ignore")  # a shift that overflows is left out
 def shifts(data: View, step: FittedStep) -> dict[str, dict[str, Any]]:
     """For a number: its mean before and after, and their distance in standard deviations. For a
     category: the level whose share moved most, that share before and after, and their distance."""

@@ -235,3 +235,11 @@ def test_a_partition_under_new_file_names_is_neither_doubled_nor_lost_unasked(ho
     else:
         house.night(recipe={"steps": "mean", "checks": {"replaced": remedy}})
     assert (house.night().manifest["held"], len(tables.read(house.output / "data"))) == ({}, rows)
+
+
+def test_rows_are_dropped_every_night_or_not_at_all(house):
+    with pytest.raises(imp.RecipeError, match=r"first night only\. Add `on_new_data: true`"):
+        house.night(method="drop_rows")
+    house.night(method="drop_rows", on_new_data=True)
+    house.land(5)
+    assert tables.read(house.night().data)["x"].null_count == 0
