@@ -16,7 +16,6 @@ from impute_dask.table.column import Column
 from impute_dask.table.edits import Fill
 from impute_dask.table.stored import stored
 
-
 _LEAST_SCALE = 1e-300
 """The reciprocal of anything much smaller is infinite."""
 

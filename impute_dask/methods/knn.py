@@ -102,7 +102,8 @@ class Knn(Modelled):
 
     def memory(self, data_rows: int, columns: int) -> int:
         cells = min(self._donors(data_rows, columns) * columns, donors.SHARD_CELLS)
-        return 150 * 2**20 + 28 * cells
+        found = min(data_rows * columns // 4, 2_000_000) * self.k
+        return 150 * 2**20 + 28 * cells + 20 * found
 
     def _donors(self, rows: int, columns: int) -> int:
         if self.max_donors is None:

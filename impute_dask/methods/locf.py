@@ -12,6 +12,9 @@ class Locf(Carried):
 
     name = "locf"
 
+    def carries_forward(self) -> bool:
+        return self.max_gap is None
+
     def reach(self) -> tuple[int, int]:
         return 1, 0
 

@@ -71,8 +71,8 @@ def fill(dataset: Dataset, filler: Filler, engine: Engine, model_id: str) -> Fil
         if schema := receipts[0]["source_schema"]:
             entry["source_schema"] = checksum(pa.BufferReader(schema.encode()))[-16:]
             schemas[entry["source_schema"]] = schema
-        if receipts[0]["series"]:
-            entry["series"] = [receipt["series"] for receipt in receipts]
+        if series := [receipt["series"] for receipt in receipts if receipt["series"]]:
+            entry["series"] = series
         for receipt in receipts:
             drift.merge(seen.setdefault(file.path, {}), receipt["seen"])
         entries.append(entry)

@@ -1,21 +1,16 @@
-"""Gets new files ready to join an existing output, and finds the old ones that they affect."""
+"""Gets new files ready to join an existing output."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 
 import pyarrow as pa
 
 from impute_dask.errors import InputError, listing
-from impute_dask.pipeline import fitting
+from impute_dask.pipeline import fitting, following
 from impute_dask.pipeline.checks import finding, partition_of
-from impute_dask.pipeline.program import Program
 from impute_dask.pipeline.scope import Scope
-from impute_dask.pipeline.series_digest import SeriesDigest
 from impute_dask.pipeline.session import Session
-from impute_dask.pipeline.sheet import Sheet
 from impute_dask.storage.dataset import Dataset, inspect_files
 from impute_dask.storage.inspection import Inspected
-from impute_dask.storage.layout import Split
 from impute_dask.storage.manifest import Finding, Manifest, decode_schema
 from impute_dask.storage.schemas import stored_form, unify
 from impute_dask.table.literals import parse
@@ -46,7 +41,9 @@ def discover(session: Session, scope: Scope) -> tuple[Dataset, list[Finding]]:
     if session.given is None:
         wanted |= {path for path in found.files if partition_of(path) not in unfit}
     elif any(step.is_series for step in session.recipe.steps):
-        wanted |= set(others)
+        usable = wanted | set(others)
+        scope.neighbours = [path for path in found.files if path in usable]
+        wanted = set(following.first_window(session, scope))
     inspected |= inspect_files(found.only(wanted - inspected.keys()), session.engine.map)
     return session.discover(
         found.only(wanted), inspected, known, decode_schema(previous["keys"])
@@ -109,31 +106,3 @@ def _check_keys(found: Mapping[str, str | None], keys: pa.Schema, columns: pa.Sc
                 parse(text, field.type)
         except ValueError as error:
             raise InputError(f"Folder key {field.name}: {error}. Rename the folder.") from error
-
-
-def moved_by_series(
-    session: Session, scope: Scope, dataset: Dataset, program: Program
-) -> list[str]:
-    """The unchanged files in which a series method would now fill otherwise."""
-    series = [step.number for step, method in program.steps if method.is_series]
-    if not series or not session.job.incremental:
-        return []
-    steps = program.model.steps[: max(series) + 1]
-    layout, program = dataset.layout, replace(program, model=replace(program.model, steps=steps))
-
-    def digests(task: Sequence[Split]) -> list[tuple[str, str]]:
-        found = []
-        for split in task:
-            digest = SeriesDigest(program)
-            for batch in layout.batches([split]):
-                digest.add(batch, Sheet(batch, program).edits_so_far())
-            found.append((split.file.path, digest.value))
-        return found
-
-    now: dict[str, list[str]] = {}
-    settled = dataset.only(scope.kept.keys() - set(scope.todo))
-    for path, digest in (
-        p for pairs in session.engine.map(digests, settled.tasks, "Following series") for p in pairs
-    ):
-        now.setdefault(path, []).append(digest)
-    return [path for path, found in now.items() if found != scope.kept[path].get("series")]

@@ -20,7 +20,7 @@ from impute_dask.storage.audit import AuditFormat
 from impute_dask.storage.checksums import checksum
 from impute_dask.storage.layout import Layout, OpenSplit, Split
 from impute_dask.storage.location import Location
-from impute_dask.storage.manifest import Tally
+from impute_dask.storage.manifest import SeriesEntry, Tally
 from impute_dask.storage.split_writer import SplitWriter, Staged
 
 
@@ -33,7 +33,7 @@ class Receipt(TypedDict):
     source_checksum: str | None
     source_schema: str | None
     run: str
-    series: str
+    series: SeriesEntry | None
     seen: dict[str, Seen]
     glimpses: list[Glimpse]
 
@@ -89,7 +89,7 @@ class Filler:
                 sheet = Sheet(batch, program)
                 changes, counted = sheet.finish()
                 tally += counted
-                series.add(batch, sheet.edits_so_far())
+                series.add(batch, sheet)
                 drift.merge(
                     seen, {n: r.count(sheet.as_read(n)) for n, r in self.references.items()}
                 )
@@ -111,7 +111,7 @@ class Filler:
             "source_checksum": checksum(source.file) if source.split.number == 0 else None,
             "source_schema": schema,
             "run": self.run,
-            "series": series.value,
+            "series": series.entry,
             "seen": seen,
             "glimpses": glimpses,
         }

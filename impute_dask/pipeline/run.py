@@ -3,7 +3,7 @@
 import logging
 
 from impute_dask.errors import CheckError, InputError
-from impute_dask.pipeline import accounts, checks, extending, scope
+from impute_dask.pipeline import accounts, checks, extending, following, scope
 from impute_dask.pipeline.collecting import fill
 from impute_dask.pipeline.filling import Filler
 from impute_dask.pipeline.job import Job
@@ -83,7 +83,7 @@ def _stage(session: Session, due: Scope) -> Work:
     )
     saved, program = session.obtain_model(dataset, staging)
     refuse_other_columns(session, due, saved)
-    due.todo += extending.moved_by_series(session, due, dataset, program)
+    dataset, program = following.follow(session, due, dataset, program, staging)
 
     filler = Filler(dataset.layout, program, staging, session.run)
     if session.writes_delta:

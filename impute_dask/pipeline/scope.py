@@ -21,6 +21,8 @@ class Scope:
     """Partitions that were held back earlier, and that this run leaves so."""
     superseded: set[str] = field(default_factory=set)
     """Files that have left the input, and whose outputs go once their partition is published."""
+    neighbours: list[str] = field(default_factory=list)
+    """For a series under a saved model: all files that it runs through, in order."""
     findings: list[Finding] = field(default_factory=list)
 
 

@@ -145,7 +145,7 @@ class Session:
         """Equal for two runs exactly if one may use the other's staged work."""
         how = self.given.id if self.given else [_how(self.recipe.document()), self.seed]
         return fingerprint(
-            __version__, how, self._read.root.url, list(self._read.files.items()), *more
+            __version__, how, self._read.root.url, list(self.listing.files.items()), *more
         )
 
     def obtain_model(self, dataset: Dataset, staging: Location) -> tuple[SavedModel, Program]:

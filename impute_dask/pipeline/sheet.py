@@ -69,7 +69,8 @@ class Sheet:
         return self._current[name]
 
     def edits_so_far(self) -> list[Records]:
-        return self._records
+        """With each step's refusals, also those that a later step made good."""
+        return [*self._records, *(part for own in self._refusals.values() for part in own)]
 
     def as_read(self, name: str) -> pa.Array:
         """A column before any step, with every missing cell null."""

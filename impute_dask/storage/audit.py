@@ -3,7 +3,6 @@
 import json
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -50,6 +49,8 @@ _FIELDS = {
     "run": pa.string(),
     "donors": pa.list_(pa.field("element", _DONOR, False)),
 }
+_ENTRIES_AT_ONCE = 1_000_000
+"""Records and their donors. Encoding takes some 50 bytes for each."""
 _TEXT_CELLS_AT_ONCE = 500_000
 _STYLES = {
     "row": Style("none", encoding="DELTA_BINARY_PACKED"),
@@ -106,7 +107,7 @@ class AuditFormat:
 
 
 class AuditWriter:
-    """Writes a row group for each batch, so the records of nearby rows lie together."""
+    """Writes row groups batch by batch, so the records of nearby rows lie together."""
 
     def __init__(self, sink: Sink, format_: AuditFormat, run: str) -> None:
         self._format, self._run = format_, run
@@ -114,11 +115,19 @@ class AuditWriter:
 
     def write(self, batch: StoredBatch, records: Sequence[Records]) -> None:
         varied = [part for part in records if part.cells]
-        self._write(batch, [part for part in records if not part.cells], _STYLES)
+        group, entries = list[Records](), 0
+        for part in (part for part in records if not part.cells):
+            width = 1 if part.donors is None else 1 + part.donors.shape[1]
+            for rows in blocks(len(part.rows), max(_ENTRIES_AT_ONCE // width, 1)):
+                group.append(part.part(rows))
+                if (entries := entries + width * (rows.stop - rows.start)) >= _ENTRIES_AT_ONCE:
+                    self._write(batch, group, _STYLES)
+                    group, entries = [], 0
+        self._write(batch, group, _STYLES)
         # The text of added rows is long and never repeats, and an Arrow array holds only 2 GB.
         for part in varied:
             for rows in blocks(len(part.rows), max(_TEXT_CELLS_AT_ONCE // len(part.cells), 1)):
-                self._write(batch, [_slice(part, rows)], _STYLES | {"value_text": Style()})
+                self._write(batch, [part.part(rows)], _STYLES | {"value_text": Style()})
 
     def _write(
         self, batch: StoredBatch, records: Sequence[Records], styles: Mapping[str, Style]
@@ -172,12 +181,6 @@ def _encode(
     type_ = next(part.type for part in parts if isinstance(part, pa.Array))
     arrays = [pa.nulls(lengths[i], type_) if part is None else part for i, part in enumerate(parts)]
     return encode(concat(arrays), schema, styles.get(schema.name, Style()))
-
-
-def _slice(added: Records, rows: slice) -> Records:
-    cells = {name: values[rows] for name, values in added.cells.items()}
-    donors = None if added.donors is None else added.donors[rows]
-    return replace(added, rows=added.rows[rows], donors=donors, cells=cells)
 
 
 def _single(cells: Cells) -> bytes | pa.Array | None:

@@ -29,6 +29,12 @@ class SourceEntry(TypedDict):
     rows: int
 
 
+class SeriesEntry(TypedDict):
+    digest: str
+    times: list[float] | None
+    """The lowest and highest value of `order_by`, if that is one column of times or numbers."""
+
+
 class FileEntry(TypedDict):
     path: str
     partition: dict[str, str | None]
@@ -40,7 +46,7 @@ class FileEntry(TypedDict):
     tally: list[Tally]
     source_schema: NotRequired[str]
     """Where the output's columns differ from the input's: a key of `source_schemas`."""
-    series: NotRequired[list[str]]
+    series: NotRequired[list[SeriesEntry]]
     """For each split, a digest of its series fills, which other files can change."""
 
 

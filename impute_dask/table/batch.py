@@ -44,6 +44,21 @@ class Batch:
         indices = pa.array(rows, pa.int64())
         return Batch.of({name: self[name].take(indices) for name in columns}, self.ordinals[rows])
 
+    def part(self, rows: slice) -> "Batch":
+        """Some consecutive rows, with their gaps."""
+        identities, gaps = self.identities, {}
+        for name, own in self.gaps.items():
+            first, end = np.searchsorted(own, (rows.start, rows.stop))
+            if first < end:
+                gaps[name] = own[first:end] - rows.start
+        return Batch(
+            lambda name: self[name][rows],
+            self.ordinals[rows],
+            gaps,
+            identities and (lambda: identities()[rows]),
+            self.seed,
+        )
+
     def uniform(self, rows: np.ndarray, *purpose: object) -> np.ndarray:
         """A random number in (0, 1) for each row, the same in any batch. Each purpose, such as
         a column and a sweep, gets numbers of its own."""

@@ -57,6 +57,13 @@ class Records:
             uncertainty=None if self.uncertainty is None else self.uncertainty[at],
         )
 
+    def part(self, at: slice) -> "Records":
+        if at.stop - at.start == len(self.rows):
+            return self
+        own = {name: getattr(self, name) for name in ("rows", "values", "donors", "uncertainty")}
+        parts = {name: array[at] for name, array in own.items() if array is not None}
+        return replace(self, **parts, cells={name: c[at] for name, c in self.cells.items()})
+
     def remarked(self, mask: np.ndarray, remarks: dict[str, np.ndarray]) -> list["Records"]:
         """The masked records in parts of one reason each, with the remarks that apply to them."""
         parts = [(self.reason, mask)]

@@ -6,6 +6,7 @@ import pyarrow as pa
 import pytest
 
 import impute_dask as imp
+from impute_dask.storage.layout import Layout
 from impute_dask.testing import tables
 from tests.support import command, snapshot, write
 
@@ -243,3 +244,45 @@ def test_rows_are_dropped_every_night_or_not_at_all(house):
     house.night(method="drop_rows", on_new_data=True)
     house.land(5)
     assert tables.read(house.night().data)["x"].null_count == 0
+
+
+@pytest.mark.parametrize("order_by", [[], ["at"]])
+@pytest.mark.parametrize("seed", range(4))
+def test_any_nights_of_a_series_end_as_one_run_would(tmp_path, order_by, seed):
+    """Days come late and change, sensors fall silent, and some readings are old."""
+    house, rng = Warehouse(tmp_path), np.random.default_rng(seed)
+
+    def land(day):
+        is_old = rng.random(4) < 0.05
+        columns = {"sensor": rng.integers(0, 5, 4), "at": day + rng.random(4) - 9 * is_old}
+        readings = pa.array(rng.normal(size=4), mask=rng.random(4) < 0.4)
+        write(house.source / f"day={day}/part.parquet", columns | {"v": readings})
+
+    for day in range(0, 40, 2):
+        land(day)
+    step = {"method": "locf", "by": "sensor", "order_by": order_by}
+    house.night(recipe={"steps": [step], "checks": {"outage": "ignore"}})
+    for night in range(40, 48):
+        land(night)
+        if rng.random() < 0.4:
+            land(int(rng.integers(0, night)))
+        house.night()
+        house.assert_equals_the_model_on_everything()
+
+
+def test_a_night_of_locf_reads_only_as_far_back_as_it_must(tmp_path, monkeypatch):
+    house, opened, open_split = Warehouse(tmp_path), set(), Layout.open
+    for day in range(40):
+        write(
+            house.source / f"day={day}/p.parquet", {"at": [day], "g": [day == 20], "v": [day + 0.5]}
+        )
+    house.night(method="locf", by="g", order_by="at")
+    monkeypatch.setattr(
+        Layout, "open", lambda s, split: opened.add(split.file.path) or open_split(s, split)
+    )
+    for day, is_rare, fill, files in ((40, False, 39.5, 4), (41, True, 20.5, 25)):
+        opened.clear()
+        columns = {"at": [day], "g": [is_rare], "v": pa.nulls(1, pa.float64())}
+        write(house.source / f"day={day}/p.parquet", columns)
+        assert tables.read(house.night().data)["v"][-1].as_py() == fill
+        assert len(opened) == files

@@ -23,12 +23,15 @@ from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Edits, Fill
 from impute_dask.table.literals import Names
 from impute_dask.table.stored import stored
+from impute_dask.threads import blocks
 
 MOST_GROUPS = 200
 LEAST_GROUP_ROWS = 20
 TRIAL_ROWS = 4_000
 _LEAST_TRIAL_ROWS = 10
 _PROBE_ROWS = 8_000
+_ROWS_AT_ONCE = 85_000
+_GAPS_AT_ONCE = 300_000
 
 
 @stored("tried-model")
@@ -161,8 +164,13 @@ class Modelled(Grouped):
         return Tried(model, calibrations), trials
 
     def _predict(self, tried: Tried, batch: Batch, gaps: dict[str, np.ndarray]) -> list[Fill]:
-        gaps = {name: rows for name, rows in gaps.items() if len(rows)}
-        fills = self.predict(tried.model, replace(batch, gaps=gaps)) if gaps else []
+        # A model's working memory follows the rows and the gaps, not the batch's bytes.
+        count, fills = sum(map(len, gaps.values())), list[Fill]()
+        parts = max(-(-len(batch) // _ROWS_AT_ONCE), -(-count // _GAPS_AT_ONCE), 1)
+        for rows in blocks(len(batch), len(batch) // parts + 1):
+            if (part := replace(batch, gaps=gaps).part(rows)).gaps:
+                found = self.predict(tried.model, part)
+                fills += [replace(fill, rows=fill.rows + rows.start) for fill in found]
         known = tried.calibrations
         return [known[fill.column].of(fill) if fill.column in known else fill for fill in fills]
 
