@@ -18,6 +18,8 @@ from impute_dask.table.stored import stored
 
 _MOST_COPIES = 25
 _MOST_CELLS = 4000
+_LEAST_GAPS = 8
+_LEAST_COMPANY = 0.25
 _NINETY_PERCENT = 1.6449
 """So many standard errors to either side hold nine tenths of a normal distribution."""
 _POWERS = np.geomspace(1 / 8, 8, 49)
@@ -103,6 +105,24 @@ class Trial(NamedTuple):
         return replace(plain, factor=float(max(ninety, np.minimum(ratios, 10).mean() / 2)))
 
 
+def companion_gaps(is_gap: np.ndarray, feature: int, rows: int, seed: int) -> dict[int, np.ndarray]:
+    """For each feature that goes missing together with this one, a mask of so many rows.
+
+    A cancelled flight lacks its delay and its times at once. Hiding the delay alone would train and
+    score a model on help that no real gap has, so a row also takes on the gaps of a row without it.
+    `is_gap` has a row for each feature.
+    """
+    own = is_gap[feature]
+    if not _LEAST_GAPS <= own.sum() < len(own):
+        return {}
+    patterns, usual = is_gap[:, own], is_gap[:, ~own].mean(axis=1)
+    chance = 4 * np.sqrt(usual * (1 - usual) / own.sum())
+    is_companion = patterns.mean(axis=1) - usual > np.maximum(_LEAST_COMPANY, chance)
+    is_companion[feature] = False
+    copied = np.random.default_rng(seed).integers(patterns.shape[1], size=rows)
+    return {int(k): patterns[k, copied] for k in np.flatnonzero(is_companion)}
+
+
 def split(sample: Batch, held: int, columns: Sequence[str], seed: int) -> tuple[Batch, Batch]:
     """The rows to learn from, and so many to hold out."""
     order = np.random.default_rng(seed).permutation(len(sample))
@@ -117,7 +137,7 @@ def probe(
     most_rows: int,
     seed: int,
 ) -> dict[str, Trial]:
-    """Ask for each target in copies of the rows that hide it, and as little else as can be."""
+    """Ask for each target in copies of the rows that hide it, and what goes missing with it."""
     copies = min(len(targets), _MOST_COPIES)
     each = min(len(unseen), most_rows // max(copies, 1))
     if not each or not copies:
@@ -125,12 +145,16 @@ def probe(
     order = np.random.default_rng(seed).permutation(len(unseen))
     whole = unseen.take(np.resize(order, copies * each), columns)
     arrays, gaps, truths = {name: whole[name] for name in columns}, {}, targets.matrix(whole)
+    is_gap, hidden = np.isnan(targets.matrix(unseen)), np.zeros(truths.shape, bool)
     for j, name in enumerate(targets.names):
-        is_hidden = (np.arange(len(whole)) // each == j % copies) & ~np.isnan(truths[j])
-        if is_hidden.any():
-            arrays[name], gaps[name] = blank(whole[name], is_hidden), np.flatnonzero(is_hidden)
+        rows = np.flatnonzero((np.arange(len(whole)) // each == j % copies) & ~np.isnan(truths[j]))
+        if len(rows):
+            gaps[name], hidden[j, rows] = rows, True
+            for k, mask in companion_gaps(is_gap, j, len(rows), seed).items():
+                hidden[k, rows] |= mask
     if not gaps:
         return {}
+    arrays |= {n: blank(whole[n], m) for n, m in zip(targets.names, hidden, strict=True) if m.any()}
 
     answers = {name: np.full((2, len(whole)), np.nan) for name in gaps}
     features = dict(zip(targets.names, targets.members, strict=True))

@@ -114,3 +114,19 @@ def test_fills_a_category_with_hundreds_of_levels(step):
     fills = imp.impute(table, **step)["town"].to_numpy()[is_gap]
     assert len(set(fills)) > 120
     assert step.get("draw") or np.mean(fills == names[is_gap]) > 0.8
+
+
+@pytest.mark.parametrize("method", ["auto", "mice", "knn"])
+def test_gaps_that_come_together_are_scored_together(run, method):
+    """A twin would tell the value, but it is always missing too."""
+    rng = np.random.default_rng(0)
+    x, gaps = rng.normal(size=4000), rng.random(4000) < 0.15
+    y = x + rng.normal(size=4000)
+    twins = {"y": y, "twin": y + 0.05 * rng.normal(size=4000)}
+    ran = run({"x": x} | {name: pa.array(v, mask=gaps) for name, v in twins.items()}, method=method)
+    misses = (ran.table["y"].to_numpy() - y)[gaps]
+    stated = ran.result.manifest["steps"][0]["held_out"]["y"]["error"]
+    assert stated == pytest.approx(misses.std(), rel=0.15)
+    assert misses.std() < (1.2 if method == "knn" else 1.07)
+    errors = np.array([record["uncertainty"] for record in ran.audit(column="y")])
+    assert np.mean(np.abs(misses) < 1.645 * errors) == pytest.approx(0.9, abs=0.05)

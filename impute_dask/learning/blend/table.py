@@ -8,7 +8,7 @@ import numpy as np
 from impute_dask.learning.blend.column import ColumnBlend, Rows
 from impute_dask.learning.blend.fitting import FOLDS, ColumnFit, Effort, Fitted
 from impute_dask.learning.features import Features, rows_with
-from impute_dask.learning.held_out import Trial
+from impute_dask.learning.held_out import Trial, companion_gaps
 from impute_dask.learning.identities import Identity, derive, find_identities, named, reconcile
 from impute_dask.learning.linear import Linear
 from impute_dask.statistics.data import Data
@@ -26,6 +26,7 @@ _LEAST_COST = 5_000
 _SPARE_CELLS = 100_000
 """Columns without gaps get them only within so many cells, or if no column has a gap."""
 _MOST_PROBABILITIES = 4_000_000
+_MOST_RECOMPLETED = 200
 _LEAST_VALUES = 5
 _KNOTS = 65
 _ROWS_AT_ONCE = 32_768
@@ -66,11 +67,11 @@ class Blend:
         guesses = np.concatenate(crossed, axis=2)
         efforts = _efforts(data, {j: features[j].name for j in targets}, counts, effort)
         known = *model._standard(shown), *guesses
-        fit = partial(model._fit_column, values, known, folds, data.seed)
+        fit = partial(model._fit_column, values, shown, known, folds, data.seed)
         trials = {}
         for j, fitted in zip(efforts, data.spread(fit, list(efforts.items())), strict=True):
             model.columns[j] = fitted.blend
-            trials[features[j].name] = model._trial(j, values, shown, fitted)
+            trials[features[j].name] = model._trial(j, values, shown, fitted, data.seed)
         return model, trials
 
     def fills(self, batch: Batch) -> list[Fill]:
@@ -102,8 +103,7 @@ class Blend:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Matrices like `values`, with the guesses for the gaps and their uncertainties."""
         linear, features = self.linear, self.linear.features
-        completed, errors = linear.complete_with_errors(values, np.arange(values.shape[1]))
-        known = *self._standard(values), (completed + linear.mean).astype(np.float32), errors
+        known = self._known(values)
         answers, uncertainty = values.copy(), np.zeros(values.shape)
         derive(self.identities, answers)
         is_open = np.isnan(answers)
@@ -128,6 +128,10 @@ class Blend:
         reconcile(self.identities, answers, uncertainty)
         return answers, uncertainty
 
+    def _known(self, values: np.ndarray) -> tuple[np.ndarray, ...]:
+        completed, errors = self.linear.complete_with_errors(values, np.arange(values.shape[1]))
+        return *self._standard(values), (completed + self.linear.mean).astype(np.float32), errors
+
     def _standard(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The matrix in standard deviations, and in ranks from 0 to 1. Codes stay as they are."""
         standard, ranks = np.empty((2, *values.shape), np.float32)
@@ -148,12 +152,16 @@ class Blend:
     def _fit_column(
         self,
         values: np.ndarray,
+        shown: np.ndarray,
         known: tuple[np.ndarray, ...],
         folds: np.ndarray,
         seed: int,
         job: tuple[int, Effort],
     ) -> Fitted:
         (j, effort), features = job, self.linear.features
+        is_affordable = effort.donors or effort.rounds or len(features) <= _MOST_RECOMPLETED
+        if is_affordable and (holed := _as_at_gaps(j, values, shown, seed)) is not shown:
+            known = self._known(holed)
         at = np.flatnonzero(values[j] == values[j])
         classes = 0 if features[j].levels is None else max(int(values[j, at].max()) + 1, 2)
         at = at[: _MOST_PROBABILITIES // max(classes, 1)]
@@ -167,14 +175,28 @@ class Blend:
         ).run()
         return fitted._replace(checked=at[fitted.checked])
 
-    def _trial(self, j: int, values: np.ndarray, shown: np.ndarray, fitted: Fitted) -> Trial:
+    def _trial(
+        self, j: int, values: np.ndarray, shown: np.ndarray, fitted: Fitted, seed: int
+    ) -> Trial:
         feature, truth = self.linear.features[j], values[j, fitted.checked]
         guesses, uncertainty = feature.natural(fitted.guesses), fitted.uncertainty * feature.scale
         for identity in (i for i in self.identities if j in i.features):
             others = identity.features[identity.features != j]
-            is_exact = ~np.isnan(shown[np.ix_(others, fitted.checked)]).any(axis=0)
+            holed = _as_at_gaps(j, values, shown, seed)
+            is_exact = ~np.isnan(holed[np.ix_(others, fitted.checked)]).any(axis=0)
             guesses[is_exact], uncertainty[is_exact] = truth[is_exact], 0
         return Trial(truth, guesses, uncertainty)
+
+
+def _as_at_gaps(j: int, values: np.ndarray, shown: np.ndarray, seed: int) -> np.ndarray:
+    """The sample as it looks where the feature is missing; `shown` itself if no different."""
+    if not (companions := companion_gaps(np.isnan(values), j, values.shape[1], seed)):
+        return shown
+    holed = shown.copy()
+    holed[j] = np.nan
+    for k, mask in companions.items():
+        holed[k, mask] = np.nan
+    return holed
 
 
 def _knots(standard: np.ndarray) -> np.ndarray:
