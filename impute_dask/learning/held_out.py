@@ -20,6 +20,7 @@ _MOST_COPIES = 25
 _MOST_CELLS = 4000
 _LEAST_GAPS = 8
 _LEAST_COMPANY = 0.25
+_OFTEN = 0.1
 _NINETY_PERCENT = 1.6449
 """So many standard errors to either side hold nine tenths of a normal distribution."""
 _POWERS = np.geomspace(1 / 8, 8, 49)
@@ -118,6 +119,8 @@ def companion_gaps(is_gap: np.ndarray, feature: int, rows: int, seed: int) -> di
     patterns, usual = is_gap[:, own], is_gap[:, ~own].mean(axis=1)
     chance = 4 * np.sqrt(usual * (1 - usual) / own.sum())
     is_companion = patterns.mean(axis=1) - usual > np.maximum(_LEAST_COMPANY, chance)
+    # Where real rows often lack the companion, they teach better: its absence may mean something.
+    is_companion &= usual < _OFTEN
     is_companion[feature] = False
     copied = np.random.default_rng(seed).integers(patterns.shape[1], size=rows)
     return {int(k): patterns[k, copied] for k in np.flatnonzero(is_companion)}
