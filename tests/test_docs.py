@@ -1,16 +1,19 @@
-"""Runs what the manual shows, except `sh` blocks, which need servers or the data of users."""
+"""Runs what the manual shows. `sh` blocks need servers or users' data, and are only parsed."""
 
 import os
 import re
 import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import duckdb
 import pytest
+from typer.main import get_command
 
 from impute_dask import recipe
+from impute_dask.cli import app
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,7 +24,14 @@ def blocks(page):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/tutorial.md", "docs/python.md", "docs/recipes.md"]
+    "page",
+    [
+        "README.md",
+        "docs/tutorial.md",
+        "docs/python.md",
+        "docs/recipes.md",
+        "docs/multiple-imputation.md",
+    ],
 )
 def test_the_commands_and_code_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -43,6 +53,15 @@ def test_the_commands_and_code_run(page, tmp_path, monkeypatch):
             if named := re.match(r"# (\S+\.yaml)", code):
                 Path(named[1]).write_text(code)
     assert ran
+
+
+def test_every_other_command_is_one_that_the_program_takes():
+    shown = "\n".join(code for page in PAGES for kind, code in blocks(page) if kind == "sh")
+    lines = re.findall(r"^impute-dask (.*)", shown.replace("\\\n", " "), re.MULTILINE)
+    assert lines
+    for line in lines:
+        name, *arguments = shlex.split(line, comments=True)
+        get_command(app).commands[name].make_context(name, arguments)
 
 
 def anchors(page):
