@@ -109,7 +109,7 @@ def _held_out(step: dict[str, Any], columns: Iterable[str]) -> Iterator[Renderab
             f"{found['relative']:.2f}",
         ]
         for name in list(columns)[:_MOST_ROWS]
-        if (found := scored.get(name)) and found["relative"] is not None
+        if (found := scored.get(name))
     ]
     if rows:
         headings = ["column", "model", "error to expect", "against mean or mode"]

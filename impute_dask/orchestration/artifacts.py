@@ -136,10 +136,9 @@ def _convergence(manifest: Head) -> Iterator[dict[str, Any]]:
 def _held_out(manifest: Head) -> Iterator[dict[str, Any]]:
     for step in manifest["steps"]:
         for name, found in step.get("held_out", {}).items():
-            if found["relative"] is not None:
-                yield {
-                    "step": f"{step['step']} ({step['method']})",
-                    "column": name,
-                    "error to expect": f"{found['error']:.4g}",
-                    "against mean or mode": f"{found['relative']:.2f}",
-                }
+            yield {
+                "step": f"{step['step']} ({step['method']})",
+                "column": name,
+                "error to expect": f"{found['error']:.4g}",
+                "against mean or mode": f"{found['relative']:.2f}",
+            }

@@ -6,6 +6,7 @@ from enum import StrEnum
 import numpy as np
 import pyarrow as pa
 
+from impute_dask.table.edits import per_row
 from impute_dask.table.source import Origins
 
 
@@ -46,23 +47,13 @@ class Records:
     """For added rows, whose `rows` are their parents: the cells in which they differ."""
 
     def subset(self, mask: np.ndarray) -> "Records":
-        if mask.all():
-            return self
-        at = np.flatnonzero(mask)
-        return replace(
-            self,
-            rows=self.rows[at],
-            values=None if self.values is None else self.values.take(at),
-            donors=None if self.donors is None else self.donors[at],
-            uncertainty=None if self.uncertainty is None else self.uncertainty[at],
-        )
+        return self if mask.all() else replace(self, **per_row(self, np.flatnonzero(mask)))
 
     def part(self, at: slice) -> "Records":
         if at.stop - at.start == len(self.rows):
             return self
-        own = {name: getattr(self, name) for name in ("rows", "values", "donors", "uncertainty")}
-        parts = {name: array[at] for name, array in own.items() if array is not None}
-        return replace(self, **parts, cells={name: c[at] for name, c in self.cells.items()})
+        cells = {name: values[at] for name, values in self.cells.items()}
+        return replace(self, **per_row(self, at), cells=cells)
 
     def remarked(self, mask: np.ndarray, remarks: dict[str, np.ndarray]) -> list["Records"]:
         """The masked records in parts of one reason each, with the remarks that apply to them."""

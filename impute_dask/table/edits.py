@@ -1,9 +1,21 @@
 """What a method asks to change in a batch. The data and the audit are both written from this."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+
+
+def per_row(holder: object, at: np.ndarray | slice) -> dict[str, Any]:
+    """The fields of a fill, or of its records, that have an entry for each row, at some rows."""
+    return {
+        name: array[at]
+        if isinstance(at, slice) or isinstance(array, np.ndarray)
+        else array.take(at)
+        for name in ("rows", "values", "donors", "uncertainty")
+        if (array := getattr(holder, name)) is not None
+    }
 
 
 @dataclass(frozen=True)
@@ -26,16 +38,7 @@ class Fill:
     """Draws are not kept within the observed range, which would bias them."""
 
     def subset(self, mask: np.ndarray) -> "Fill":
-        if mask.all():
-            return self
-        at = np.flatnonzero(mask)
-        return replace(
-            self,
-            rows=self.rows[at],
-            values=self.values.take(at),
-            donors=None if self.donors is None else self.donors[at],
-            uncertainty=None if self.uncertainty is None else self.uncertainty[at],
-        )
+        return self if mask.all() else replace(self, **per_row(self, np.flatnonzero(mask)))
 
 
 @dataclass(frozen=True)

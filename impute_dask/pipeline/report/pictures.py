@@ -152,11 +152,7 @@ def _at_most_eight(values: range) -> range:
 def scores(manifest: Manifest, step: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """The held-out error of each column that the step had gaps to fill in, worst first."""
     filled = {name for name, column in manifest["columns"].items() if column["filled"]}
-    found = {
-        name: score
-        for name, score in step.get("held_out", {}).items()
-        if score["relative"] is not None and name in filled
-    }
+    found = {name: score for name, score in step.get("held_out", {}).items() if name in filled}
     return dict(sorted(found.items(), key=lambda item: -item[1]["relative"]))
 
 
