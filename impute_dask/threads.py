@@ -1,12 +1,15 @@
 """Lets a task use the cores that no other task needs, as when a dataset is one small file."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+Mapper = Callable[[Callable[[Any], Any], Sequence[Any], str], list[Any]]
+"""An engine's `map`, for the layers below it: runs a function on each item, under a label."""
 
 allowed: ContextVar[int] = ContextVar("threads", default=1)
 """How many threads the current task may run. The engine sets it."""

@@ -37,7 +37,7 @@ def tiny_splits(monkeypatch):
     monkeypatch.setattr(inspection, "SPAN_BYTES", 2**13)
     monkeypatch.setattr(inspection, "GIANT_BYTES", 2**14)
     monkeypatch.setattr(dataset, "SPLIT_BYTES", 2**15)
-    monkeypatch.setattr(dataset, "_TASK_BYTES", 2**14)
+    monkeypatch.setattr(dataset, "TASK_BYTES", 2**14)
     monkeypatch.setattr(shuffle, "SHARE_BYTES", 2**14)
 
 

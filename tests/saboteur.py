@@ -42,7 +42,7 @@ if __name__ == "__main__":
     from impute_dask.cli import main
     from impute_dask.storage import dataset
 
-    dataset._TASK_FILES = 1
+    dataset.TASK_FILES = 1
     arm(*sys.argv[1:4])
     sys.argv[1:] = sys.argv[4:]
     main()

@@ -8,15 +8,17 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
-import cloudpickle
 from dask.task_spec import GraphNode, Task, TaskRef
 from distributed import Client, Future, KilledWorker
+from distributed.protocol.pickle import dumps
 
-from impute_dask.engine.base import Engine, Graph, Progress, Work
+from impute_dask.engine.base import Engine, Progress
+from impute_dask.engine.graph import Graph, Work
 from impute_dask.errors import ImputeError, InputError
 from impute_dask.version import __version__
 
@@ -89,19 +91,13 @@ class ClusterEngine(Engine):
         return shared + each * self._threads
 
     def _threads_for(self, tasks: int) -> int:
-        """How many threads each of so many tasks may run."""
+        """A worker's other threads may be running someone else's tasks."""
         return 1
 
-    def _run(
-        self,
-        function: Callable[[Any], Any],
-        combine: Callable[[list[Any]], Any] | None,
-        items: Sequence[Any],
-        label: str,
-    ) -> list[Any]:
-        graph = Graph.build(label, items, reduces=combine is not None)
-        guarded = partial(_on_version, __version__, function)
-        tasks = _portable(graph, Work(guarded, combine, self._threads_for(len(items))))
+    def _run(self, work: Work, runs: Sequence[Sequence[Any]], label: str) -> Sequence[list[Any]]:
+        graph = Graph.build(label, runs, reduces=work.combine is not None)
+        guarded = partial(_on_version, __version__, work.function)
+        tasks = _portable(graph, replace(work, function=guarded))
         keys = list(dict.fromkeys([*graph.leaves, *graph.results]))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
@@ -188,7 +184,7 @@ def _portable(graph: Graph, work: Work) -> dict[Any, Any]:
 def _sealed(value: Any, key: Any = None) -> Any:
     if isinstance(value, TaskRef | GraphNode):
         return value
-    return Task(key, pickle.loads, cloudpickle.dumps(value))
+    return Task(key, pickle.loads, dumps(value))
 
 
 def _on_version(wanted: str, function: Callable[[Any], Any], item: Any) -> Any:

@@ -1,34 +1,35 @@
 """Runs tasks on the partitions of a Dask DataFrame, with whatever scheduler its owner has set."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 from uuid import uuid4
 
 import dask
 from dask.delayed import delayed
 
-from impute_dask.engine.base import FAN_IN, Engine, Work, merge, perform
-from impute_dask.threads import blocks
+from impute_dask.engine.base import Engine
+from impute_dask.engine.graph import Work, branches, merge, perform, tree
 
 
 class CollectionEngine(Engine):
     """An item may hold partitions as `Delayed`s; a task gets them computed."""
 
+    workers = 1
+
+    def runs(self, items: Sequence[Any]) -> list[Sequence[Any]]:
+        """A task that took several partitions would hold them all in memory."""
+        return branches(items, len(items))
+
     def need(self, shared: int, each: int) -> int:
         return shared + each
 
-    def _run(
-        self,
-        function: Callable[[Any], Any],
-        combine: Callable[[list[Any]], Any] | None,
-        items: Sequence[Any],
-        label: str,
-    ) -> list[Any]:
-        work = _once(Work(function, combine, threads=1))
-        level = [delayed(perform)(work, item) for item in items]
-        while combine and len(level) > 1:
-            level = [delayed(merge)(work, *level[part]) for part in blocks(len(level), FAN_IN)]
-        return list(dask.compute(*level))
+    def _run(self, work: Work, runs: Sequence[Sequence[Any]], label: str) -> Sequence[list[Any]]:
+        shared = _once(work)
+        leaf = partial(delayed(perform), shared)
+        if work.combine is None:
+            return dask.compute(*map(leaf, runs))
+        return dask.compute(tree(runs, leaf, lambda parts: delayed(merge)(shared, *parts)))
 
 
 def map_partitions(

@@ -76,4 +76,4 @@ class _InProcess(ClusterEngine):
         return self._local.need(shared, each)
 
     def _threads_for(self, tasks: int) -> int:
-        return max(self.workers // tasks, 1)
+        return self._local._threads_for(tasks)

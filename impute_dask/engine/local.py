@@ -4,12 +4,13 @@ Threads suffice where decoding, encoding and the kernels take the time, since th
 GIL. With thousands of small files it is Python that does, and then the workers are processes.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-from impute_dask.engine.base import Engine, Graph, Progress, Work, perform
+from impute_dask.engine.base import Engine, Progress
+from impute_dask.engine.graph import Graph, Work, perform
 from impute_dask.engine.memory import machine_memory
 from impute_dask.errors import ImputeError
 
@@ -40,30 +41,23 @@ class LocalEngine(Engine):
     def need(self, shared: int, each: int) -> int:
         return shared // (1 if self._uses_processes else self.workers) + each
 
-    def _run(
-        self,
-        function: Callable[[Any], Any],
-        combine: Callable[[list[Any]], Any] | None,
-        items: Sequence[Any],
-        label: str,
-    ) -> list[Any]:
-        work = Work(function, combine, max(self.workers // len(items), 1))
-        self.progress(label, 0, len(items))
-        if len(items) == 1:
-            results = [perform(work, items[0])]
+    def _run(self, work: Work, runs: Sequence[Sequence[Any]], label: str) -> Sequence[list[Any]]:
+        self.progress(label, 0, len(runs))
+        if len(runs) == 1:
+            results = [perform(work, runs[0])]
             self.progress(label, 1, 1)
             return results
 
         from dask.local import get_async
         from dask.task_spec import DataNode
 
-        graph = Graph.build(label, items, reduces=combine is not None)
+        graph = Graph.build(label, runs, reduces=work.combine is not None)
         waiting = set(graph.leaves)
 
         def finished(key: Any, *_: Any) -> None:
             if key in waiting:
                 waiting.remove(key)
-                self.progress(label, len(items) - len(waiting), len(items))
+                self.progress(label, len(runs) - len(waiting), len(runs))
 
         with self._pool() as pool:
             return list(

@@ -1,6 +1,5 @@
-"""The driver's part of the fill pass: it hands out what is not done, and adds up the receipts."""
+"""The driver's part of the fill pass: it hands out the tasks, and adds up the receipts."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from uuid import uuid4
@@ -12,8 +11,6 @@ from impute_dask.pipeline import accounts, drift
 from impute_dask.pipeline.drift import Seen
 from impute_dask.pipeline.filling import Filler, Receipt
 from impute_dask.pipeline.glimpses import Glimpse, Glimpser
-from impute_dask.pipeline.model import fingerprint
-from impute_dask.retrying import retried
 from impute_dask.storage.checksums import Sink, checksum
 from impute_dask.storage.dataset import Dataset
 from impute_dask.storage.location import Location
@@ -33,18 +30,12 @@ class Filled:
 
 
 def fill(dataset: Dataset, filler: Filler, engine: Engine, model_id: str) -> Filled:
-    """Fill the tasks that have no receipt yet, and join the fragments of large files."""
+    """Fill every split, and join the fragments of large files."""
     staging = filler.staging
     filler = replace(filler, glimpser=Glimpser.of(dataset, filler.program))
-    names = (fingerprint([(split.file.path, split.number) for split in t]) for t in dataset.tasks)
-    tasks = {f"{name}.json": task for name, task in zip(names, dataset.tasks, strict=True)}
-    done = _valid_receipts(staging)
-    todo = [(name, task) for name, task in tasks.items() if name not in done]
-    done |= zip((name for name, _ in todo), engine.map(filler, todo, "Filling"), strict=True)
-
     by_file: dict[str, list[Receipt]] = {}
-    for name, task in tasks.items():
-        for split, receipt in zip(task, done[name], strict=True):
+    for task, done in zip(dataset.tasks, engine.map(filler, dataset.tasks, "Filling"), strict=True):
+        for split, receipt in zip(task, done, strict=True):
             by_file.setdefault(split.file.path, []).append(receipt)
     outputs = _joined(by_file, staging / "files", engine)
 
@@ -66,7 +57,9 @@ def fill(dataset: Dataset, filler: Filler, engine: Engine, model_id: str) -> Fil
             "outputs": {
                 path: outputs[path][1] for r in receipts for path in r["outputs"] if path != TAIL
             },
-            "tally": accounts.listed(accounts.total(receipts)),
+            "tally": accounts.listed(accounts.total(receipts))
+            if receipts[1:]
+            else receipts[0]["tally"],
         }
         if schema := receipts[0]["source_schema"]:
             entry["source_schema"] = checksum(pa.BufferReader(schema.encode()))[-16:]
@@ -99,17 +92,3 @@ def _joined(
     large = {path: parts for path, parts in fragments.items() if len(parts) > 1}
     joined = dict(zip(large, engine.map(join, list(large.values()), "Joining"), strict=True))
     return {path: parts[0] for path, parts in fragments.items()} | joined
-
-
-def _valid_receipts(staging: Location) -> dict[str, list[Receipt]]:
-    """The receipts of an interrupted run whose files are all still there."""
-    files, valid = retried((staging / "files").files), {}
-    for name in retried((staging / "receipts").files):
-        if name.endswith(".json"):
-            receipts: list[Receipt] = json.loads(retried((staging / f"receipts/{name}").read))
-            staged = (pair for receipt in receipts for pair in receipt["outputs"].values())
-            if all(
-                file in files and files[file].size == written["size"] for file, written in staged
-            ):
-                valid[name] = receipts
-    return valid

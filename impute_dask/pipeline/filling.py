@@ -13,6 +13,7 @@ import pyarrow as pa
 from impute_dask.pipeline import accounts, drift
 from impute_dask.pipeline.drift import Reference, Seen
 from impute_dask.pipeline.glimpses import Glimpse, Glimpser
+from impute_dask.pipeline.model import fingerprint
 from impute_dask.pipeline.program import Program
 from impute_dask.pipeline.series_digest import SeriesDigest
 from impute_dask.pipeline.sheet import Sheet, TallyKey
@@ -65,13 +66,27 @@ class Filler:
         known = {} if self.program.is_fitted_data else self.program.model.references
         return {name: known[name] for name in known if name in self.layout.types}
 
-    def __call__(self, item: tuple[str, Sequence[Split]]) -> list[Receipt]:
-        name, task = item
-        receipts = []
+    def __call__(self, task: Sequence[Split]) -> list[Receipt]:
+        name = fingerprint([(split.file.path, split.number) for split in task])
+        record = self.staging / f"receipts/{name}.json"
+        if receipts := self._resumed(record):
+            return receipts
         for split in task:
             with self.layout.open(split) as source:
                 receipts.append(self._fill(source))
-        (self.staging / f"receipts/{name}").write(json.dumps(receipts).encode())
+        record.write(json.dumps(receipts).encode())
+        return receipts
+
+    def _resumed(self, record: Location) -> list[Receipt]:
+        """The receipts of an interrupted attempt, if its files are all still there."""
+        try:
+            receipts: list[Receipt] = json.loads(record.read())
+        except FileNotFoundError:
+            return []
+        for name, written in (pair for r in receipts for pair in r["outputs"].values()):
+            stamp = (self.staging / f"files/{name}").stamp()
+            if stamp is None or stamp.size != written["size"]:
+                return []
         return receipts
 
     def _fill(self, source: OpenSplit) -> Receipt:

@@ -109,7 +109,7 @@ def publish(session: Session, work: Work) -> Manifest:
     retried(lambda: staged[REPORT].write(page))
     other_files[REPORT] = bytes_written(page)
     session.refuse_changed_input()
-    session.output.commit(staged, manifest, work.filler.staging)
+    session.output.commit(staged, manifest, work.filler.staging, session.engine.map)
     return manifest
 
 

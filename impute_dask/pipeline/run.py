@@ -35,12 +35,11 @@ def run(job: Job, watcher: Watcher) -> Result:
         else:
             with session.working():
                 work = _stage(session, due)
-            findings = work.findings
-            if work.failed and not job.incremental:
-                raise _failure(findings, None)
-            result = Result(
-                output.folder.url, watcher.stage("Publish", lambda: publish(session, work)), True
-            )
+                findings = work.findings
+                if work.failed and not job.incremental:
+                    raise _failure(findings, None)
+                manifest = watcher.stage("Publish", lambda: publish(session, work))
+            result = Result(output.folder.url, manifest, changed=True)
         if session.writes_delta:
             from impute_dask.storage import delta
 

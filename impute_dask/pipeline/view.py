@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -19,7 +19,7 @@ from impute_dask.statistics.data import Data, Keep
 from impute_dask.statistics.summary import Summary
 from impute_dask.storage.location import Location
 from impute_dask.storage.objects import StoredStash
-from impute_dask.table.arrays import is_present
+from impute_dask.table.arrays import compact, is_present
 from impute_dask.table.batch import Batch
 from impute_dask.table.column import Column
 from impute_dask.table.hashing import seed_of, uniform
@@ -98,18 +98,19 @@ class View(Data):
         columns = list(dict.fromkeys(columns))
         draw = self._drawer(sample_rows, columns) if sample_rows else None
 
-        def chunk(batch: Batch) -> tuple[list[Summary], list[Batch]]:
-            return [Summary.of(batch[name]) for name in columns], [draw(batch)] if draw else []
+        def chunk(batch: Batch) -> tuple[list[Summary], Any]:
+            return [Summary.of(batch[name]) for name in columns], draw and draw(batch)
 
-        def combine(parts: list[tuple[list[Summary], list[Batch]]]) -> Any:
+        def combine(parts: list[tuple[list[Summary], Any]]) -> tuple[list[Summary], Any]:
             by_column = zip(*(summaries for summaries, _ in parts), strict=True)
-            return list(map(Summary.merge, by_column)), [b for _, drawn in parts for b in drawn]
+            drawn = draw and Batch.join([rows for _, rows in parts], columns)
+            return list(map(Summary.merge, by_column)), drawn
 
         summaries, drawn = self.reduce(chunk, combine, columns)
         self.known.summaries |= dict(zip(columns, summaries, strict=True))
         self.known.rows = summaries[0].rows if summaries else self.known.rows
         if draw:
-            self.known.sample = self._first(Batch.join(drawn, columns), sample_rows, columns)
+            self.known.sample = self._first(drawn, sample_rows, columns)
             self.known.sampled = frozenset(columns)
 
     def missing_shares(self, columns: Sequence[str]) -> dict[str, float]:
@@ -137,9 +138,8 @@ class View(Data):
             and len(known.sample) >= min(rows, self.rows)
         ):
             return self._first(known.sample, rows, columns)
-        draw = self._drawer(rows, columns)
-        drawn = self.reduce(lambda batch: [draw(batch)], _added, columns)
-        return self._first(Batch.join(drawn, columns), rows, columns)
+        join = partial(Batch.join, columns=columns)
+        return self._first(self.reduce(self._drawer(rows, columns), join, columns), rows, columns)
 
     def map(self, function: Callable[[Batch], T], columns: Sequence[str]) -> dict[int, T]:
         scan = self._scan(columns)
@@ -170,16 +170,14 @@ class View(Data):
         columns: Sequence[str],
     ) -> dict[str, list[T]]:
         scan, scratch = self._scan(columns), self.staging and self.staging / "shuffle"
+        # Each sender leaves a file that each receiver opens, so senders must not grow with splits.
+        runs = self.engine.runs(self.source.tasks[self.span])
+
+        def produce(run: Sequence[Any]) -> Iterator[dict[str, pa.Table]]:
+            return (chunk(batch) for task in run for batch in scan.joined(task))
+
         try:
-            tasks = self.source.tasks[self.span]
-            return shuffle(
-                self.engine,
-                lambda t: map(chunk, scan.joined(t)),
-                tasks,
-                finish,
-                scratch,
-                self.label,
-            )
+            return shuffle(self.engine, produce, runs, finish, scratch, self.label)
         finally:
             if scratch:
                 scratch.remove()
@@ -237,7 +235,8 @@ class View(Data):
         def draw(batch: Batch) -> Batch:
             if share >= 1:
                 return batch
-            return batch.take(np.flatnonzero(uniform(batch.ordinals, seed) < share), columns)
+            drawn = batch.take(np.flatnonzero(uniform(batch.ordinals, seed) < share), columns)
+            return Batch.of({name: compact(drawn[name]) for name in columns}, drawn.ordinals)
 
         return draw
 

@@ -1,7 +1,11 @@
 """Finds gaps that mean "does not exist": groups in which a column is never observed."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import chain
 from math import lgamma, log
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,8 +23,8 @@ _CHANCE = 1e-6
 Grouping = tuple[str, ...]
 Large = dict[int, tuple[str, int]]
 """For the hash of each group of at least `LEAST_ROWS` rows, its label and its rows."""
-Suspects = dict[tuple[str, Grouping], list[int]]
-"""For a column and a grouping, the groups in which no value has been seen yet."""
+Observed = dict[Grouping, tuple[np.ndarray, np.ndarray]]
+"""The groups that some rows have, and for each a bit for every column that it observes."""
 
 
 @stored("blank-groups")
@@ -56,77 +60,85 @@ def level_groups(summaries: Mapping[str, Summary]) -> dict[Grouping, Large]:
     return found
 
 
+class _Suspects(NamedTuple):
+    """The groups of one grouping in which some column has shown no value yet."""
+
+    groups: np.ndarray
+    blank: np.ndarray
+    """A mask of groups x columns."""
+
+
 def find_blank_groups(
     data: Data, columns: Sequence[str], groupings: Mapping[Grouping, Large], sample_rows: int
 ) -> list[BlankGroups]:
     """Rule out on a sample the groups that observe a column, then check the rest on all rows."""
-    summaries = data.summaries(columns)
-    columns = [name for name, s in summaries.items() if LEAST_ROWS <= s.missing < s.rows]
-    groupings = {by: large for by, large in groupings.items() if large}
-    if not columns or not groupings:
+    summaries = {
+        n: s for n, s in data.summaries(columns).items() if LEAST_ROWS <= s.missing < s.rows
+    }
+    if not summaries or not any(groupings.values()):
         return []
-    groups = {by: np.array(sorted(large), np.uint64) for by, large in groupings.items()}
-    sample = data.sample(sample_rows, _names(columns, groups))
-    suspects: Suspects = {}
-    for by, seen in _observing(sample, columns, groups).items():
-        for g, c in zip(*np.nonzero(~seen), strict=True):
-            group, name = int(groups[by][g]), columns[c]
-            if _beyond_chance(summaries[name], groupings[by][group][1]):
-                suspects.setdefault((name, by), []).append(group)
-    for part in data.parts() if len(sample) < data.rows else ():
-        suspects = suspects and _still_blank(part, suspects)
+    columns, most = list(summaries), np.array([summary.missing for summary in summaries.values()])
+    least = np.array([_least_beyond_chance(summary) for summary in summaries.values()])
+    suspects: dict[Grouping, _Suspects] = {}
+    for by, large in groupings.items():
+        groups = sorted(large)
+        rows = np.array([large[group][1] for group in groups], np.int64)[:, None]
+        suspects[by] = _Suspects(np.array(groups, np.uint64), (least <= rows) & (rows <= most))
+
+    def unsettled() -> tuple[np.ndarray, list[Grouping]]:
+        open_columns = np.any([own.blank.any(axis=0) for own in suspects.values()], axis=0)
+        return np.flatnonzero(open_columns), [by for by in suspects if suspects[by].blank.any()]
+
+    def clear(positions: np.ndarray, observed: Observed) -> None:
+        for by, (groups, bits) in observed.items():
+            at = find(suspects[by].groups, groups)
+            seen = np.unpackbits(bits[at >= 0], axis=1, count=len(positions)).view(bool)
+            suspects[by].blank[np.ix_(at[at >= 0], positions)] &= ~seen
+
+    for part in [None, *(data.parts() if sample_rows < data.rows else ())]:
+        positions, bys = unsettled()
+        if not bys:
+            return []
+        names = [columns[c] for c in positions]
+        read, observe = [*names, *chain(*bys)], partial(_observe, names, bys)
+        if part is None:
+            clear(positions, observe(data.sample(sample_rows, read)))
+        else:
+            clear(positions, part.reduce(observe, _merge, read))
     return [
         BlankGroups(
-            name, by, np.array(blank, np.uint64), sorted(groupings[by][g][0] for g in blank)
+            name, by, groups[mask], sorted(groupings[by][g][0] for g in groups[mask].tolist())
         )
-        for (name, by), blank in suspects.items()
+        for by, (groups, blank) in suspects.items()
+        for name, mask in zip(columns, blank.T, strict=True)
+        if mask.any()
     ]
 
 
-def _still_blank(data: Data, suspects: Suspects) -> Suspects:
-    columns = list(dict.fromkeys(name for name, _ in suspects))
-    wanted: dict[Grouping, set[int]] = {}
-    for (_, by), blank in suspects.items():
-        wanted.setdefault(by, set()).update(blank)
-    groups = {by: np.array(sorted(blank), np.uint64) for by, blank in wanted.items()}
-    seen = data.reduce(
-        lambda batch: _observing(batch, columns, groups),
-        lambda parts: {by: np.any([part[by] for part in parts], axis=0) for by in groups},
-        _names(columns, groups),
-    )
-    left, position = {}, {name: c for c, name in enumerate(columns)}
-    for (name, by), blank in suspects.items():
-        hashes = np.array(blank, np.uint64)
-        left[name, by] = hashes[~seen[by][find(groups[by], hashes), position[name]]].tolist()
-    return {key: blank for key, blank in left.items() if blank}
-
-
-def _names(columns: Sequence[str], groupings: Mapping[Grouping, object]) -> list[str]:
-    return list(dict.fromkeys([*columns, *(name for by in groupings for name in by)]))
-
-
-def _observing(
-    batch: Batch, columns: Sequence[str], groups: Mapping[Grouping, np.ndarray]
-) -> dict[Grouping, np.ndarray]:
-    """For each grouping, a groups x columns matrix of whether any row observes the column."""
+def _observe(columns: Sequence[str], groupings: Sequence[Grouping], batch: Batch) -> Observed:
     present = np.packbits(np.stack([is_present(batch[name]) for name in columns], axis=1), axis=1)
-    seen = {}
-    for by, wanted in groups.items():
-        bits = np.zeros((len(wanted), present.shape[1]), np.uint8)
-        distinct, index = factorize(batch.groups(by))
-        order = np.argsort(index.astype(np.min_scalar_type(len(distinct))), kind="stable")
-        if len(order):
-            merged = np.bitwise_or.reduceat(present[order], run_starts(index[order]))
-            at = find(wanted, distinct)
-            bits[at[at >= 0]] = merged[at >= 0]
-        seen[by] = np.unpackbits(bits, axis=1, count=len(columns)).view(bool)
-    return seen
+    return {by: _any_by_group(batch.groups(by), present) for by in groupings}
 
 
-def _beyond_chance(summary: Summary, group_rows: int) -> bool:
-    """Whether so many rows drawn at random would hardly ever all be missing (hypergeometric)."""
-    if group_rows > summary.missing:
-        return False
-    all_missing = lgamma(summary.missing + 1) - lgamma(summary.missing - group_rows + 1)
-    any_rows = lgamma(summary.rows + 1) - lgamma(summary.rows - group_rows + 1)
-    return all_missing - any_rows < log(_CHANCE)
+def _merge(parts: list[Observed]) -> Observed:
+    return {
+        by: _any_by_group(*map(np.concatenate, zip(*(part[by] for part in parts), strict=True)))
+        for by in parts[0]
+    }
+
+
+def _any_by_group(groups: np.ndarray, bits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    distinct, index = factorize(groups)
+    order = np.argsort(index.astype(np.min_scalar_type(len(distinct))), kind="stable")
+    return distinct, np.bitwise_or.reduceat(bits[order], run_starts(index[order]))
+
+
+def _least_beyond_chance(summary: Summary) -> int:
+    """The fewest rows that, drawn at random, would hardly ever all be missing (hypergeometric)."""
+
+    def is_beyond(rows: int) -> bool:
+        all_missing = lgamma(summary.missing + 1) - lgamma(summary.missing - rows + 1)
+        any_rows = lgamma(summary.rows + 1) - lgamma(summary.rows - rows + 1)
+        return all_missing - any_rows < log(_CHANCE)
+
+    return bisect_left(range(summary.missing + 1), True, key=is_beyond)

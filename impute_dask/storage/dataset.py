@@ -1,10 +1,9 @@
 """An input dataset, cut into splits: the units of work."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
-from typing import Any
 
 import pyarrow as pa
 from pyarrow import types
@@ -19,15 +18,12 @@ from impute_dask.storage.parquet.reader import Span
 from impute_dask.storage.schemas import key_type, stored_form, unify
 from impute_dask.table.literals import parse
 from impute_dask.table.source import Origins
-from impute_dask.threads import blocks
+from impute_dask.threads import Mapper, blocks
 
 SPLIT_BYTES = 256 * 2**20
 """A larger file is shared among workers, and put together from their fragments."""
-_TASK_BYTES = 32 * 2**20
-_TASK_FILES = 200
-
-Mapper = Callable[[Callable[[Any], Any], Sequence[Any], str], list[Any]]
-"""Runs a function on each item, under a label."""
+TASK_BYTES = 32 * 2**20
+TASK_FILES = 200
 
 
 @dataclass(frozen=True)
@@ -109,7 +105,7 @@ class Dataset:
         size = 0
         for split in self.splits:
             own = sum(span.size for span in split.spans)
-            if not tasks or size + own > _TASK_BYTES or len(tasks[-1]) == _TASK_FILES:
+            if not tasks or size + own > TASK_BYTES or len(tasks[-1]) == TASK_FILES:
                 tasks.append([])
                 size = 0
             tasks[-1].append(split)
@@ -132,7 +128,7 @@ class Dataset:
 def inspect_files(found: Listing, mapper: Mapper) -> dict[str, Inspected | InputError]:
     """Each file's footer, or why it cannot be read."""
     locations = [found.root / path for path in found.files]
-    bundles = [locations[part] for part in blocks(len(locations), _TASK_FILES)]
+    bundles = [locations[part] for part in blocks(len(locations), TASK_FILES)]
     results = mapper(_inspect_all, bundles, "Reading footers")
     return dict(zip(found.files, (item for bundle in results for item in bundle), strict=True))
 

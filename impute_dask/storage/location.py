@@ -5,17 +5,19 @@ import os
 import re
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Self
+from typing import IO, Any, NamedTuple, Self, TypeVar
 from urllib.parse import unquote, urlsplit
 from uuid import uuid4
 
 import pyarrow as pa
 
 from impute_dask.errors import InputError
+
+T = TypeVar("T")
 
 _FETCH_WHOLE = 32 * 2**20
 
@@ -57,7 +59,7 @@ class Location(ABC):
         return self.url
 
     def __truediv__(self, relative: str) -> Self:
-        return replace(self, url=f"{self.url.rstrip('/')}/{relative}")
+        return type(self)(f"{self.url.rstrip('/')}/{relative}")
 
     @property
     def name(self) -> str:
@@ -65,7 +67,7 @@ class Location(ABC):
 
     @property
     def parent(self) -> Self:
-        return replace(self, url=self.url.rpartition("/")[0] or "/")
+        return type(self)(self.url.rpartition("/")[0] or "/")
 
     def contains(self, other: "Location") -> bool:
         return f"{other.resolved()}/".startswith(f"{self.resolved().rstrip('/')}/")
@@ -115,6 +117,10 @@ class Location(ABC):
         """Give the file a second name that outlives this one, without copying where possible."""
 
     @abstractmethod
+    def unlink(self) -> None:
+        """Delete the file, if one is there. A folder of that name stays."""
+
+    @abstractmethod
     def remove(self) -> None:
         """Delete the file or the whole folder, if it is there."""
 
@@ -146,8 +152,7 @@ class Local(Location):
         return Path(self.url).read_bytes()
 
     def sink(self) -> IO[bytes]:
-        os.makedirs(self.parent.url, exist_ok=True)
-        return open(self.url, "wb")
+        return self._with_folder(lambda: open(self.url, "wb"))
 
     def write(self, content: bytes) -> None:
         os.replace(self._beside(content), self.url)
@@ -163,20 +168,24 @@ class Local(Location):
         return True
 
     def move(self, target: Self) -> None:
-        os.makedirs(target.parent.url, exist_ok=True)
-        os.replace(self.url, target.url)
+        target._with_folder(lambda: os.replace(self.url, target.url))
 
     def duplicate(self, target: Self) -> None:
         os.makedirs(target.parent.url, exist_ok=True)
         target.remove()
         os.link(self.url, target.url)
 
+    def unlink(self) -> None:
+        if os.path.islink(self.url) or os.path.isfile(self.url):
+            with suppress(FileNotFoundError):
+                os.unlink(self.url)
+
     def remove(self) -> None:
         if os.path.isdir(self.url) and not os.path.islink(self.url):
             # A task of an abandoned run may still be writing here; the next run sweeps again.
             shutil.rmtree(self.url, ignore_errors=True)
         else:
-            Path(self.url).unlink(missing_ok=True)
+            self.unlink()
 
     def prune(self, until: Self) -> None:
         folder = self
@@ -184,6 +193,13 @@ class Local(Location):
             while len(folder.url) > len(until.url):
                 os.rmdir(folder.url)
                 folder = folder.parent
+
+    def _with_folder(self, create: Callable[[], T]) -> T:
+        try:
+            return create()
+        except FileNotFoundError:
+            os.makedirs(self.parent.url, exist_ok=True)
+            return create()
 
     def _beside(self, content: bytes) -> str:
         temporary = self.parent / f".{uuid4().hex}.tmp"
@@ -290,11 +306,14 @@ class Remote(Location):
     def duplicate(self, target: Self) -> None:
         self._fs.cp_file(self.url, target.url)
 
+    def unlink(self) -> None:
+        with suppress(FileNotFoundError):
+            self._fs.rm_file(self.url)
+
     def remove(self) -> None:
         # Files are named one by one, because a recursive `rm` would read [ and * as a pattern.
         for location in [self / path for path in self.files()] or [self]:
-            with suppress(FileNotFoundError):
-                self._fs.rm_file(location.url)
+            location.unlink()
 
 
 def _remote_stamp(info: dict[str, Any]) -> Stamp:

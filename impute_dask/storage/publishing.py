@@ -5,8 +5,7 @@ moves that it lists are finished by this run or by the next; the manifest moves 
 """
 
 import json
-from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -16,8 +15,8 @@ from impute_dask.storage import manifest
 from impute_dask.storage.lease import Lease
 from impute_dask.storage.listing import CONTROL, Listing
 from impute_dask.storage.location import Local, Location, Stamp
-
-_PARALLEL_MOVES = 16
+from impute_dask.storage.moving import Move, move_all
+from impute_dask.threads import Mapper
 
 
 class Output:
@@ -126,7 +125,11 @@ class Output:
         return area / plan
 
     def commit(
-        self, staged: Mapping[str, Location], document: manifest.Head, area: Location
+        self,
+        staged: Mapping[str, Location],
+        document: manifest.Head,
+        area: Location,
+        mapper: Mapper | None = None,
     ) -> None:
         """Make `document` the manifest. `staged` holds those of its files that are new."""
         number = self._last_journal() + 1
@@ -145,7 +148,7 @@ class Output:
             "keeps": sorted(wanted.keys() - staged.keys()),
         }
         self._lease.confirm()
-        present = {(area / path).url for path in retried(area.files)}
+        present = {f"{area.url}/{path}" for path in retried(area.files)}
         if lost := [path for path, location in staged.items() if location.url not in present]:
             raise ImputeError(
                 f"The staged files of {listing(lost)} are not in {area}. Workers must see the "
@@ -155,7 +158,10 @@ class Output:
         created = retried(lambda: (self._journals / f"{number}.json").create(content))
         if not created or self._last_journal() != number:
             raise ImputeError(f"Another run committed to {self.folder} first. Run again.")
-        self._roll_forward(journal)
+        # A worker may act late, so it gets only files whose names no later run can use again.
+        unique = staged.keys() - document["other_files"].keys()
+        litter = present - {location.url for location in (*staged.values(), described)}
+        self._roll_forward(journal, unique, [type(area)(url) for url in litter], mapper)
 
     def journal(self) -> dict[str, Any] | None:
         number = self._last_journal()
@@ -175,24 +181,24 @@ class Output:
         names = (name.removesuffix(".json") for name in retried(self._journals.files))
         return [int(name) for name in names if name.isdigit()]
 
-    def _roll_forward(self, journal: dict[str, Any]) -> None:
-        moves = dict(journal["moves"])
-
-        def delete(path: str) -> None:
-            if retried((self.folder / path).stamp):
-                retried((self.folder / path).remove)
-            (self.folder / path).parent.prune(self.folder)
-
-        def move(path: str) -> None:
-            with suppress(FileNotFoundError):  # moved before the crash
-                retried(lambda: (self.control / moves[path]).move(self.folder / path))
-
-        with ThreadPoolExecutor(1 if isinstance(self.folder, Local) else _PARALLEL_MOVES) as pool:
-            list(pool.map(delete, journal["deletes"]))
-            list(pool.map(move, [path for path in moves if path != manifest.NAME]))
+    def _roll_forward(
+        self,
+        journal: dict[str, Any],
+        for_workers: Collection[str] = (),
+        litter: Iterable[Location] = (),
+        mapper: Mapper | None = None,
+    ) -> None:
+        moves = {p: Move(self.control / s, self.folder / p) for p, s in journal["moves"].items()}
+        deleted = [self.folder / path for path in journal["deletes"]]
+        move_all([Move(location, None) for location in deleted])
+        for folder in {location.parent for location in deleted}:
+            folder.prune(self.folder)
+        last, shared = moves.pop(manifest.NAME), [moves.pop(path) for path in for_workers]
+        move_all([*shared, *(Move(location, None) for location in litter)], mapper)
+        move_all(list(moves.values()))
         for name in journal["folders"]:
             retried((self.folder / name).remove)
-        move(manifest.NAME)
+        move_all([last])
         retried((self.control / "staging").remove)
         for number in self._journal_numbers():
             if number < journal["commit"]:

@@ -46,6 +46,13 @@ def plain(array: pa.Array) -> pa.Array:
     return array.dictionary_decode() if types.is_dictionary(array.type) else array
 
 
+def compact(array: pa.Array) -> pa.Array:
+    """A few cells that were taken from a long column, without the rest of its dictionary."""
+    if types.is_dictionary(array.type) and len(array.dictionary) > len(array):
+        return array.dictionary_decode().dictionary_encode()
+    return array
+
+
 def whole(column: pa.ChunkedArray) -> pa.Array:
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 

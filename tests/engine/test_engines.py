@@ -22,7 +22,7 @@ STEPS = [
 
 
 def test_one_local_worker_and_a_cluster_write_the_same_bytes(scheduler, tmp_path, monkeypatch):
-    monkeypatch.setattr(dataset, "_TASK_FILES", 1)
+    monkeypatch.setattr(dataset, "TASK_FILES", 1)
     monkeypatch.setattr(shuffle, "SHARE_BYTES", 2**12)
     source = tables.write(tables.mixed_table(), tmp_path / "in", cut_seed=3)
     recipe = {"key": "id", "steps": STEPS}

@@ -61,7 +61,7 @@ class Scene:
 
 @pytest.fixture
 def scene(tmp_path, monkeypatch):
-    monkeypatch.setattr(dataset, "_TASK_FILES", 1)
+    monkeypatch.setattr(dataset, "TASK_FILES", 1)
     return Scene(tmp_path)
 
 
