@@ -10,22 +10,27 @@ from impute_dask.cli.summary import table
 from impute_dask.table.arrays import whole
 from impute_dask.table.literals import as_text
 
-_VALUES = ["value_float", "value_int", "value_text"]
+_VALUES = ["value_float", "value_int", "value_text", "cells"]
 _DONORS_SHOWN = 10
 
 
 def as_documents(records: pa.Table) -> list[dict[str, Any]]:
-    """The three value columns become one `value`."""
-    if "key" in records.column_names:
-        key = whole(records["key"])
-        parts = [part if types.is_integer(part.type) else as_text(part) for part in key.flatten()]
-        named = pa.StructArray.from_arrays(parts, [field.name for field in key.type])
-        records = records.drop_columns("key").append_column("key", named)
+    """The three value columns, and an added row's cells, become one `value`."""
+    for name in {"key", "cells"}.intersection(records.column_names):
+        struct = whole(records[name])
+        parts = [part if _is_json(name, part.type) else as_text(part) for part in struct.flatten()]
+        named = pa.StructArray.from_arrays(parts, struct.type.names, mask=struct.is_null())
+        records = records.set_column(records.column_names.index(name), name, named)
     documents = records.to_pylist()
     for document in documents:
-        values = [document.pop(name) for name in _VALUES]
+        values = [document.pop(name, None) for name in _VALUES]
         document["value"] = next((value for value in values if value is not None), None)
     return documents
+
+
+def _is_json(struct: str, type_: pa.DataType) -> bool:
+    """A key's floats are text, as they may be infinite."""
+    return types.is_integer(type_) or (struct == "cells" and types.is_floating(type_))
 
 
 def as_table(records: pa.Table, most: int) -> RenderableType:

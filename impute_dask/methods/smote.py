@@ -106,8 +106,8 @@ class Smote(Adding):
             values = {name: array.take(order) for name, array in values.items()}
         return AddedRows(added.parents, values, partners)
 
-    def varied_columns(self, model: Balance) -> int:
-        return len(model.learnt.varied) if model.learnt else 0
+    def varied_columns(self, model: Balance) -> list[str]:
+        return model.learnt.varied if model.learnt else []
 
     def references(self) -> dict[str, list[str]]:
         return super().references() | {"predictors": self.predictors or []}

@@ -57,8 +57,10 @@ class Filler:
 
     @cached_property
     def audit(self) -> AuditFormat:
+        program, types = self.program, self.layout.types
+        varied = [n for step, method in program.steps for n in method.varied_columns(step.learnt)]
         return AuditFormat(
-            {name: self.layout.types[name] for name in self.program.model.recipe.key}
+            {n: types[n] for n in program.model.recipe.key}, {n: types[n] for n in varied}
         )
 
     @cached_property

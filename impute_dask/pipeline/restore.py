@@ -14,9 +14,10 @@ from impute_dask.storage.checksums import Sink, copy_file
 from impute_dask.storage.location import Location, locate
 from impute_dask.storage.manifest import FileEntry, read_manifest
 from impute_dask.storage.parquet.assembler import Assembler
-from impute_dask.storage.parquet.chunks import Style, encode
+from impute_dask.storage.parquet.encoding import Unencoded, encode
+from impute_dask.storage.parquet.style import Style
 from impute_dask.storage.publishing import Output
-from impute_dask.storage.replay import Replay
+from impute_dask.storage.replay import Block, Replay
 
 _UNFINISHED = "_restoring"
 
@@ -71,21 +72,19 @@ def _restore_files(
 
 
 def _write(replay: Replay, target: Location) -> None:
-    styles, written = {}, replay.data.footer
+    styles = dict.fromkeys(replay.footer.columns, Style(dictionary=True))
+    written = replay.data.footer
     for group in written.meta.row_groups[:1]:
-        like = {
-            name: Style.like(group.columns[c.first_leaf]) for name, c in written.columns.items()
-        }
-        styles = {name: Style(style.codec, style.dictionary) for name, style in like.items()}
+        for name, column in written.columns.items():
+            like = Style.like(group.columns[column.first_leaf])
+            styles[name] = Style(like.codec, like.dictionary)
+
+    def restored(block: Block, name: str) -> Unencoded:
+        return Unencoded(block.columns[name], replay.footer.columns[name], styles[name])
+
     with Sink(target) as sink:
         assembler = Assembler(sink, replay.footer)
         for block in replay.blocks():
-            chunks = [
-                chunk
-                for name, schema in replay.footer.columns.items()
-                for chunk in encode(
-                    block.columns[name], schema, styles.get(name, Style(dictionary=True))
-                )
-            ]
-            assembler.add(chunks, len(block.keep))
+            encoded = encode(partial(restored, block), list(replay.footer.columns), len(block.keep))
+            assembler.add([chunk for chunks in encoded for chunk in chunks], len(block.keep))
         assembler.finish()

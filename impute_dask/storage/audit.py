@@ -1,10 +1,9 @@
 """The audit: one Parquet record for each edit."""
 
-import json
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -17,9 +16,10 @@ from impute_dask.storage.checksums import Sink
 from impute_dask.storage.layout import StoredBatch
 from impute_dask.storage.location import Location
 from impute_dask.storage.parquet.assembler import Assembler
-from impute_dask.storage.parquet.chunks import Chunk, Style, encode
-from impute_dask.storage.parquet.footer import ColumnSchema, Footer
+from impute_dask.storage.parquet.encoding import Unencoded, encode
+from impute_dask.storage.parquet.footer import Footer
 from impute_dask.storage.parquet.runs import encode_runs
+from impute_dask.storage.parquet.style import Style
 from impute_dask.table import numbers
 from impute_dask.table.arrays import concat, from_slots, plain, working_type
 from impute_dask.table.changes import Records
@@ -50,13 +50,14 @@ _FIELDS = {
     "donors": pa.list_(pa.field("element", _DONOR, False)),
 }
 _ENTRIES_AT_ONCE = 1_000_000
-"""Records and their donors. Encoding takes some 50 bytes for each."""
-_TEXT_CELLS_AT_ONCE = 500_000
+"""Records, their donors and their cells. Encoding takes some 50 bytes for each."""
 _STYLES = {
     "row": Style("none", encoding="DELTA_BINARY_PACKED"),
     "value_float": Style("lz4"),
     "uncertainty": Style("lz4", encoding="BYTE_STREAM_SPLIT"),
     "value_text": Style(dictionary=True),
+    "donors": Style("none", dictionary=True, encoding="DELTA_BINARY_PACKED"),
+    "cells": Style("lz4"),
 }
 
 
@@ -94,16 +95,20 @@ def value_column(values: pa.Array) -> tuple[str, pa.Array]:
 
 
 class AuditFormat:
-    def __init__(self, key: Mapping[str, pa.DataType]) -> None:
-        self.key = {name: working_type(type_) for name, type_ in key.items()}
-        self.schema = pa.schema(_FIELDS | ({"key": pa.struct(self.key)} if key else {}))
+    def __init__(self, key: Mapping[str, pa.DataType], cells: Mapping[str, pa.DataType]) -> None:
+        """`cells` are the columns in which added rows may differ from their parents."""
+        self.key, self.cells = (
+            {name: working_type(type_) for name, type_ in own.items()} for own in (key, cells)
+        )
+        structs = {"key": self.key, "cells": self.cells}
+        self.schema = pa.schema(_FIELDS | {n: pa.struct(own) for n, own in structs.items() if own})
 
     @cached_property
     def footer(self) -> Footer:
         return Footer.of(self.schema)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return AuditFormat, (self.key,)
+        return AuditFormat, (self.key, self.cells)
 
 
 class AuditWriter:
@@ -114,26 +119,18 @@ class AuditWriter:
         self._assembler = Assembler(sink, format_.footer)
 
     def write(self, batch: StoredBatch, records: Sequence[Records]) -> None:
-        varied = [part for part in records if part.cells]
         group, entries = list[Records](), 0
-        for part in (part for part in records if not part.cells):
-            width = 1 if part.donors is None else 1 + part.donors.shape[1]
+        for part in records:
+            width = 1 + (0 if part.donors is None else part.donors.shape[1]) + len(part.cells) // 4
             for rows in blocks(len(part.rows), max(_ENTRIES_AT_ONCE // width, 1)):
                 group.append(part.part(rows))
                 if (entries := entries + width * (rows.stop - rows.start)) >= _ENTRIES_AT_ONCE:
-                    self._write(batch, group, _STYLES)
+                    self._write(batch, group)
                     group, entries = [], 0
-        self._write(batch, group, _STYLES)
-        # The text of added rows is long and never repeats, and an Arrow array holds only 2 GB.
-        for part in varied:
-            for rows in blocks(len(part.rows), max(_TEXT_CELLS_AT_ONCE // len(part.cells), 1)):
-                self._write(batch, [part.part(rows)], _STYLES | {"value_text": Style()})
+        if group:
+            self._write(batch, group)
 
-    def _write(
-        self, batch: StoredBatch, records: Sequence[Records], styles: Mapping[str, Style]
-    ) -> None:
-        if not records:
-            return
+    def _write(self, batch: StoredBatch, records: Sequence[Records]) -> None:
         lengths = [len(part.rows) for part in records]
         rows = np.concatenate([part.rows for part in records])
         columns: dict[str, Sequence[Cells]] = {
@@ -145,17 +142,35 @@ class AuditWriter:
         }
         for name in ("column", "action", "method", "was", "reason", "step"):
             columns[name] = [getattr(part, name) for part in records]
-        values = [_value(part) for part in records]
+        values = [(None, None) if p.values is None else value_column(p.values) for p in records]
         for name in ("value_float", "value_int", "value_text"):
             columns[name] = [cells if holder == name else None for holder, cells in values]
         if self._format.key:
             columns["key"] = [self._key(batch, part) for part in records]
+        if self._format.cells:
+            columns["cells"] = [self._cells(part) for part in records]
 
-        def chunks(name: str) -> list[Chunk]:
-            return _encode(columns[name], lengths, self._format.footer.columns[name], styles)
+        schemas, chunks = self._format.footer.columns, {}
+        for name, parts in columns.items():
+            singles = list(map(_single, parts))
+            if len(parts) == len(lengths) and not any(isinstance(s, pa.Array) for s in singles):
+                runs = list(zip(singles, lengths, strict=True))
+                chunks[name] = [encode_runs(runs, leaf) for leaf in schemas[name].leaves]
 
-        encoded = fan_out(chunks, self._format.schema.names)
-        self._assembler.add([chunk for column in encoded for chunk in column], len(rows))
+        def column(name: str) -> Unencoded:
+            return Unencoded(
+                _joined(columns[name], lengths), schemas[name], _STYLES.get(name, Style())
+            )
+
+        varied = [name for name in columns if name not in chunks]
+        chunks |= zip(varied, encode(column, varied, len(rows)), strict=True)
+        self._assembler.add([chunk for name in schemas for chunk in chunks[name]], len(rows))
+
+    def _cells(self, records: Records) -> pa.Array | None:
+        if not records.cells:
+            return None
+        names = list(self._format.cells)
+        return pa.StructArray.from_arrays([plain(records.cells[name]) for name in names], names)
 
     def _key(self, batch: StoredBatch, records: Records) -> pa.Array:
         names = list(self._format.key)
@@ -169,18 +184,9 @@ class AuditWriter:
             self._assembler.finish()
 
 
-def _encode(
-    parts: Sequence[Cells],
-    lengths: Sequence[int],
-    schema: ColumnSchema,
-    styles: Mapping[str, Style],
-) -> list[Chunk]:
-    singles = [_single(part) for part in parts]
-    if len(parts) == len(lengths) and not any(isinstance(cell, pa.Array) for cell in singles):
-        return [encode_runs(list(zip(singles, lengths, strict=True)), f) for f in schema.leaves]
+def _joined(parts: Sequence[Cells], lengths: Sequence[int]) -> pa.Array:
     type_ = next(part.type for part in parts if isinstance(part, pa.Array))
-    arrays = [pa.nulls(lengths[i], type_) if part is None else part for i, part in enumerate(parts)]
-    return encode(concat(arrays), schema, styles.get(schema.name, Style()))
+    return concat([pa.nulls(lengths[i], type_) if p is None else p for i, p in enumerate(parts)])
 
 
 def _single(cells: Cells) -> bytes | pa.Array | None:
@@ -198,22 +204,6 @@ def _single(cells: Cells) -> bytes | pa.Array | None:
     return cells
 
 
-def _value(records: Records) -> tuple[str | None, pa.Array | None]:
-    """An added row's value is a JSON object of the cells in which it differs from its parent."""
-    if not records.cells:
-        return (None, None) if records.values is None else value_column(records.values)
-    pieces: list[Any] = []
-    texts = fan_out(as_text, records.cells.values())
-    for (name, cells), text in zip(records.cells.items(), texts, strict=True):
-        if not (numbers.is_number(cells.type) or types.is_boolean(cells.type)):
-            text = pc.dictionary_encode(text)
-            text = pa.array(map(json.dumps, text.dictionary.to_pylist()), pa.string()).take(
-                text.indices
-            )
-        pieces += [f"{',' if pieces else '{'}{json.dumps(name)}:", pc.fill_null(text, "null")]
-    return "value_text", pc.binary_join_element_wise(*pieces, "}", "")
-
-
 def _uncertainty(records: Records) -> pa.Array | None:
     if records.uncertainty is None:
         return None
@@ -226,12 +216,18 @@ def _uncertainty(records: Records) -> pa.Array | None:
 def _donors(records: Records) -> pa.Array | None:
     if records.donors is None or records.origins is None:
         return None
-    is_donor = records.donors >= 0
-    offsets = np.append(0, np.cumsum(np.einsum("ij->i", is_donor, dtype=np.int32))).astype(np.int32)
-    files, rows = records.origins.locate(records.donors[is_donor])
+    is_donor, (count, width) = records.donors >= 0, records.donors.shape
+    if is_donor.all():
+        offsets, ordinals = np.arange(count + 1, dtype=np.int32) * width, records.donors.ravel()
+    else:
+        offsets = np.append(0, np.cumsum(np.einsum("ij->i", is_donor, dtype=np.int32)))
+        ordinals = records.donors[is_donor]
+    files, rows = records.origins.locate(ordinals)
     names = pa.DictionaryArray.from_arrays(files, records.origins.files, safe=False)
     fields = [_DONOR[0].with_type(names.type), _DONOR[1]]
     donors = pa.StructArray.from_arrays([names, rows], fields=fields)
     return pa.ListArray.from_arrays(
-        offsets, donors, pa.list_(pa.field("element", donors.type, False))
+        offsets.astype(np.int32, copy=False),
+        donors,
+        pa.list_(pa.field("element", donors.type, False)),
     )

@@ -9,10 +9,10 @@ import pyarrow.parquet as pq
 from impute_dask.errors import InputError, listing
 from impute_dask.storage.listing import not_parquet
 from impute_dask.storage.location import Location
-from impute_dask.storage.parquet.chunks import CODECS
 from impute_dask.storage.parquet.footer import Footer, open_reader
 from impute_dask.storage.parquet.format import ENCRYPTED_MAGIC, MAGIC, ColumnChunk
 from impute_dask.storage.parquet.reader import Span, leaf_positions, reading
+from impute_dask.storage.parquet.style import CODECS
 from impute_dask.threads import blocks
 
 SPAN_BYTES = 32 * 2**20

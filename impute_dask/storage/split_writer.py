@@ -8,12 +8,13 @@ import pyarrow as pa
 
 from impute_dask.storage.audit import AuditFormat, AuditWriter, audit_path, removed_paths
 from impute_dask.storage.checksums import Sink, Written
+from impute_dask.storage.edited import Edited
 from impute_dask.storage.layout import OpenSplit, StoredBatch
 from impute_dask.storage.location import Location
 from impute_dask.storage.parquet.reader import reading
 from impute_dask.storage.rewriter import Rewriter
 from impute_dask.storage.targets import Targets
-from impute_dask.table.changes import Changes
+from impute_dask.table.changes import Action, Changes
 
 TAIL = "added rows"
 """Stands for a path: these rows join their data file after all its splits."""
@@ -50,12 +51,14 @@ class SplitWriter(ExitStack):
     def write(self, batch: StoredBatch, changes: Changes) -> None:
         self._audit.write(batch, changes.records)
         with reading(self._source.location):
-            self._data.write(batch, changes)
-            self._tail.append(batch, changes)
+            edited = Edited(batch, changes)
+            self._data.write(edited)
+            for added in (part for part in changes.records if part.action == Action.ADDED_ROW):
+                self._tail.append(edited, added)
             if self._lost_rows:
-                self._lost_rows.write(batch, changes.dropped(batch.rows))
+                self._lost_rows.write(Edited(batch, changes.dropped(batch.rows)))
             if self._lost_columns:
-                self._lost_columns.write(batch, Changes())
+                self._lost_columns.write(Edited(batch, Changes()))
 
     def finish(self) -> None:
         self._audit.finish()

@@ -162,6 +162,11 @@ def run_starts(keys: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]])[: len(keys)])
 
 
+def within(ordered: np.ndarray, span: slice) -> slice:
+    """The part of a sorted array that lies in the span."""
+    return slice(*np.searchsorted(ordered, (span.start, span.stop)).tolist())
+
+
 def find(ordered: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """Each key's position in a sorted array, or -1."""
     if not len(ordered):

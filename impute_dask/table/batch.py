@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from impute_dask.table.arrays import concat
+from impute_dask.table.arrays import concat, within
 from impute_dask.table.hashing import hash_rows, seed_of, uniform
 
 
@@ -48,9 +48,8 @@ class Batch:
         """Some consecutive rows, with their gaps."""
         identities, gaps = self.identities, {}
         for name, own in self.gaps.items():
-            first, end = np.searchsorted(own, (rows.start, rows.stop))
-            if first < end:
-                gaps[name] = own[first:end] - rows.start
+            if len(inside := own[within(own, rows)]):
+                gaps[name] = inside - rows.start
         return Batch(
             lambda name: self[name][rows],
             self.ordinals[rows],

@@ -1,4 +1,3 @@
-import json
 from collections import Counter
 from datetime import datetime
 from decimal import Decimal
@@ -55,7 +54,7 @@ def test_smote_rows_lie_between_a_row_and_one_of_its_nearest_classmates(run):
     parent, partner = np.array([[d["row"] for d in r["donors"]] for r in records]).T
     new = np.column_stack([ran[name] for name in "abc"])[len(table) :]
     assert ran["label"][len(table) :] == list(labels[parent]) == list(labels[partner])
-    assert [list(json.loads(r["value_text"]).values()) for r in records] == new.tolist()
+    assert [list(r["cells"].values()) for r in records] == new.tolist()
 
     shares = (new - points[parent]) / (points[partner] - points[parent])
     np.testing.assert_allclose(shares, shares[:, [0, 0, 0]], atol=1e-9)
@@ -96,7 +95,7 @@ def test_smote_leaves_a_gap_as_it_stands_in_the_parent(run):
     np.testing.assert_array_equal(ran["y"][8:], [np.nan, np.nan, 5, 5])
     assert ran["z"][8:] == [-999, -999, np.inf, np.inf]
     (last, *_others) = (r for r in ran.audit(action="added_row") if r["row"] == 7)
-    assert json.loads(last["value_text"])["z"] is None
+    assert last["cells"]["z"] is None
 
 
 def test_smote_leaves_a_gap_in_a_column_with_bounds(run):
@@ -110,7 +109,7 @@ def test_huge_files_with_nested_columns_and_earlier_steps(
     run, tmp_path, tiny_splits, monkeypatch, method, group_rows
 ):
     monkeypatch.setattr(rewriter, "_ADDED_CELLS_AT_ONCE", 1500)
-    monkeypatch.setattr(audit, "_TEXT_CELLS_AT_ONCE", 200)
+    monkeypatch.setattr(audit, "_ENTRIES_AT_ONCE", 200)
     table = tables.mixed_table(1500)
     nested = pa.StructArray.from_arrays([table["tags"].chunk(0), table["x"].chunk(0)], ["t", "x"])
     table = table.append_column("nested", nested)
@@ -139,14 +138,11 @@ def test_huge_files_with_nested_columns_and_earlier_steps(
     assert len(added) == sum(key < 0 for key in rows)
     for record in added:
         parent = rows[record["row"] + 1100 * record["file"].startswith("shard=2")]
-        cells = json.loads(record["value_text"])
+        cells = record.get("cells", {}) | record["key"]
         assert "shard" not in cells
-        assert record["key"]["id"] == cells["id"]
         for name, value in rows[cells["id"]].items():
             if cells.get(name) is None:
                 assert repr(value) == repr(parent[name])
-            elif isinstance(value, float | Decimal):
-                assert float(value) == pytest.approx(cells[name])
             else:
                 assert value == cells[name]
     for file in tables.files(ran.result.data).values():

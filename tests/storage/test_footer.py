@@ -3,6 +3,7 @@ import io
 import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from thrift.protocol.TCompactProtocol import TCompactProtocol
@@ -94,6 +95,13 @@ def test_a_future_field_of_the_footer_is_in_the_output(tmp_path):
     written = tmp_path / "out/data/a.parquet"
     assert written.read_bytes()[:-9].endswith(future)
     assert duckdb.sql(f"SELECT x FROM '{written}'").fetchall() == [(1.5,), (1.5,), (3.5,), (1.5,)]
+
+
+def test_a_nested_name_that_is_no_text_is_refused(tmp_path):
+    pages, footer = small_file()
+    (tmp_path / "a.parquet").write_bytes(with_footer(pages, footer.replace(b"list", b"lis\x80")))
+    with pytest.raises(imp.InputError, match=r"a\.parquet is corrupt"):
+        imp.run(tmp_path / "a.parquet", tmp_path / "out", method="mode")
 
 
 @settings(max_examples=400)

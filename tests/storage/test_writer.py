@@ -147,6 +147,8 @@ def test_types_encodings_and_layouts(tmp_path_factory, tiny_splits, kind, seed, 
             0,
         )
         assert chunk.compression == codec
+    for _, content in chunks(written, 0):
+        assert (PageHeader.decode(content).checksum is not None) == options["write_page_checksum"]
     for leaf in () if drops else (1, 2):
         assert [c for _, c in chunks(written, leaf)] == [c for _, c in chunks(source, leaf)]
     assert imp.verify(folder / "out").problems == []
@@ -185,6 +187,38 @@ def test_indexes_and_filters_move_with_their_chunks_and_stale_sorting_goes(tmp_p
             assert pages[0].offset == chunk.meta.data_page_offset
             assert {header.type for header in headers} <= {0, 3}
             assert chunk.column_index_length
+
+
+def test_a_bloom_filter_of_booleans_is_left_out_of_a_filled_chunk(tmp_path):
+    # pyarrow cannot write one, so the booleans are given that of the numbers.
+    columns = {"b": [True, None, True], "n": [1, 2, 3]}
+    source = write(tmp_path / "a.parquet", columns, bloom_filter_options={"n": {"ndv": 3}})
+    content = source.read_bytes()
+    footer = Footer.read(pa.BufferReader(content))
+    pages, (flags, counts) = content[: -len(footer.tail())], footer.meta.row_groups[0].columns
+    flags.meta.bloom_filter_offset = counts.meta.bloom_filter_offset
+    source.write_bytes(pages + footer.tail())
+    imp.run(source, tmp_path / "out", method="mode")
+    assert pq.read_table(tmp_path / "out/data/a.parquet")["b"].to_pylist() == [True] * 3
+
+
+def test_a_bound_of_zero_is_not_called_exact(run):
+    written = run({"x": [0.0, None, 2.0]}, method="mean").output / "data/part-0.parquet"
+    asked = f"SELECT min_is_exact, max_is_exact FROM parquet_metadata('{written}')"
+    assert duckdb.sql(asked).fetchall() == [(False, True)]
+
+
+@pytest.mark.parametrize("digits", [1, 3, 6, 16])
+@pytest.mark.parametrize("dictionary", [False, True])
+def test_haste_costs_little_size(tmp_path, digits, dictionary):
+    rng, options = np.random.default_rng(0), {"compression": "zstd", "use_dictionary": dictionary}
+    x = pa.array(rng.normal(size=60_000).round(digits), mask=rng.random(60_000) < 0.1)
+    imp.run(write(tmp_path / "a.parquet", {"x": x}, **options), tmp_path / "out", method="mean")
+    written = tmp_path / "out/data/a.parquet"
+    usual = write(tmp_path / "usual.parquet", pq.read_table(written), **options)
+    assert written.stat().st_size <= 1.07 * usual.stat().st_size
+    assert pl.read_parquet(written).equals(pl.read_parquet(usual))
+    assert duckdb.sql(f"FROM '{written}' EXCEPT ALL FROM '{usual}'").fetchall() == []
 
 
 def test_int96_keeps_far_years_and_nanoseconds(run, tmp_path):

@@ -74,6 +74,10 @@ class Method(BaseModel, ABC):
     def dropped_columns(self, model: Any) -> list[str]:
         return []
 
+    def varied_columns(self, model: Any) -> list[str]:
+        """The columns, besides the key, in which its added rows differ from their parents."""
+        return []
+
     def applies_to_new_data(self) -> bool:
         return not self.rebalances
 

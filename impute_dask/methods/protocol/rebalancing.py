@@ -91,9 +91,6 @@ class Adding(Rebalancing):
         """Make the copies differ from their parents. `serials` numbers all the added rows."""
         return added
 
-    def varied_columns(self, model: Balance) -> int:
-        return 0
-
     def wanted(self, sizes: np.ndarray) -> np.ndarray:
         return np.maximum(sizes, int(sizes.max() * self.ratio))
 
@@ -106,7 +103,7 @@ class Adding(Rebalancing):
         most = max(
             (own @ (model.surplus / model.classes.sizes) for own in counts.values()), default=0
         )
-        allowed = MOST_ADDED_CELLS // (self.varied_columns(model) + _AUDIT_CELLS)
+        allowed = MOST_ADDED_CELLS // (len(self.varied_columns(model)) + _AUDIT_CELLS)
         if most > allowed:
             raise InputError(
                 f"{self.name} would add {most:,.0f} rows to one batch of the input, and can add "

@@ -86,7 +86,7 @@ class Assembler:
             dictionary_page_offset=moved(old.meta.dictionary_page_offset),
             index_page_offset=None,
         )
-        new = old.but(meta=meta, file_offset=start if old.file_offset else 0)
+        new = old.but(meta=meta, file_offset=0)  # the format has deprecated any other value
         if old.column_index_offset and old.column_index_length:
             index = chunk.file.read_at(old.column_index_length, old.column_index_offset)
             self._column_indexes.append((new, index))

@@ -1,37 +1,16 @@
-"""Column chunks: found in a file, newly encoded, or joined from pieces."""
+"""Column chunks: found in a file, or joined from pieces."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
-from pyarrow import types
 
 from impute_dask.storage.parquet import physical
-from impute_dask.storage.parquet.footer import ColumnSchema, Footer, Leaf
-from impute_dask.storage.parquet.format import (
-    DICTIONARY,
-    ColumnChunk,
-    Encoding,
-    Page,
-    Repetition,
-    Statistics,
-    Type,
-)
-from impute_dask.table import numbers
-from impute_dask.table.arrays import is_present
+from impute_dask.storage.parquet.footer import Leaf
+from impute_dask.storage.parquet.format import ColumnChunk, PageHeader, Statistics
 
-# pyarrow cannot write Hadoop's framing of LZ4 (5), which the format has replaced with LZ4_RAW (7).
-CODECS = {0: "none", 1: "snappy", 2: "gzip", 4: "brotli", 5: "lz4", 6: "zstd", 7: "lz4"}
-_KEPT_ENCODINGS = (
-    Encoding.DELTA_BINARY_PACKED,
-    Encoding.DELTA_LENGTH_BYTE_ARRAY,
-    Encoding.DELTA_BYTE_ARRAY,
-    Encoding.BYTE_STREAM_SPLIT,
-)
-_CARRIER = "c"
+_HEADER_START = 32
+"""Enough bytes for a page header's type, two sizes and checksum."""
 
 
 @dataclass(frozen=True)
@@ -51,90 +30,10 @@ class Chunk:
             column, file, [(min((o for o in offsets if o), default=0), meta.compressed_size)]
         )
 
-
-@dataclass(frozen=True)
-class Style:
-    """How to encode a chunk."""
-
-    codec: str = "zstd"
-    dictionary: bool = False
-    encoding: str | None = None
-    page_index: bool = False
-    bloom_filter: bool = False
-
-    @classmethod
-    def like(cls, column: ColumnChunk) -> "Style":
-        meta = column.meta
-        used = [s.encoding for s in meta.encoding_stats or [] if s.page_type != Page.DICTIONARY]
-        # A dictionary that overflowed once would overflow again, after wasting its time.
-        dictionary = all(e in DICTIONARY for e in used) and any(
-            e in DICTIONARY for e in meta.encodings
-        )
-        return cls(
-            CODECS[meta.codec],
-            dictionary,
-            next((e.name for e in _KEPT_ENCODINGS if e in meta.encodings and not dictionary), None),
-            page_index=column.offset_index_offset is not None,
-            bloom_filter=meta.bloom_filter_offset is not None,
-        )
-
-    @classmethod
-    def new(cls, beside: ColumnChunk) -> "Style":
-        return cls(CODECS[beside.meta.codec], dictionary=True)
-
-
-def encode(array: pa.Array, schema: ColumnSchema, style: Style) -> list[Chunk]:
-    """One chunk for each leaf. The array is physical, or has the type that `schema` came from."""
-    element = schema.elements[0]
-    options: dict[str, Any] = {"use_dictionary": style.dictionary}
-    if schema.is_flat and style.encoding:
-        options["column_encoding"] = {_CARRIER: style.encoding}
-    if schema.is_flat and style.bloom_filter:
-        options["bloom_filter_options"] = {_CARRIER: {"ndv": max(len(array.unique()), 1)}}
-    # Page statistics cannot be corrected afterwards, so a column that needs that gets none.
-    is_ordered = all(_sorts_natively(leaf) for leaf in schema.leaves)
-    field = pa.field(_CARRIER, array.type, element.repetition == Repetition.OPTIONAL)
-    sink = pa.BufferOutputStream()
-    with pq.ParquetWriter(
-        sink,
-        pa.schema([field]),
-        compression=style.codec,
-        data_page_version="1.0",  # readers mis-decode version 2 under an old `created_by`
-        store_schema=False,
-        write_statistics=is_ordered,
-        write_page_index=style.page_index,
-        write_batch_size=8192,
-        **options,
-    ) as writer:
-        writer.write_table(pa.Table.from_arrays([array], schema=writer.schema), len(array))
-
-    file = pa.BufferReader(sink.getvalue())
-    (group,) = Footer.read(file).meta.row_groups
-    for column, leaf in zip(group.columns, schema.leaves, strict=True):
-        column.meta.path, column.meta.type = leaf.path, leaf.element.type
-        if schema.is_flat and not is_ordered:
-            column.meta.statistics = _statistics(array, leaf)
-        elif schema.is_flat and types.is_floating(array.type) and column.meta.statistics:
-            is_nan = np.isnan(numbers.ticks(array))
-            count = np.count_nonzero(is_nan & is_present(array)) if is_nan.any() else 0
-            column.meta.statistics.nan_count = int(count)
-    return [Chunk.within(file, column) for column in group.columns]
-
-
-def _sorts_natively(leaf: Leaf) -> bool:
-    element = leaf.element
-    as_bytes = element.type in (Type.BYTE_ARRAY, Type.FIXED) and physical.is_decimal(element)
-    if as_bytes and not types.is_decimal(physical.physical_type(element)):
-        return False
-    return physical.sort_key(element) is not None
-
-
-def _statistics(array: pa.Array, leaf: Leaf) -> Statistics:
-    statistics = Statistics().but(null_count=array.null_count)
-    if key := physical.sort_key(leaf.element):
-        values = array.drop_null().unique().to_pylist()
-        statistics.min, statistics.max = (f(values, key=key, default=None) for f in (min, max))
-    return statistics
+    @property
+    def has_checksums(self) -> bool:
+        start = self.file.read_at(_HEADER_START, self.ranges[0][0])
+        return "checksum" in PageHeader.leading_numbers(start)
 
 
 def join(pieces: Sequence[Chunk], leaf: Leaf) -> Chunk:

@@ -72,6 +72,24 @@ class Struct:
             raise pa.ArrowInvalid(f"its {cls.__name__} cannot be decoded: {error}") from error
 
     @classmethod
+    def decode_known(cls, encoded: bytes) -> Self:
+        """Faster, for sound bytes of which the declared fields are all that matters."""
+        with _specifications:
+            return cls._decode(encoded)
+
+    @classmethod
+    def leading_numbers(cls, start: bytes) -> list[str]:
+        """The names of the 32-bit fields with which a struct begins, from its first bytes."""
+        protocol, ids = TCompactProtocol(TMemoryBuffer(start)), []
+        protocol.readStructBegin()
+        with suppress(TException, EOFError, KeyError):  # whoever decodes the rest reports damage
+            while (header := protocol.readFieldBegin())[1] == TType.I32:
+                ids.append(header[2])
+                protocol.readI32()
+                protocol.readFieldEnd()
+        return [field[2] for field in cls.specification[1] if field and field[0] in ids]
+
+    @classmethod
     def _decode(cls, encoded: bytes) -> Self:
         size = len(encoded)
         protocol = TCompactProtocolAccelerated(TMemoryBuffer(encoded), size, size)
@@ -117,7 +135,9 @@ def _learn(protocol: TCompactProtocol, kind: int, details: Any) -> Any:
         protocol.readListEnd()
         return inner, element, False
     if kind == TType.STRING:
-        protocol.readBinary()
+        raw = protocol.readBinary()
+        if details == TEXT[1]:
+            raw.decode()  # the C codec would replace what is not UTF-8, and so rename a column
     else:
         protocol.skip(kind)
     return details or _placeholder(kind)

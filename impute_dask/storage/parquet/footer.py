@@ -95,9 +95,7 @@ class Footer:
 
     @classmethod
     def read(cls, file: pa.NativeFile) -> "Footer":
-        end = file.size() - 8
-        length = int.from_bytes(file.read_at(4, end), "little")
-        return cls(FileMetaData.decode(file.read_at(length, end - length)))
+        return cls(FileMetaData.decode(footer_bytes(file)))
 
     @classmethod
     def of(cls, schema: pa.Schema) -> "Footer":
@@ -144,6 +142,12 @@ class Footer:
             pairs[_ARROW_SCHEMA] = base64.b64encode(embedded.serialize())
         items = [KeyValue().but(key=key, value=value) for key, value in pairs.items()]
         return Footer(meta.but(key_value_metadata=items or None))
+
+
+def footer_bytes(file: pa.NativeFile) -> bytes:
+    end = file.size() - 8
+    length = int.from_bytes(file.read_at(4, end), "little")
+    return file.read_at(length, end - length)
 
 
 def arrow_schema(metadata: pq.FileMetaData) -> pa.Schema:

@@ -84,16 +84,21 @@ class Statistics(Struct):
     null_count: int | None = field(3, I64)
     max: bytes | None = field(5, BYTES)
     min: bytes | None = field(6, BYTES)
+    is_max_exact: bool | None = field(7, BOOL)
+    is_min_exact: bool | None = field(8, BOOL)
     nan_count: int | None = field(9, I64)
 
 
 class PageEncodings(Struct):
     page_type: int = field(1, I32)
     encoding: int = field(2, I32)
+    count: int = field(3, I32)
 
 
 class SizeStatistics(Struct):
-    pass
+    string_bytes: int | None = field(1, I64)
+    repetition_levels: list[int] | None = field(2, [I64])
+    definition_levels: list[int] | None = field(3, [I64])
 
 
 class ColumnMetaData(Struct):
@@ -186,5 +191,6 @@ class PageHeader(Struct):
     type: int = field(1, I32)
     uncompressed_size: int = field(2, I32)
     compressed_size: int = field(3, I32)
+    checksum: int | None = field(4, I32)
     data: DataPageHeader | None = field(5, DataPageHeader)
     dictionary: DictionaryPageHeader | None = field(7, DictionaryPageHeader)

@@ -5,6 +5,8 @@ than writing the data.
 """
 
 from collections.abc import Sequence
+from itertools import groupby
+from operator import itemgetter
 
 import pyarrow as pa
 
@@ -29,6 +31,7 @@ Run = tuple[bytes | None, int]
 
 def encode_runs(runs: Sequence[Run], leaf: Leaf) -> Chunk:
     """For an optional flat column, or for a leaf of a nested one that is all null."""
+    runs = [(value, sum(n for _, n in same)) for value, same in groupby(runs, itemgetter(0))]
     rows = sum(length for _, length in runs)
     present = [(value, length) for value, length in runs if value is not None]
     levels = _sized(_rle([(0, rows)], 1)) if leaf.is_repeated else b""
