@@ -34,7 +34,9 @@ class CheckError(ImputeError):
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest of the choices, or else lists them."""
     folded = {choice.casefold(): choice for choice in choices}
-    if near := get_close_matches(word.casefold().strip(), folded, n=1):
+    word = word.casefold().strip()
+    holding = sorted((choice for choice in folded if len(word) > 2 and word in choice), key=len)
+    if near := get_close_matches(word, folded, n=1) or holding:
         return f"Did you mean {folded[near[0]]!r}?"
     return f"Choose from {listing(folded.values(), most=12)}."
 

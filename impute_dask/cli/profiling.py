@@ -90,7 +90,7 @@ def _columns(found: "Profile") -> Iterator["RenderableType"]:
 def _lists(found: "Profile") -> Iterator["RenderableType"]:
     from impute_dask.cli.summary import table
     from impute_dask.drawing.figures import percent
-    from impute_dask.profiling.findings import worth_collecting
+    from impute_dask.profiling.conclusions import worth_collecting
 
     patterns = [
         [listing(p["missing"], 8) or "(complete rows)", p["rows"], percent(p["rows"] / found.rows)]
@@ -119,7 +119,7 @@ def _lists(found: "Profile") -> Iterator["RenderableType"]:
 
 def _verdict(found: "Profile") -> Iterator["RenderableType"]:
     from impute_dask.cli.terminal import text
-    from impute_dask.profiling.findings import CAVEAT, about_little, topics
+    from impute_dask.profiling.conclusions import CAVEAT, about_little, topics
 
     yield ""
     for topic in topics(found.findings):

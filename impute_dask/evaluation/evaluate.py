@@ -1,6 +1,5 @@
 """Takes a sample, hides cells in it, lets each candidate fill them, and ranks the candidates."""
 
-import re
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -150,9 +149,7 @@ def _candidates(trial: Trial) -> dict[str, Choice]:
             name = f"{method.get('method')}:{settings}".rstrip(":")
             found[name] = Choice(recipe={"steps": [method]}, target=trial.target)
         else:
-            name, _, settings = method.partition(":")
-            pairs = re.split(r",(?=\s*\w+=)", settings) if settings else []
-            found[method] = Choice(name, pairs, target=trial.target)
+            found[method] = Choice(method, target=trial.target)
     return found
 
 

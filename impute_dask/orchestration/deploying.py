@@ -67,15 +67,17 @@ def _beside(folder: Location, place: str) -> str:
 
 
 def _problems(folder: Location, document: Mapping[str, Any]) -> Iterator[tuple[Path, str]]:
-    for path in (("schedule", "cron"), ("reprocess", "schedule", "cron")):
+    for path in (("schedule",), ("reprocess", "schedule")):
         cron: Any = document
         for part in path:
             cron = cron.get(part) if isinstance(cron, dict) else None
+        setting = (*path, "cron") if isinstance(cron, dict) else path
+        cron = cron.get("cron") if isinstance(cron, dict) else cron
         try:
             if isinstance(cron, str):
                 CronSchedule(cron=cron)
         except ValidationError:
-            yield path, f'{cron!r} is no cron expression. "30 2 * * *" is every night at 02:30.'
+            yield setting, f'{cron!r} is no cron expression. "30 2 * * *" is every night at 02:30.'
     if isinstance(recipe := document.get("recipe"), str):
         try:
             Choice(recipe=_beside(folder, recipe)).draft()[1].raise_any()

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from impute_dask.errors import listing
 from impute_dask.pipeline import drift
+from impute_dask.pipeline.doubts import doubts
 from impute_dask.pipeline.drift import Seen
 from impute_dask.pipeline.model import Model
 from impute_dask.pipeline.sheet import LEFT_ALONE
@@ -37,6 +38,8 @@ def check_files(
         if is_incremental or "/" in entry["path"]:
             groups.setdefault(partition_of(entry["path"]), []).append(entry)
     findings: list[Finding] = []
+    if seen is None and checks.doubts == "warn":
+        findings += [finding("doubts", "warn", None, None, said) for said in doubts(model)]
     for partition, files in groups.items():
         rows = _Rows(model, partition, files)
         findings += rows.over_limits(checks)

@@ -1,8 +1,11 @@
 """Decides what each column is, and which ones are safe to fill without being asked."""
 
+import re
+
 import pyarrow as pa
 from pyarrow import types
 
+from impute_dask.methods.protocol.statistical import NO_VALUE
 from impute_dask.recipe import Recipe
 from impute_dask.statistics.summary import Summary
 from impute_dask.table.arrays import value_type, working_type
@@ -12,6 +15,8 @@ from impute_dask.table.numbers import has_ticks, is_number
 MOST_CATEGORIES = 1_000
 _NEARLY_ALL = 0.9
 _LEAST_TO_TELL = 20
+_IDENTIFIER = re.compile(r"((^|[\W_])(?i:id|uuid|guid)|[a-z\d](Id|ID))\s*$")
+_POSTCODE = re.compile(r"((^|[\W_])(?i:zip)|[a-z]Zip|(?i:(zip|post|postal)[\W_]?code))\s*$")
 
 _UNSAFE = {
     Kind.IDENTIFIER: "an identifier",
@@ -19,8 +24,15 @@ _UNSAFE = {
     Kind.TIME: "a date or time",
     Kind.BINARY: "binary",
     Kind.NESTED: "nested",
-    Kind.UNTYPED: "it has no observed value",
+    Kind.UNTYPED: NO_VALUE,
 }
+
+
+def by_name(name: str) -> Kind | None:
+    """What a name's last word says of digits that are no quantity: customerId, Postal Code."""
+    if _IDENTIFIER.search(name):
+        return Kind.IDENTIFIER
+    return Kind.CATEGORY if _POSTCODE.search(name) else None
 
 
 def by_type(name: str, type_: pa.DataType, recipe: Recipe, is_partition: bool) -> Column:
@@ -38,8 +50,10 @@ def by_type(name: str, type_: pa.DataType, recipe: Recipe, is_partition: bool) -
         kind, why = Kind.NUMBER if is_number(values) else Kind.CATEGORY, "a partition key"
     elif name in recipe.key:
         kind, why = Kind.IDENTIFIER, "the key"
-    elif name.lower() == "id" or name.lower().endswith("_id"):
+    elif by_name(name) == Kind.IDENTIFIER and not types.is_boolean(values):
         kind, why = Kind.IDENTIFIER, "its name"
+    elif by_name(name) == Kind.CATEGORY and types.is_integer(values):
+        kind, why = Kind.CATEGORY, "its name"
     elif is_number(values):
         kind, why = Kind.CATEGORY if types.is_dictionary(type_) else Kind.NUMBER, "its type"
     elif isinstance(type_, pa.BaseExtensionType) or not (
@@ -53,22 +67,23 @@ def by_type(name: str, type_: pa.DataType, recipe: Recipe, is_partition: bool) -
 
 def may_be_text(column: Column) -> bool:
     is_string = types.is_string(working_type(value_type(column.type)))
-    return is_string and column.kind == Kind.CATEGORY and column.why == "its type"
+    return column.kind == Kind.CATEGORY and column.why == ("its type" if is_string else "its name")
 
 
 def by_values(column: Column, summary: Summary, is_whole: bool) -> Column:
     """Tell text from categories. A part of a column can only show that it has too many values."""
     if not may_be_text(column):
         return column
+    kind = Kind.IDENTIFIER if has_ticks(column.type) else Kind.TEXT
     if summary.levels is None or len(summary.levels.counts) > MOST_CATEGORIES:
-        return Column(column.name, column.type, Kind.TEXT, f"over {MOST_CATEGORIES:,} values")
+        return Column(column.name, column.type, kind, f"over {MOST_CATEGORIES:,} values")
     distinct = len(summary.levels.counts)
     if (
         is_whole
         and summary.observed >= _LEAST_TO_TELL
         and distinct >= _NEARLY_ALL * summary.observed
     ):
-        return Column(column.name, column.type, Kind.TEXT, "nearly all distinct")
+        return Column(column.name, column.type, kind, "nearly all distinct")
     return column
 
 

@@ -2,15 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from impute_dask.pipeline.view import View
-from impute_dask.profiling import sentinels
-from impute_dask.profiling.sentinels import Sentinel, Tally
+from impute_dask.statistics import sentinels
+from impute_dask.statistics.sentinels import Sentinel, Tally
+from impute_dask.statistics.summary import Counts
 from impute_dask.table.arrays import find, is_present
 from impute_dask.table.batch import Batch
+from impute_dask.table.numbers import is_finite
 from impute_dask.table.where import Where, matches
 
 MOST_STUDIED = 300
@@ -70,15 +72,15 @@ def take_census(view: View) -> Census:
     assert view.known.sample is not None
     sample, summaries = view.known.sample, model.summaries
     ordinals = sample.ordinals
+
+    def sampled(name: str) -> Counts:
+        return Counts.of(sample[name].filter(is_finite(sample[name])))
+
     suspects = {
         name: found
         for name, column in view.columns.items()
         if name not in view.source.layout.keys
-        and (
-            found := sentinels.suspects(
-                column, summaries.get(name), sample[name] if name in summaries else None
-            )
-        )
+        and (found := sentinels.suspects(column, summaries.get(name), partial(sampled, name)))
     }
     read = [n for n in names if n not in summaries or summaries[n].missing or n in gaps.rules]
 

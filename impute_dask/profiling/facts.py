@@ -5,9 +5,9 @@ from typing import TypedDict
 
 from impute_dask.profiling.little import Little
 from impute_dask.profiling.relations import Predictor
-from impute_dask.profiling.sentinels import Sentinel
 from impute_dask.profiling.systematic import Stretch
 from impute_dask.profiling.whereabouts import Partition, Pattern
+from impute_dask.statistics.sentinels import Sentinel
 
 
 class ColumnProfile(TypedDict):
@@ -50,6 +50,7 @@ class Facts:
     patterns: list[Pattern]
     partitions: list[Partition]
     missing_together: list[list[str]]
+    mistyped: dict[str, list[str]]
     little: Little | None
     target: Target | None
 

@@ -9,19 +9,19 @@ from impute_dask.drawing.canvas import BLUE, GREY, ORANGE, PURPLE
 from impute_dask.drawing.figures import counted, percent
 from impute_dask.drawing.markup import join, tag
 from impute_dask.drawing.page import Picture, folded, gallery, section, table
-from impute_dask.profiling import findings
+from impute_dask.profiling import conclusions
 from impute_dask.profiling.facts import ColumnProfile, Facts
-from impute_dask.profiling.findings import Finding
+from impute_dask.profiling.findings import Remark
 
 _TITLE = "What is missing, and why"
 _MOST_BARS, _MOST_MARKS, _MOST_STRIPS = 30, 22, 12
 
 
-def document(facts: Facts, found: list[Finding], recipe: str) -> str:
+def document(facts: Facts, found: list[Remark], recipe: str) -> str:
     return page.document(_TITLE, _overview(facts, found), _details(facts, recipe))
 
 
-def cell(facts: Facts, found: list[Finding], recipe: str) -> str:
+def cell(facts: Facts, found: list[Remark], recipe: str) -> str:
     rest = folded("The rest of the profile", _details(facts, recipe))
     return str(page.fragment(_overview(facts, found), rest))
 
@@ -34,7 +34,7 @@ def _hidden(column: ColumnProfile) -> int:
     return sum(found["cells"] for found in column["sentinels"] if found["likely"])
 
 
-def _overview(facts: Facts, found: list[Finding]) -> Markup:
+def _overview(facts: Facts, found: list[Remark]) -> Markup:
     share = percent(facts.missing / (facts.rows * len(facts.columns) or 1))
     tiles = {
         f"rows in {counted(facts.files, 'file')}": f"{facts.rows:,}",
@@ -44,10 +44,10 @@ def _overview(facts: Facts, found: list[Finding]) -> Markup:
     }
     return join(
         page.heading(_TITLE, facts.input.rpartition("/")[2], tiles),
-        tag("p", findings.verdict(facts, found), class_="verdict"),
+        tag("p", conclusions.verdict(facts, found), class_="verdict"),
         *(
             page.notice("warning" if t.alarm else "note", t.title, t.advice, items=t.messages)
-            for t in findings.topics(found)
+            for t in conclusions.topics(found)
         ),
         section(
             "Gaps by column",
@@ -66,7 +66,7 @@ def _details(facts: Facts, recipe: str) -> Markup:
     )
     wanted = [
         [w["column"], w["where"] or "anywhere", w["cells"], w["why"]]
-        for w in findings.worth_collecting(facts)
+        for w in conclusions.worth_collecting(facts)
     ]
     return join(
         section(
@@ -89,7 +89,7 @@ def _details(facts: Facts, recipe: str) -> Markup:
             "Are the gaps random?",
             "",
             *(
-                [tag("p", findings.about_little(facts)), tag("p", findings.CAVEAT)]
+                [tag("p", conclusions.about_little(facts)), tag("p", conclusions.CAVEAT)]
                 * bool(facts.missing)
             ),
         ),

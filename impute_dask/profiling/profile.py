@@ -9,11 +9,12 @@ import numpy as np
 from impute_dask.drawing.page import OPENING
 from impute_dask.engine import EngineOptions
 from impute_dask.errors import InputError
+from impute_dask.pipeline.doubts import mistyped
 from impute_dask.pipeline.job import Choice, Place
 from impute_dask.pipeline.looking import look
 from impute_dask.pipeline.view import View
 from impute_dask.pipeline.watcher import Watcher
-from impute_dask.profiling import findings, little, page, relations
+from impute_dask.profiling import conclusions, findings, little, page, relations
 from impute_dask.profiling.census import Census, take_census
 from impute_dask.profiling.facts import Class, ColumnProfile, Facts, Target
 from impute_dask.profiling.starter import starter_recipe
@@ -31,12 +32,12 @@ class Profile(Facts):
     """The recipe that it was taken under."""
 
     @cached_property
-    def findings(self) -> list[findings.Finding]:
+    def findings(self) -> list[findings.Remark]:
         return findings.findings(self)
 
     @property
     def verdict(self) -> str:
-        return findings.verdict(self, self.findings)
+        return conclusions.verdict(self, self.findings)
 
     @property
     def recipe(self) -> str:
@@ -50,9 +51,9 @@ class Profile(Facts):
         measured = {name: getattr(self, name) for name in Facts.__dataclass_fields__}
         return {
             "verdict": self.verdict,
-            "caveat": findings.CAVEAT,
+            "caveat": conclusions.CAVEAT,
             "findings": self.findings,
-            "worth_collecting": findings.worth_collecting(self),
+            "worth_collecting": conclusions.worth_collecting(self),
             "missing": self.missing,
         } | measured
 
@@ -107,7 +108,7 @@ def _refuse_to_replace(location: Location, overwrite: bool, is_page: bool) -> No
 def _measure(view: View, url: str) -> Profile:
     model = view.program.model
     census = take_census(replace(view, label="Counting gaps"))
-    patterns, partitions, complete = locate_gaps(replace(view, label="Finding patterns"), census)
+    patterns, partitions, complete = locate_gaps(replace(view, label="Remark patterns"), census)
     stretches = blank_stretches(replace(view, label="Confirming blank stretches"), census)
     sets = relations.together(census)
     predictors = relations.predictors(view, census, sets)
@@ -137,6 +138,7 @@ def _measure(view: View, url: str) -> Profile:
         patterns=patterns,
         partitions=partitions,
         missing_together=sets,
+        mistyped=mistyped(model),
         little=test,
         target=_target(view, census),
         given=model.document,

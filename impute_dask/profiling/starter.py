@@ -9,13 +9,13 @@ from impute_dask import methods
 from impute_dask.drawing.figures import counted, percent
 from impute_dask.errors import listing
 from impute_dask.profiling.facts import ColumnProfile, Facts
-from impute_dask.profiling.findings import MOSTLY, Finding, unexplained_share
+from impute_dask.profiling.findings import MOSTLY, Remark, unexplained_share
 
 _LONGEST_PLAIN_KEY = 1_000
 """YAML needs a longer key marked with a question mark."""
 
 
-def starter_recipe(facts: Facts, found: list[Finding], given: dict[str, Any]) -> str:
+def starter_recipe(facts: Facts, found: list[Remark], given: dict[str, Any]) -> str:
     """What the `given` recipe says stays, and the profile adds to it."""
     lines = [
         *_comment(f"A starter recipe for {facts.input.rpartition('/')[2]!r}. Read it, then run:"),
@@ -76,7 +76,7 @@ def _choice(facts: Facts, name: str, column: ColumnProfile) -> tuple[str, dict[s
     return f"{name!r} is {said}. Check in the report what became of these gaps.", {}
 
 
-def _steps(facts: Facts, found: list[Finding], given: dict[str, Any]) -> Iterator[str]:
+def _steps(facts: Facts, found: list[Remark], given: dict[str, Any]) -> Iterator[str]:
     if (steps := given["steps"]) != [{"method": methods.DEFAULT}]:
         yield "# As in the recipe that was given."
     elif predicted := [n for f in found if f["kind"] == "predictable" for n in f["columns"]]:

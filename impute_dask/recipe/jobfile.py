@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Self
 from zoneinfo import available_timezones
 
-from pydantic import AfterValidator, BaseModel, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
 from impute_dask.engine import EngineOptions
 from impute_dask.engine.memory import parse_size
 from impute_dask.errors import InputError, RecipeError, suggest
 from impute_dask.recipe.document import read_yaml
 from impute_dask.recipe.mistakes import Mistakes, Path
-from impute_dask.recipe.reading import from_document, salvage
-from impute_dask.recipe.schema import Recipe, Settings, method_class
+from impute_dask.recipe.reading import from_document, from_settings, salvage
+from impute_dask.recipe.schema import Recipe, Settings
 from impute_dask.storage.location import locate, refuse_credentials
 
 Problems = Callable[[Mapping[str, Any]], Iterable[tuple[Path, str]]]
@@ -54,6 +54,11 @@ def _name(name: str) -> str:
     return name
 
 
+def _method(text: str) -> None:
+    for path, message in from_settings(text, [])[1].found:
+        raise ValueError(": ".join([*map(str, path[2:3]), message]))
+
+
 Place = Annotated[str, _passing(locate)]
 Retries = Annotated[
     int,
@@ -67,6 +72,15 @@ class Schedule(Settings):
     timezone: Annotated[str, AfterValidator(_time_zone)] = Field(
         "UTC", description="An IANA name, such as Europe/Berlin."
     )
+
+
+When = Annotated[
+    Schedule,
+    BeforeValidator(
+        lambda given: {"cron": given} if isinstance(given, str) else given,
+        json_schema_input_type=Schedule | str,
+    ),
+]
 
 
 class EngineSettings(Settings):
@@ -100,7 +114,7 @@ class Reprocessing(Settings):
     start: str | None = Field(None, description="The first partition, such as day=2026-03-01.")
     end: str | None = Field(None, description="The last partition.")
     refit: bool = Field(False, description="Fit a new model on the whole input.")
-    schedule: Schedule | None = Field(None, description="Default: only when started by hand.")
+    schedule: When | None = Field(None, description="Default: only when started by hand.")
 
 
 class JobFile(Settings):
@@ -112,8 +126,8 @@ class JobFile(Settings):
     incremental: bool = Field(
         False, description="Keep the model, and fill only what is new or changed."
     )
-    method: Annotated[str, _passing(method_class)] | None = Field(
-        None, description="One method with its default options."
+    method: Annotated[str, _passing(_method)] | None = Field(
+        None, description="One method, such as mice or knn:k=10,weights=distance."
     )
     recipe: Place | Recipe | None = Field(None, description="A recipe, or the file of one.")
     model: Place | None = Field(None, description="The folder of a saved model.")
@@ -122,7 +136,7 @@ class JobFile(Settings):
     delta: bool | None = Field(
         None, description="Also keep a Delta table. Default: if the input is one."
     )
-    schedule: Schedule | None = Field(None, description="Default: only when started by hand.")
+    schedule: When | None = Field(None, description="Default: only when started by hand.")
     reprocess: Reprocessing = Field(
         default_factory=Reprocessing, description="For the job's `reprocess` deployment."
     )
@@ -143,6 +157,10 @@ def from_yaml(source: bytes | str, name: str, problems: Problems) -> JobFile:
     document, origin = read_yaml(source, name)
     if not isinstance(document, dict):
         raise RecipeError(f"{name} is no job file. It needs at least `input:` and `output:`.")
+    if "steps" in document and "input" not in document:
+        raise RecipeError(
+            f"{name} is a recipe. A job file has `input:`, `output:` and `recipe: {name}`."
+        )
     mistakes = Mistakes(origin)
     for path, message in problems(document):
         mistakes.add(path, message)
@@ -153,10 +171,19 @@ def from_yaml(source: bytes | str, name: str, problems: Problems) -> JobFile:
         recipe["recipe"], inner = from_document(document.pop("recipe"))
         for path, message in inner.found:
             mistakes.add(("recipe", *path), message)
-    job = salvage(JobFile, document, mistakes, _settings_beside)
+    job = salvage(JobFile, document, mistakes, _hint)
     mistakes.raise_any()
     return job.model_copy(update=recipe)
 
 
-def _settings_beside(document: Any, location: Path) -> list[str]:
-    return list((_SECTIONS[location[-2]] if len(location) > 1 else JobFile).model_fields)
+def _hint(document: Any, location: Path) -> str:
+    name, model = str(location[-1]), _SECTIONS[location[-2]] if location[1:] else JobFile
+    for section, other in _SECTIONS.items():
+        if model is JobFile and name in other.model_fields:
+            return f"It belongs under `{section}`."
+    if name in Recipe.model_fields:
+        return "It belongs under `recipe`."
+    hint = suggest(name, model.model_fields)
+    if model is JobFile and "method" in document and not hint.endswith("?"):
+        return "Write an option of the method as in `method: knn:k=10`."
+    return hint

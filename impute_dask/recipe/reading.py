@@ -1,6 +1,7 @@
 """Builds a recipe from YAML, from a dictionary or from the command line."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from functools import reduce
 from typing import Any, TypeVar, get_args, get_origin
@@ -22,6 +23,18 @@ Draft = tuple[Recipe, Mistakes]
 adds to them, so that users see both kinds in one message."""
 
 
+Hint = Callable[[Any, Path], str]
+"""What to say of the unknown setting at a place in a document."""
+
+_ELSEWHERE = {
+    "strategy": "method", "n_neighbors": "k", "fill_value": "value", "max_iter": "sweeps",
+    "add_indicator": "indicator", "sample_posterior": "draw", "limit": "max_gap",
+    "group_by": "by", "groupby": "by", "subset": "columns", "na_values": "missing_values",
+    "random_state": "seed",
+}  # fmt: skip
+"""What pandas and scikit-learn call our settings."""
+
+
 def from_yaml(source: bytes | str, name: str) -> Draft:
     document, origin = read_yaml(source, name)
     if document is None:
@@ -33,13 +46,17 @@ def from_document(document: Any, origin: Origin | None = None) -> Draft:
     mistakes = Mistakes(origin or Origin())
     if isinstance(document, Recipe):
         return document, mistakes
-    return salvage(Recipe, document, mistakes, _choices), mistakes
+    return salvage(Recipe, document, mistakes, _hint), mistakes
 
 
 def from_settings(method: str, settings: Sequence[str]) -> Draft:
-    """The one-step recipe of `--method` and its `--set OPTION=VALUE`s."""
+    """The one-step recipe of `--method` and its `--set OPTION=VALUE`s.
+
+    The method may bring options of its own, as in knn:k=10,weights=distance.
+    """
+    method, _, own = method.partition(":")
     step: dict[str, Any] = {"method": method}
-    for setting in settings:
+    for setting in [*filter(None, re.split(r",(?=\s*[\w-]+=)", own)), *settings]:
         option, equals, text = setting.partition("=")
         if not equals:
             raise RecipeError(f"--set {setting}: write OPTION=VALUE, as in --set k=10.")
@@ -68,7 +85,7 @@ def salvage(
     model: type[Model],
     document: Any,
     mistakes: Mistakes,
-    choices: Callable[[Any, Path], Iterable[str]],
+    hint: Hint,
 ) -> Model:
     """Validate a document. Record its mistakes, and return what is valid without them."""
     if not isinstance(document, Mapping):
@@ -88,7 +105,7 @@ def salvage(
             if error["type"] in ("missing", "extra_forbidden") or (
                 error is firsts[path] and not is_branch
             ):
-                mistakes.add(path, _explain(error, document, choices))
+                mistakes.add(path, _explain(error, document, hint))
         for path in reversed(dict.fromkeys(_existing(document, error["loc"]) for error in errors)):
             if _existing(document, path) == path:
                 _remove(document, path)
@@ -127,21 +144,32 @@ def _remove(document: Any, path: Path) -> None:
         del holder[path[-1]]
 
 
-def _explain(
-    error: ErrorDetails, document: Any, choices: Callable[[Any, Path], Iterable[str]]
-) -> str:
+def _explain(error: ErrorDetails, document: Any, hint: Hint) -> str:
     name = str(error["loc"][-1]) if error["loc"] else ""
     if error["type"] == "extra_forbidden":
-        return f"there is no such setting. {suggest(name, choices(document, error['loc']))}"
+        return f"there is no such setting. {hint(document, error['loc'])}"
     if error["type"] == "missing":
         return f"`{name}` is required. Add it."
     if error["type"] == "value_error":
-        return str(error["ctx"]["error"]).rstrip(".").removesuffix("?") + (
-            "?" if str(error["ctx"]["error"]).endswith("?") else "."
-        )
+        said = str(error["ctx"]["error"])
+        return said if said.endswith((".", "?")) else f"{said}."
     if error["type"] in ("dict_type", "model_type"):
         return f"found {error['input']!r}; write `name: value` pairs here."
     return f"found {error['input']!r}; it {error['msg'].removeprefix('Input ')}."
+
+
+def _hint(document: Any, location: Path) -> str:
+    name, choices = (
+        _ELSEWHERE.get(str(location[-1]), str(location[-1])),
+        _choices(document, location),
+    )
+    if name == "seed":
+        return "Give `seed` to the run, as --seed or as a keyword."
+    if location[0] == "steps" and name not in choices:
+        if name in Recipe.model_fields:
+            return f"`{name}` is a setting of the whole recipe, beside `steps`."
+        choices.append("method")
+    return suggest(name, choices)
 
 
 def _choices(document: Any, location: Path) -> list[str]:

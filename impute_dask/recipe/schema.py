@@ -51,6 +51,9 @@ class Checks(Settings):
         None,
         description="When a mostly present column is blank. Default: an incremental run fails.",
     )
+    doubts: OneOf["warn", "ignore"] = Field(
+        "warn", description="When values look like codes for a gap, or a column seems mistyped."
+    )
     replaced: OneOf["fail", "keep", "drop"] = Field(
         "fail",
         description="When all of a partition's files have given way to others: keep the old "
@@ -58,11 +61,23 @@ class Checks(Settings):
     )
 
 
+_ELSEWHERE = {
+    "ffill": "locf", "pad": "locf", "forward": "locf", "forward_fill": "locf",
+    "bfill": "nocb", "backfill": "nocb", "backward": "nocb", "backward_fill": "nocb",
+    "most_frequent": "mode", "average": "mean", "avg": "mean", "zero": "constant",
+    "linear": "interpolate", "iterative": "mice", "pmm": "mice", "dropna": "drop_rows",
+    "rf": "missforest", "random_forest": "missforest", "lightgbm": "boost", "xgboost": "boost",
+}  # fmt: skip
+"""What pandas, Polars, scikit-learn and mice call our methods."""
+
+
 def method_class(name: Any) -> type[Method]:
     """The method that users mean by a name, in any letter case."""
     spelt = str(name).strip().lower().replace("-", "_")
     if spelt not in methods.names():
-        raise ValueError(f"there is no method {name!r}. {suggest(spelt, methods.names())}")
+        hint = suggest(_ELSEWHERE.get(spelt, spelt), methods.names())
+        hint = hint if hint.endswith("?") else "`impute-dask methods` lists them."
+        raise ValueError(f"there is no method {name!r}. {hint}")
     return methods.lookup(spelt)
 
 

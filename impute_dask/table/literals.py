@@ -31,7 +31,8 @@ def as_typed(value: Any) -> Any:
 
 
 def listed(value: Any) -> Any:
-    """Let one item stand for a list of one."""
+    """Let one item stand for a list of one. An array or a pandas Index is a list."""
+    value = value.tolist() if getattr(value, "ndim", 0) else value
     return value if value is None or isinstance(value, list | tuple | set) else [value]
 
 
@@ -39,7 +40,10 @@ Literal = Annotated[str, BeforeValidator(as_typed, json_schema_input_type=str | 
 Literals = Annotated[
     list[Literal], BeforeValidator(listed, json_schema_input_type=list[Literal] | Literal)
 ]
-Names = Annotated[list[str], BeforeValidator(listed, json_schema_input_type=list[str] | str)]
+Names = Annotated[
+    list[Annotated[str, BeforeValidator(as_typed)]],
+    BeforeValidator(listed, json_schema_input_type=list[str] | str),
+]
 
 
 @lru_cache(maxsize=4096)

@@ -45,6 +45,16 @@ def test_a_job_becomes_two_deployments_with_paths_relative_to_its_file(read, tmp
     assert not reprocess.schedules
 
 
+def test_a_schedule_may_be_its_cron_alone_and_a_method_may_have_options(read):
+    job, _ = read("input: in\noutput: out\nschedule: 30 2 * * *\nmethod: knn:k=3\n")
+    assert (job.schedules[0].schedule.cron, job.parameters["method"]) == ("30 2 * * *", "knn:k=3")
+
+
+def test_a_recipe_given_as_a_job_is_told_apart(read):
+    with pytest.raises(imp.RecipeError, match=r"is a recipe\. .* `recipe: job\.yaml`"):
+        read("steps: [mean]")
+
+
 def test_an_inline_recipe_reaches_the_flow_unchanged(read):
     from impute_dask.orchestration.parameters import recipe_of
     from impute_dask.recipe import from_document, from_yaml
@@ -95,7 +105,11 @@ def test_all_mistakes_come_at_once_with_their_lines(read):
         ("recipe: recipe.yaml", r"(?s)line 3, recipe: .*recipe.yaml.*line 2, step 1"),
         ("recipe: [mean]", r"line 3, recipe"),
         ("recipe: {steps: [mean], checks: 3}", r"line 3, recipe.checks"),
-        ("schedule: 30 2 * * *", r"line 3, schedule: .*`name: value`"),
+        ("schedule: nightly", r"line 3, schedule: 'nightly' is no cron expression"),
+        ("method: knn:kk=3", r"line 3, method: kk: .* Did you mean 'k'"),
+        ("method: knn\nk: 3", r"line 4, k: .* `method: knn:k=10`"),
+        ("workers: 2", r"line 3, workers: .* belongs under `engine`"),
+        ("target: y", r"line 3, target: .* belongs under `recipe`"),
         ("engine: {workers: 2, scheduler: 'tls://dask:8786'}", r"line 3, engine: `workers`"),
         ("model: saved\nseed: 1", r"own target and seed"),
         ("method: mean\nimputations: 3", r"Nothing in 'mean' is random"),

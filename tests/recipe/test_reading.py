@@ -126,3 +126,32 @@ def test_settings_of_the_command_line_are_the_same_recipe():
 def test_an_indicator_cannot_take_an_existing_name(run):
     with pytest.raises(imp.RecipeError, match="'x_missing' is taken"):
         run({"x": [1, None], "x_missing": pa.array([True, True])}, method="mean", indicator=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"method": "ffill"}, "Did you mean 'locf'?"),
+        ({"method": "most_frequent"}, "Did you mean 'mode'?"),
+        ({"method": "wizardry"}, "`impute-dask methods` lists them."),
+        ({"method": "knn", "n_neighbors": 3}, "Did you mean 'k'?"),
+        ({"strategy": "mean"}, "Did you mean 'method'?"),
+        ({"method": "knn", "random_state": 1}, "Give `seed` to the run"),
+        ({"method": "mean", "missing_values": {}}, "a setting of the whole recipe"),
+    ],
+)
+def test_the_words_of_other_libraries_lead_to_ours(run, options, said):
+    with pytest.raises(imp.RecipeError) as failure:
+        run(COLUMNS, **options)
+    assert said in str(failure.value)
+
+
+def test_a_part_of_a_long_name_suggests_it(run):
+    with pytest.raises(imp.RecipeError, match=r"Did you mean 'Gross Annual Income \(\$\)'"):
+        run({"Gross Annual Income ($)": [1, None]}, method="mean", columns="income")
+
+
+def test_a_method_may_bring_its_options():
+    joined = recipe.from_settings("knn:k=3,predictors=a,b", ["weights=distance"])[0]
+    step = {"method": "knn", "k": 3, "predictors": ["a", "b"], "weights": "distance"}
+    assert joined.document() == {"steps": [step]}

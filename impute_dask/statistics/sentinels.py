@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypedDict
 
@@ -120,17 +120,19 @@ class Codes:
 Suspects = Words | Codes
 
 
-def suspects(column: Column, summary: Summary | None, sample: pa.Array | None) -> Suspects | None:
-    """What to count in a column, going by its range and its sample."""
+def suspects(
+    column: Column, summary: Summary | None, sample: Callable[[], Counts]
+) -> Suspects | None:
+    """What to count in a column, going by its range and the finite values of its sample."""
     type_ = working_type(column.type)
     if types.is_string(type_):
         levels = summary.levels.values.to_pylist() if summary and summary.levels else []
         return Words(sum(len(v) == 2 and v.isupper() for v in levels) > max(len(levels) / 2, 1))
     is_time = types.is_date(type_) or types.is_timestamp(type_)
     is_number = numbers.is_number(type_) and column.kind != Kind.IDENTIFIER
-    if not (is_time or is_number) or not summary or not summary.observed or sample is None:
+    if not (is_time or is_number) or not summary or not summary.observed:
         return None
-    seen = Counts.of(sample.filter(numbers.is_finite(sample)))
+    seen = sample()
     near = numbers.floats(seen.values)
     common = np.flatnonzero(seen.counts >= _LEAST_SPIKE).tolist()
     tall = [i for i in common if _is_code(near[i], is_time) and _is_spike(seen.counts, i)]
@@ -144,6 +146,22 @@ def suspects(column: Column, summary: Summary | None, sample: pa.Array | None) -
     texts = as_text(tried).to_pylist()
     values = dict(zip(texts, numbers.floats(tried).tolist(), strict=True))
     return Codes(values, set(texts[: len(tall)]), is_time) if values else None
+
+
+def evident(column: Column, summary: Summary) -> list[str]:
+    """The likely sentinels that a summary alone shows, at no cost of another pass."""
+    levels, ends = summary.levels, []
+    if numbers.is_number(working_type(column.type)) and summary.observed:
+        ends = numbers.floats(summary.extremes(column.type)).tolist()
+        if not any(_is_code(end, is_time=False) for end in ends):
+            return []
+    if levels is None:
+        # Of very many values, the lowest is hardly ever -999 by chance, unless the highest is 999.
+        is_odd = ends and ends[0] in _NINES and abs(ends[0] + ends[1]) > 1
+        return as_text(summary.extremes(column.type)).to_pylist()[:1] if is_odd else []
+    found = suspects(column, summary, lambda: levels)
+    judged = found.judge(found.count(levels.values)) if found else ()
+    return [sentinel["value"] for sentinel in judged if sentinel["likely"]]
 
 
 def _is_code(value: float, is_time: bool) -> bool:

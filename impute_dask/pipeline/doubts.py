@@ -1,0 +1,55 @@
+"""Signs that a table does not mean what it seems to, so that fills would be wrong unnoticed."""
+
+from collections.abc import Iterator
+
+import pyarrow.compute as pc
+from pyarrow import types
+
+from impute_dask.errors import listing
+from impute_dask.pipeline import kinds
+from impute_dask.pipeline.model import Model
+from impute_dask.statistics import sentinels
+from impute_dask.table.column import Kind
+
+CAST = "Cast such a column, or declare its `kind` in the recipe."
+
+_NUMBER = r"^\s*[-+]?[$€£]?([1-9][\d,.]*|0?[.,]\d+|0)\s?%?\s*$"
+"""With no leading zero, which marks a code."""
+_LEAST_LEVELS, _NEARLY_ALL = 20, 0.9
+_MOST_NAMED = 5
+
+
+def mistyped(model: Model) -> dict[str, list[str]]:
+    """The columns whose type seems an accident of their export, by what befell them."""
+    found: dict[str, list[str]] = {}
+    for name, summary in model.summaries.items():
+        column, levels = model.columns[name], summary.levels
+        if model.recipe.rule(name).kind or column.is_partition or name in model.recipe.key:
+            continue
+        if kinds.by_name(name):
+            if summary.missing and summary.observed and column.kind == Kind.NUMBER:
+                found.setdefault("codes stored as floats", []).append(name)
+        elif levels and len(levels.counts) >= _LEAST_LEVELS and types.is_string(levels.values.type):
+            numeric = pc.match_substring_regex(levels.values, _NUMBER).true_count
+            if numeric >= _NEARLY_ALL * len(levels.counts):
+                found.setdefault("numbers stored as text", []).append(name)
+    return found
+
+
+def doubts(model: Model) -> Iterator[str]:
+    """Each as a sentence with its remedy."""
+    coded = [
+        f"{listing(values)} in {name!r}"
+        for name, summary in model.summaries.items()
+        if name not in model.unsafe and (values := sentinels.evident(model.columns[name], summary))
+    ]
+    if coded:
+        more = f"; and {len(coded) - _MOST_NAMED:,} more" * (len(coded) > _MOST_NAMED)
+        yield (
+            f"These look like codes for a gap, but counted as values: "
+            f"{'; '.join(coded[:_MOST_NAMED])}{more}. List them under `missing_values` in a "
+            "recipe; `impute-dask profile --write-recipe` writes one."
+        )
+    for what, names in mistyped(model).items():
+        if meant := [name for name in names if model.recipe.rule(name).fill is not False]:
+            yield f"There seem to be {what} in {listing(meant)}. {CAST}"

@@ -1,0 +1,86 @@
+"""Tables as people export them: what their names and values give away."""
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+import impute_dask as imp
+
+ROWS = 3_000
+
+
+def holed(values):
+    return pa.array(values, mask=np.arange(len(values)) % 10 == 3)
+
+
+def warnings(ran):
+    return [found["message"] for found in ran.result.manifest["checks"]]
+
+
+@pytest.mark.parametrize("name", ["customerId", "CustomerID", "Loan ID", "loan-id", "user.uuid"])
+def test_an_identifier_is_not_invented_however_its_name_is_spelt(run, name):
+    assert run({name: [10, None, 30]}, method="mean")[name] == [10, None, 30]
+
+
+@pytest.mark.parametrize("name", ["paid", "COVID", "Humid", "id_count", "gzip"])
+def test_a_word_that_only_ends_like_one_is_a_number(run, name):
+    assert run({name: [10, None, 30]}, method="mean")[name] == [10, 20, 30]
+
+
+def test_a_flag_is_no_identifier(run):
+    assert run({"has_id": [True, None, True]}, method="mean")["has_id"] == [True] * 3
+
+
+@pytest.mark.parametrize("name", ["zip", "ZIP Code", "billingZip", "postal_code", "postcode"])
+def test_postcodes_are_not_averaged(run, name):
+    assert run({name: [2134, 2134, 94110, None]}, method="mean")[name][3] == 2134
+
+
+def test_very_many_postcodes_are_left(run):
+    codes = holed(10_000 + np.arange(ROWS) // 2)
+    assert run({"zip": codes}, method="mean").table["zip"].null_count == codes.null_count
+
+
+@pytest.fixture
+def messy():
+    rng = np.random.default_rng(0)
+    is_coded = rng.random(ROWS) < 0.05
+    return {
+        "income": holed(np.where(is_coded, -999, rng.normal(50_000, 9_000, ROWS))),
+        "age": holed(np.where(is_coded, 999, rng.integers(18, 80, ROWS))),
+        "state": holed(rng.choice(["CA", "NY", "", "N/A"], ROWS)),
+        "rate": holed([f"{rate:.1f}%" for rate in rng.uniform(2, 12, ROWS)]),
+        "shop_id": holed(rng.integers(0, 500, ROWS).astype(float)),
+    }
+
+
+def test_a_run_warns_of_undeclared_sentinels_and_accidental_types(run, messy):
+    ran = run(messy, method="mean")
+    coded, text, floats = warnings(ran)
+    assert "'-999' in 'income'; '999' in 'age'; '', 'N/A' in 'state'." in coded
+    assert "numbers stored as text in 'rate'" in text
+    assert "codes stored as floats in 'shop_id'" in floats
+    found = [f["columns"] for f in imp.profile(ran.source).findings if f["kind"] == "mistyped"]
+    assert found == [["rate"], ["shop_id"]]
+
+
+def test_what_the_recipe_settles_is_not_doubted(run, messy):
+    recipe = {
+        "missing_values": {"income": [-999], "age": [999], "state": ["", "N/A"]},
+        "columns": {"rate": {"kind": "category"}, "shop_id": {"kind": "identifier"}},
+        "steps": ["mean"],
+    }
+    assert warnings(run(messy, recipe=recipe)) == []
+    assert warnings(run(messy, recipe={"steps": ["mean"], "checks": {"doubts": "ignore"}})) == []
+
+
+def test_honest_values_are_not_doubted(run):
+    counter = np.arange(ROWS)
+    columns = {
+        "serial": holed(counter % 1000),
+        "offset": holed(np.linspace(-999, 999, ROWS)),
+        "price": holed(np.linspace(1, 999.99, ROWS)),
+        "country": holed(np.array(["NA", "ZA", "BW"])[counter % 3]),
+        "branch": holed([f"{i % 50:04}" for i in counter]),
+    }
+    assert warnings(run(columns, method="mean")) == []
