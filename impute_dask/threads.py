@@ -33,3 +33,19 @@ def fan_out(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
 def blocks(length: int, size: int) -> list[slice]:
     """Consecutive slices of at most `size` that cover `length`."""
     return [slice(start, min(start + size, length)) for start in range(0, length, size)]
+
+
+def bundles(
+    items: Iterable[T], size: Callable[[T], int], most_size: int, most_items: int | None = None
+) -> list[list[T]]:
+    """Consecutive items, in runs within both limits. An item over the size stands alone."""
+    runs: list[list[T]] = []
+    total = 0
+    for item in items:
+        own = size(item)
+        if not runs or total + own > most_size or len(runs[-1]) == most_items:
+            runs.append([])
+            total = 0
+        runs[-1].append(item)
+        total += own
+    return runs

@@ -14,7 +14,7 @@ _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 def parse_size(size: str | int) -> int:
     """Bytes, from text such as 2GB or 1.5 GiB."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i)?)?b?", str(size).strip().lower())
-    if match is None or float(match[1]) == 0:
+    if match is None or float(match[1]) < (1e-3 if match[2] else 1e6):  # a forgotten unit
         raise InputError(f"--memory-limit {size}: write a size such as 2GB or 512MiB.")
     power = " kmgt".index(match[2] or " ")
     return int(float(match[1]) * (1024 if match[3] else 1000) ** power)

@@ -106,7 +106,9 @@ def _advice(model: Model, name: str, left: list[Outcome]) -> str | None:
         return None
     is_plain = re.fullmatch(r"[^\W\d][\w.]*", name) and name.lower() != "null"
     columns = f"columns: [{name if is_plain else json.dumps(name, ensure_ascii=False)}]"
-    if name in model.summaries and not model.summaries[name].observed:
+    # The commonest address or identifier is somebody's own, and must not be handed to others.
+    is_personal = column.kind in (Kind.IDENTIFIER, Kind.TEXT, Kind.BINARY)
+    if is_personal or (name in model.summaries and not model.summaries[name].observed):
         return f"{{method: constant, {columns}, value: ...}}"
     if name not in model.filled_columns:
         is_ordered = column.kind in (Kind.TIME, Kind.NUMBER)

@@ -12,7 +12,7 @@ from impute_dask.pipeline.session import Session
 from impute_dask.storage.dataset import Dataset, inspect_files
 from impute_dask.storage.inspection import Inspected
 from impute_dask.storage.manifest import Finding, Manifest, decode_schema
-from impute_dask.storage.schemas import stored_form, unify
+from impute_dask.storage.schemas import deserialize, stored_form, stored_forms, unify
 from impute_dask.table.literals import parse
 
 
@@ -32,9 +32,7 @@ def discover(session: Session, scope: Scope) -> tuple[Dataset, list[Finding]]:
     ]
     schemas = list(dict.fromkeys(_schema(inspected[path]) for path in scope.todo))
     grown = unify([known, *schemas], ["the output", *["a new file"] * len(schemas)])
-    if [(f.name, stored_form(f.type), f.nullable) for f in grown] != [
-        (f.name, stored_form(f.type), f.nullable) for f in known
-    ]:
+    if stored_forms(grown) != stored_forms(known):
         scope.todo += [path for path in others if path not in inspected]
 
     wanted = set(scope.todo)
@@ -52,7 +50,7 @@ def discover(session: Session, scope: Scope) -> tuple[Dataset, list[Finding]]:
 
 def _schema(inspected: Inspected | InputError) -> pa.Schema:
     assert isinstance(inspected, Inspected)
-    return pa.ipc.read_schema(pa.py_buffer(inspected.schema))
+    return deserialize(inspected.schema)
 
 
 def _schema_findings(

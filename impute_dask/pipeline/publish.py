@@ -29,7 +29,7 @@ from impute_dask.storage.manifest import (
     Manifest,
     encode_schema,
 )
-from impute_dask.storage.schemas import stored_form
+from impute_dask.storage.schemas import stored_forms
 
 
 @dataclass(frozen=True)
@@ -70,13 +70,11 @@ def publish(session: Session, work: Work) -> Manifest:
     columns = accounts.column_entries(model, layout.types, layout.keys, tally)
     is_fitted_data = work.filler.program.is_fitted_data
     schemas = before.get("source_schemas", {}) | work.filled.source_schemas
-    forms = [
-        {f.name: (stored_form(f.type), f.nullable) for f in schema} for schema in layout.schemas
-    ]
+    forms, unified = list(map(stored_forms, layout.schemas)), stored_forms(layout.schema)
     widened = {
-        field.name: str(field.type)
-        for field in layout.schema
-        if any(form.get(field.name) != (stored_form(field.type), field.nullable) for form in forms)
+        name: str(layout.types[name])
+        for name in unified
+        if any(form.get(name) != unified[name] for form in forms)
     }
     notes = accounts.notes(model, session.listing, is_fitted_data)
     manifest: Manifest = {

@@ -24,9 +24,12 @@ class Scan:
     program: Program
     filters: Sequence[Filter]
     columns: Sequence[str]
+    head: int | None = None
+    """For a look at the first batch alone: how many rows are enough."""
 
     def keyed(self, task: Any) -> Iterator[tuple[int, Batch]]:
         for raw in self.reader.batches(task):
+            raw = raw.head(self.head) if self.head else raw
             raw.load(self.columns)
             batch = Sheet(raw, self.program).batch()
             if self.filters:
@@ -41,7 +44,7 @@ class Scan:
         for _, batch in self.keyed(task):
             waiting.append(Batch.of({name: batch[name] for name in self.columns}, batch.ordinals))
             del batch
-            if len(task) == 1 or sum(map(len, waiting)) >= _JOINED_ROWS:
+            if len(task) == 1 or sum(map(len, waiting)) >= (self.head or _JOINED_ROWS):
                 yield Batch.join(waiting, self.columns)
                 waiting, is_empty = [], False
         if waiting or is_empty:

@@ -12,6 +12,7 @@ from uuid import uuid4
 import numpy as np
 import pyarrow as pa
 
+from impute_dask.drawing.figures import counted
 from impute_dask.engine import Engine, open_engine
 from impute_dask.errors import ImputeError, InputError, listing
 from impute_dask.pipeline import fitting
@@ -138,7 +139,8 @@ class Session:
             check(self.recipe, dataset.layout.types, dataset.layout.keys, self.mistakes)
             self.mistakes.raise_any()
         self.engine.admit(*memory_need(dataset, self.recipe))
-        logger.info("Found %s rows in %s files", f"{dataset.rows:,}", f"{len(dataset.files):,}")
+        rows, files = counted(dataset.rows, "row"), counted(len(dataset.files), "file")
+        logger.info("Found %s in %s", rows, files)
         return dataset
 
     def plan_id(self, *more: Any) -> str:

@@ -16,6 +16,7 @@ from impute_dask.pipeline.scan import Scan
 from impute_dask.pipeline.view import Known, View
 from impute_dask.recipe import Recipe
 from impute_dask.statistics import structural
+from impute_dask.statistics.data import usual_sample
 from impute_dask.statistics.structural import Grouping, Large
 from impute_dask.statistics.summary import FEW_LEVELS, Summary
 from impute_dask.storage.location import Location
@@ -25,8 +26,8 @@ from impute_dask.table.hashing import hash_rows
 from impute_dask.table.literals import as_text
 from impute_dask.table.source import Source
 
-_SAMPLE_CELLS = 2_000_000
-_LEAST_SAMPLE = 4_000
+_REFERENCE_ROWS = 4_000
+_HEAD_ROWS = 16_384
 
 
 def survey(
@@ -40,7 +41,7 @@ def survey(
     program = Program(model, layout.types, source.origins, is_fitted_data=True)
     view = View(source, engine, program, Known(source.rows), staging, "Profiling")
 
-    # One batch is enough to show that a column is text, which then need not be counted.
+    # The first rows are enough to show that a column is text, which then need not be counted.
     doubtful = [n for n, c in columns.items() if kinds.may_be_text(c) or c.kind == Kind.IDENTIFIER]
     head = _first_batch(view, doubtful) if len(source.tasks) > 1 else {}
     columns |= {name: kinds.by_values(columns[name], s, False) for name, s in head.items()}
@@ -53,7 +54,7 @@ def survey(
         if column.kind != Kind.NESTED
         and (name in named or _is_used(column, recipe, head.get(name)))
     ]
-    sample_rows = int(np.clip(_SAMPLE_CELLS // max(len(wanted), 1), _LEAST_SAMPLE, 50_000))
+    sample_rows = usual_sample(len(wanted))
     view.survey(wanted, sample_rows)
     summaries = dict(view.known.summaries)
     columns |= {name: kinds.by_values(columns[name], s, True) for name, s in summaries.items()}
@@ -74,7 +75,7 @@ def survey(
 
 def _references(view: View, model: Model, keys: Collection[str]) -> dict[str, Reference]:
     names = [name for name in model.summaries if name not in keys and name != model.recipe.target]
-    sample = view.sample(_LEAST_SAMPLE, names)
+    sample = view.sample(_REFERENCE_ROWS, names)
     found = {n: Reference.of(model.columns[n], model.summaries[n], sample[n]) for n in names}
     return {name: reference for name, reference in found.items() if reference}
 
@@ -89,7 +90,7 @@ def _is_used(column: Column, recipe: Recipe, head: Summary | None) -> bool:
 
 
 def _first_batch(view: View, columns: Sequence[str]) -> dict[str, Summary]:
-    scan = Scan(view.source.layout, view.program, (), columns)
+    scan = Scan(view.source.layout, view.program, (), columns, _HEAD_ROWS)
 
     def summarise(task: Any) -> dict[str, Summary]:
         batch = next(scan.joined(task))

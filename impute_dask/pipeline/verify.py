@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from impute_dask import threads
 from impute_dask.engine import EngineOptions, open_engine
 from impute_dask.errors import InputError
 from impute_dask.pipeline.checks import partition_of
@@ -20,6 +21,7 @@ from impute_dask.retrying import is_passing, retried
 from impute_dask.storage import manifest as manifests
 from impute_dask.storage.audit import value_column
 from impute_dask.storage.checksums import Written, checksum
+from impute_dask.storage.dataset import TASK_BYTES, TASK_FILES
 from impute_dask.storage.listing import list_input
 from impute_dask.storage.location import Location, locate
 from impute_dask.storage.manifest import FileEntry, Manifest
@@ -27,9 +29,6 @@ from impute_dask.storage.publishing import Output
 from impute_dask.storage.replay import Block, Columns, Replay, split_by, with_action
 from impute_dask.table.arrays import plain, whole
 from impute_dask.table.changes import Action
-
-_TASK_BYTES = 32 * 2**20
-_TASK_FILES = 100
 
 Problem = str
 
@@ -55,15 +54,7 @@ class Verdict:
 
 def bundles(entries: Sequence[FileEntry]) -> list[list[FileEntry]]:
     """Small files share a task."""
-    tasks: list[list[FileEntry]] = []
-    size = 0
-    for entry in entries:
-        if not tasks or size > _TASK_BYTES or len(tasks[-1]) == _TASK_FILES:
-            tasks.append([])
-            size = 0
-        tasks[-1].append(entry)
-        size += entry["source"]["size"]
-    return tasks
+    return threads.bundles(entries, lambda e: e["source"]["size"], TASK_BYTES, TASK_FILES)
 
 
 def verify(

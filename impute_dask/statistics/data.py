@@ -19,6 +19,11 @@ Keep = Callable[[Any], Stash[Any]]
 """Puts a stored object aside, from any worker, and returns the handle to it."""
 
 
+def usual_sample(columns: int) -> int:
+    """The rows of the sample that the first pass draws. Asking for no more costs no pass."""
+    return min(max(2_000_000 // max(columns, 1), 4_000), 50_000)
+
+
 class Data(ABC):
     """The rows as the earlier steps left them, wherever they are.
 

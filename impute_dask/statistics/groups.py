@@ -56,6 +56,10 @@ class Statistic(ABC):
         """One row for each group, from what `combine` made of every share."""
         return shares
 
+    def memory(self, rows: int) -> int:
+        """The bytes that `combine` needs for one group of so many rows."""
+        return 0
+
     def per_group(
         self, data: Data, columns: Sequence[str], by: Sequence[str]
     ) -> dict[str, ByGroup]:

@@ -10,13 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from impute_dask.statistics.data import Data
+from impute_dask.statistics.data import Data, usual_sample
 from impute_dask.statistics.groups import ByGroup, Statistic, observed
 from impute_dask.statistics.summary import Summary
 from impute_dask.table import numbers
-from impute_dask.table.arrays import find, run_starts, whole
+from impute_dask.table.arrays import blank, find, run_starts, whole
 from impute_dask.table.batch import Batch
 from impute_dask.table.column import Column
 from impute_dask.threads import blocks
@@ -24,7 +23,11 @@ from impute_dask.threads import blocks
 _SIGMAS = 5
 _LEAST_SAMPLED = 100
 _SAMPLE_CELLS = 16_000_000
+_BYTES_A_KEPT_VALUE = 75
 _BELOW, _EXACT, _ABOVE = -1, 0, 1
+
+_Part = tuple[np.ndarray, np.ndarray, np.ndarray, int]
+"""Groups, ticks and counts, and on which side of their brackets they lie."""
 
 
 class Brackets(NamedTuple):
@@ -35,8 +38,7 @@ class Brackets(NamedTuple):
     @classmethod
     def of(cls, groups: np.ndarray, values: pa.Array) -> "Brackets":
         ticks = numbers.ticks(values)
-        order = np.argsort(ticks)
-        order = order[np.argsort(groups[order], kind="stable")]
+        order = _by_group_and_value(groups, ticks)
         groups, ticks = groups[order], ticks[order]
         starts = run_starts(groups)
         sizes = np.diff(starts, append=len(groups))
@@ -59,7 +61,9 @@ class Median(Statistic):
         return _midpoints(values, lower, upper)
 
     def compute(self, data: Data, columns: list[Column], by: Sequence[str]) -> dict[str, ByGroup]:
-        rows = max(int(data.rows ** (2 / 3)), 20_000)
+        rows, usual = int(data.rows ** (2 / 3)), usual_sample(len(data.columns))
+        # The sample that every run draws saves a pass, for a bracket up to three times as wide.
+        rows = usual if rows < 9 * usual and not by else max(rows, usual)
         brackets: dict[str, Brackets] = {}
         for wave in blocks(len(columns), max(_SAMPLE_CELLS // rows, 1)):
             names = [column.name for column in columns[wave]]
@@ -74,40 +78,53 @@ class Median(Statistic):
         return medians | (Statistic.compute(Median(brackets), data, missed, by) if missed else {})
 
     def chunk(self, column: str, groups: np.ndarray, values: pa.Array) -> pa.Table:
-        bracket = self.brackets[column]
+        bracket, ticks = self.brackets[column], numbers.ticks(values)
         if not len(bracket.groups):
-            return _records(groups, values, np.ones(len(groups), np.int64), _EXACT)
-        ticks = numbers.ticks(values)
+            return _records(values.type, (groups, ticks, np.ones(len(groups), np.int64), _EXACT))
         is_one_group = len(bracket.groups) == 1 and (groups == bracket.groups[0]).all()
         at = np.zeros(1, np.int64) if is_one_group else find(bracket.groups, groups)
         low, high, bracketed = bracket.low[at], bracket.high[at], at >= 0
-        inside = np.flatnonzero(~bracketed | ((ticks > low) & (ticks < high)))
-        tables = [_records(groups[inside], values.take(inside), np.ones_like(inside), _EXACT)]
-        for mask, end, side in (
-            (ticks < low, bracket.low, _BELOW),
-            (ticks == low, bracket.low, _EXACT),
-            ((ticks == high) & (high > low), bracket.high, _EXACT),
-            (ticks > high, bracket.high, _ABOVE),
-        ):
+
+        def counted(mask: np.ndarray, ends: np.ndarray, side: int) -> _Part:
             if is_one_group:
                 counts = np.array([np.count_nonzero(mask)])
             else:
-                counts = np.bincount(at[mask & bracketed], minlength=len(end))
-            some = counts > 0
-            ends = numbers.from_ticks(end[some], values.type)
-            tables.append(_records(bracket.groups[some], ends, counts[some], side))
-        return pa.concat_tables(tables)
+                counts = np.bincount(at[mask & bracketed], minlength=len(ends))
+            return bracket.groups[counts > 0], ends[counts > 0], counts[counts > 0], side
+
+        is_inside = (ticks > low) & (ticks < high)
+        inside = np.flatnonzero(is_inside if is_one_group else is_inside | ~bracketed)
+        # Ties at the ends are counted, since one value can be most of a column.
+        return _records(
+            values.type,
+            (groups[inside], ticks[inside], np.ones_like(inside), _EXACT),
+            counted(ticks < low, bracket.low, _BELOW),
+            counted(on_low := ticks == low, bracket.low, _EXACT),
+            counted((ticks == high) > on_low, bracket.high, _EXACT),
+            counted(ticks > high, bracket.high, _ABOVE),
+        )
 
     def combine(self, records: pa.Table, type_: pa.DataType) -> pa.Table:
-        records = records.combine_chunks()
-        order = pc.sort_indices(records, [(key, "ascending") for key in ("hash", "value", "side")])
-        records = records.take(order)
-        groups, sides = records["hash"].to_numpy(), records["side"].to_numpy()
-        starts = run_starts(groups)
-        lower, upper = _middles(records["count"].to_numpy(), starts)
-        medians = _midpoints(whole(records["value"]), lower, upper)
-        hit = (sides[lower] == _EXACT) & (sides[upper] == _EXACT)
-        return pa.table({"group": groups[starts], "value": pc.if_else(hit, medians, None)})
+        values, groups = whole(records["value"]), records["hash"].to_numpy()
+        order = _by_group_and_value(groups, numbers.ticks(values))
+        starts = run_starts(groups[order])
+        counts, sides = records["count"].to_numpy()[order], records["side"].to_numpy()[order]
+        lower, upper = _middles(counts, starts)
+        medians = _midpoints(values, order[lower], order[upper])
+        # A bracket has missed if half of its group lies on one side of it.
+        below, above = (np.add.reduceat(counts * (sides == s), starts) for s in (_BELOW, _ABOVE))
+        hit = 2 * np.maximum(below, above) < np.add.reduceat(counts, starts)
+        return pa.table({"group": groups[order[starts]], "value": blank(medians, ~hit)})
+
+    def memory(self, rows: int) -> int:
+        return _BYTES_A_KEPT_VALUE * int(_SIGMAS * rows ** (2 / 3))
+
+
+def _by_group_and_value(groups: np.ndarray, ticks: np.ndarray) -> np.ndarray:
+    order = np.argsort(ticks)
+    return (
+        order if (groups == groups[:1]).all() else order[np.argsort(groups[order], kind="stable")]
+    )
 
 
 def _brackets(sample: Batch, names: Sequence[str], by: Sequence[str]) -> dict[str, Brackets]:
@@ -115,9 +132,15 @@ def _brackets(sample: Batch, names: Sequence[str], by: Sequence[str]) -> dict[st
     return {name: Brackets.of(*observed(groups, sample[name])) for name in names}
 
 
-def _records(groups: np.ndarray, values: pa.Array, counts: np.ndarray, side: int) -> pa.Table:
-    sides = np.full(len(groups), side, np.int8)
-    return pa.table({"hash": groups, "value": values, "side": sides, "count": counts})
+def _records(type_: pa.DataType, *parts: _Part) -> pa.Table:
+    groups, ticks, counts, sides = zip(*parts, strict=True)
+    columns = {
+        "hash": np.concatenate(groups),
+        "value": numbers.from_ticks(np.concatenate(ticks), type_),
+        "side": np.repeat(np.array(sides, np.int8), list(map(len, groups))),
+        "count": np.concatenate(counts),
+    }
+    return pa.table(columns)
 
 
 def _middles(counts: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,9 +1,9 @@
 """An input dataset, cut into splits: the units of work."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 
 import pyarrow as pa
 from pyarrow import types
@@ -15,10 +15,10 @@ from impute_dask.storage.listing import Listing
 from impute_dask.storage.location import Location
 from impute_dask.storage.parquet.footer import Footer
 from impute_dask.storage.parquet.reader import Span
-from impute_dask.storage.schemas import key_type, stored_form, unify
+from impute_dask.storage.schemas import deserialize, key_type, stored_form, unify
 from impute_dask.table.literals import parse
 from impute_dask.table.source import Origins
-from impute_dask.threads import Mapper, blocks
+from impute_dask.threads import Mapper, blocks, bundles
 
 SPLIT_BYTES = 256 * 2**20
 """A larger file is shared among workers, and put together from their fragments."""
@@ -52,8 +52,9 @@ class Dataset:
 
         examples: dict[bytes, Location] = {}
         for path, item in zip(paths, inspected, strict=True):
-            examples.setdefault(item.schema, found.root / path)
-        schemas = [pa.ipc.read_schema(pa.py_buffer(schema)) for schema in examples]
+            if item.schema not in examples:
+                examples[item.schema] = found.root / path
+        schemas = list(map(deserialize, examples))
         earlier = [] if known is None else [known]
         schema = unify(
             [*earlier, *schemas], [*["the earlier runs"] * len(earlier), *examples.values()]
@@ -75,7 +76,7 @@ class Dataset:
             file = InputFile(
                 path, found.files[path], index[item.schema], found.partition(path), first, rows
             )
-            runs = list(_runs(item.spans))
+            runs = _runs(item.spans)
             splits += [Split(file, run, i, len(runs)) for i, run in enumerate(runs)]
             first += rows
         keys = settled | _key_types([split.file for split in splits], schema, hints)
@@ -86,11 +87,11 @@ class Dataset:
     def files(self) -> list[InputFile]:
         return [split.file for split in self.splits if split.number == 0]
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return sum(file.rows for file in self.files)
 
-    @property
+    @cached_property
     def origins(self) -> Origins:
         return Origins.of({file.path: file.first for file in self.files})
 
@@ -101,16 +102,7 @@ class Dataset:
     @cached_property
     def tasks(self) -> list[list[Split]]:
         """Small files share a task. The cut depends on the files alone, never on the workers."""
-        tasks: list[list[Split]] = []
-        size = 0
-        for split in self.splits:
-            own = sum(span.size for span in split.spans)
-            if not tasks or size + own > TASK_BYTES or len(tasks[-1]) == TASK_FILES:
-                tasks.append([])
-                size = 0
-            tasks[-1].append(split)
-            size += own
-        return tasks or [[]]
+        return bundles(self.splits, lambda split: split.size, TASK_BYTES, TASK_FILES) or [[]]
 
     def only(self, paths: Iterable[str]) -> "Dataset":
         """Some of the files, whose rows keep their ordinals."""
@@ -120,17 +112,22 @@ class Dataset:
     def partitions(self) -> list[tuple[dict[str, pa.Array], int]]:
         """Each file's partition keys, and its rows."""
         keys = dict.fromkeys(key for file in self.files for key in file.partition)
-        return [
-            ({k: self.layout.constant(file, k) for k in keys}, file.rows) for file in self.files
-        ]
+        values: dict[tuple[str, str | None], pa.Array] = {}
+
+        def value(file: InputFile, key: str) -> pa.Array:
+            if (spelt := (key, file.partition.get(key))) not in values:
+                values[spelt] = self.layout.constant(file, key)
+            return values[spelt]
+
+        return [({key: value(file, key) for key in keys}, file.rows) for file in self.files]
 
 
 def inspect_files(found: Listing, mapper: Mapper) -> dict[str, Inspected | InputError]:
     """Each file's footer, or why it cannot be read."""
     locations = [found.root / path for path in found.files]
-    bundles = [locations[part] for part in blocks(len(locations), TASK_FILES)]
-    results = mapper(_inspect_all, bundles, "Reading footers")
-    return dict(zip(found.files, (item for bundle in results for item in bundle), strict=True))
+    tasks = [locations[part] for part in blocks(len(locations), TASK_FILES)]
+    results = mapper(_inspect_all, tasks, "Reading footers")
+    return dict(zip(found.files, chain.from_iterable(results), strict=True))
 
 
 def _inspect_all(locations: list[Location]) -> list[Inspected | InputError]:
@@ -143,19 +140,13 @@ def _inspect_all(locations: list[Location]) -> list[Inspected | InputError]:
     return results
 
 
-def _runs(spans: Sequence[Span]) -> Iterator[list[Span]]:
+def _runs(spans: list[Span]) -> list[list[Span]]:
     """Cut a file's spans into splits. The slices of one row group stay together."""
-    run: list[Span] = []
-    size = 0
-    for _, together in groupby(spans, key=lambda span: span.groups):
-        group = list(together)
-        own = sum(span.size for span in group)
-        if run and size + own > SPLIT_BYTES:
-            yield run
-            run, size = [], 0
-        run += group
-        size += own
-    yield run
+    if len(spans) < 2:
+        return [spans]
+    groups = [list(slices) for _, slices in groupby(spans, key=lambda span: span.groups)]
+    runs = bundles(groups, lambda slices: sum(span.size for span in slices), SPLIT_BYTES)
+    return [list(chain(*run)) for run in runs]
 
 
 def _key_types(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -43,6 +43,10 @@ class Split:
     number: int
     of: int
     """How many splits the file has."""
+
+    @property
+    def size(self) -> int:
+        return sum(span.size for span in self.spans)
 
 
 @dataclass(frozen=True)
@@ -143,7 +147,12 @@ class StoredBatch(RawBatch):
         for name in names:
             if name in self.source.leaves and name not in self._own:
                 with reading(self.source.location):
-                    self.source.reader.read(self.span, [name])
+                    self.source.reader.decode(self.span, name)
+
+    def head(self, rows: int) -> "StoredBatch":
+        if rows >= self.rows:
+            return self
+        return StoredBatch(self.source, replace(self.span, rows=rows, skip=self.span.skip or 0))
 
     def __getitem__(self, name: str) -> pa.Array:
         if name not in self._unified:

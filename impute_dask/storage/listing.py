@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
@@ -15,12 +16,15 @@ CONTROL = ".impute-dask"
 """The folder that marks an output as ours."""
 
 _GLOB = re.compile(r"[*?\[]")
+_DIGITS = re.compile(r"([0-9]+)")
 _TEXT_TABLES = {"csv", "tsv", "psv", "json", "jsonl", "ndjson", "txt"}
 _SIDE_FILES = _TEXT_TABLES | {
     "avro", "avsc", "bak", "crc", "db", "gz", "html", "inprogress", "ipynb", "lock", "log", "md",
     "orc", "pdf", "png", "py", "sql", "tmp", "toml", "xls", "xlsx", "xml", "yaml", "yml", "zip",
 }  # fmt: skip
 _TABLE_FORMATS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
+_ICEBERG = re.compile(r"(^|/)metadata/[^/]*\.metadata\.json$")
+_HIDDEN = re.compile(r"/(\.|_[^/=]*/|_[^/]*$)")
 _HIVE_NULLS = ("__HIVE_DEFAULT_PARTITION__", "NULL")
 
 
@@ -58,16 +62,28 @@ class Listing:
         """The keys in a file's folders, with those that INPUT itself ends in."""
         if self.partitions is not None:
             return self.partitions[path]
-        above = re.search(r"(/[^/=]+=[^/]*)*$", self.root.url)
-        folders = f"{above[0] if above else ''}/{path}".split("/")[:-1]
-        pairs = (folder.partition("=") for folder in folders if "=" in folder[1:])
-        return {unquote(k): None if v in _HIVE_NULLS else unquote(v) for k, _, v in pairs}
+        return _keys_of(self.root.url, path.rpartition("/")[0])
 
 
-def natural(path: str) -> tuple[list[list[str | int]], str]:
+def natural(path: str) -> tuple[list[tuple[str | int, ...]], str]:
     """A sort key that puts part-2 before part-10, and month=9 before month=10."""
-    parts = [re.split(r"([0-9]+)", name) for name in path.split("/")]
-    return [[int(p) if i % 2 else p for i, p in enumerate(part)] for part in parts], path
+    return list(map(_words_and_numbers, path.split("/"))), path
+
+
+@lru_cache(maxsize=1024)
+def _words_and_numbers(name: str) -> tuple[str | int, ...]:
+    parts = _DIGITS.split(name)
+    parts[1::2] = map(int, parts[1::2])
+    return tuple(parts)
+
+
+@lru_cache(maxsize=1024)
+def _keys_of(root: str, folder: str) -> dict[str, str | None]:
+    """The files of a folder share the result, so it must not be changed."""
+    above = re.search(r"(/[^/=]+=[^/]*)*$", root)
+    names = f"{above[0] if above else ''}/{folder}".split("/")
+    pairs = (name.partition("=") for name in names if "=" in name[1:])
+    return {unquote(k): None if v in _HIVE_NULLS else unquote(v) for k, _, v in pairs}
 
 
 def list_input(source: Location) -> Listing:
@@ -110,9 +126,13 @@ def _list(source: Location) -> Listing:
 def not_parquet(location: Location) -> InputError:
     kind = _extension(location.name.removesuffix(".gz"))
     what = f"a {kind.upper()} file, not Parquet" if kind in _TEXT_TABLES else "not a Parquet file"
+    # The line is pasted into a shell, so only a name that needs no quoting goes into it.
+    is_plain = kind in _TEXT_TABLES and re.fullmatch(r"[\w.-]+", location.name)
+    text = location.name if is_plain else "table.csv"
+    name = text.partition(".")[0]
     return InputError(
         f"{location} is {what}. Convert it first; for a CSV, with DuckDB:\n"
-        "  duckdb -c \"COPY (FROM 'table.csv') TO 'table.parquet'\""
+        f"  duckdb -c \"COPY (FROM '{text}') TO '{name}.parquet'\""
     )
 
 
@@ -137,19 +157,16 @@ def _extension(path: str) -> str:
 
 
 def _is_hidden(path: str) -> bool:
-    *folders, name = path.split("/")
-    if name.startswith((".", "_")) or name.endswith("_$folder$"):
-        return True
-    return any(f.startswith(".") or (f.startswith("_") and "=" not in f) for f in folders)
+    """A folder such as _k=1 is a partition; any other name that starts with _ or . is hidden."""
+    return bool(_HIDDEN.search(f"/{path}")) or path.endswith("_$folder$")
 
 
 def _refuse_table_formats(root: Location, paths: list[str]) -> None:
     """Their folders keep replaced files beside the live ones."""
-    for path in paths:
-        *folders, name = path.split("/")
-        if folders[-1:] == ["metadata"] and name.endswith(".metadata.json"):
-            raise _table_format(root, "Iceberg")
-        for marker in _TABLE_FORMATS.keys() & folders:
+    if any(_ICEBERG.search(path) for path in paths if path.endswith(".json")):
+        raise _table_format(root, "Iceberg")
+    for folder in {path.rpartition("/")[0] for path in paths}:
+        for marker in _TABLE_FORMATS.keys() & folder.split("/"):
             raise _table_format(root, _TABLE_FORMATS[marker])
     while "=" in root.name or root.name == "data":
         root = root.parent

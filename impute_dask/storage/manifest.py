@@ -10,6 +10,7 @@ from impute_dask.errors import InputError
 from impute_dask.retrying import retried
 from impute_dask.storage.checksums import Written
 from impute_dask.storage.location import Location
+from impute_dask.storage.schemas import deserialize
 
 NAME = "manifest.json"
 REPORT = "report.html"
@@ -163,7 +164,7 @@ def encode_schema(schema: pa.Schema) -> str:
 
 
 def decode_schema(text: str) -> pa.Schema:
-    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
+    return deserialize(base64.b64decode(text))
 
 
 def imputation_folder(number: int) -> str:

@@ -1,6 +1,5 @@
 """Saves stored classes as JSON and NumPy arrays. Nothing is pickled, and loading runs no code."""
 
-import base64
 import io
 import json
 import threading
@@ -18,6 +17,7 @@ import pyarrow as pa
 from impute_dask.errors import InputError
 from impute_dask.storage.checksums import Sink, Written
 from impute_dask.storage.location import Location
+from impute_dask.storage.manifest import decode_schema, encode_schema
 from impute_dask.table.stored import CLASSES, NAMES, Stash
 
 _CACHE_BYTES = 400 * 2**20
@@ -54,7 +54,7 @@ class Packer:
         if isinstance(value, pa.Array):
             return {"arrow": self.pack(np.frombuffer(_serialize(value), np.uint8))}
         if isinstance(value, pa.DataType):
-            return {"type": base64.b64encode(pa.schema([("", value)]).serialize()).decode()}
+            return {"type": encode_schema(pa.schema([("", value)]))}
         if isinstance(value, StoredStash):
             self.stashes.append(value)
             return {"stash": [value.path, value.written]}
@@ -79,7 +79,7 @@ def unpack(packed: Any, arrays: Mapping[str, np.ndarray], folder: Location) -> A
         "fraction": Fraction,
         "array": arrays.__getitem__,
         "arrow": lambda array: _deserialize(build(array)),
-        "type": lambda text: pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text))).types[0],
+        "type": lambda text: decode_schema(text).types[0],
         "stash": lambda found: StoredStash(
             folder, f"parts/{found[0].rpartition('/')[2]}", found[1]
         ),

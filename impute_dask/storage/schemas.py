@@ -19,6 +19,15 @@ def stored_form(type_: pa.DataType) -> pa.DataType:
     return working_type(type_)
 
 
+def stored_forms(schema: pa.Schema) -> dict[str, tuple[pa.DataType, bool]]:
+    """What a Parquet file fixes of each column: its form, and whether it may be null."""
+    return {field.name: (stored_form(field.type), field.nullable) for field in schema}
+
+
+def deserialize(schema: bytes) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(schema))
+
+
 def unify(schemas: Sequence[pa.Schema], examples: Sequence[object]) -> pa.Schema:
     """Widen each column to hold all of its values. `examples` names a file of each schema."""
     if len(schemas) == 1:

@@ -25,6 +25,10 @@ class RawBatch(ABC):
         """Read several columns at once, which is faster than one by one."""
         return
 
+    def head(self, rows: int) -> "RawBatch":
+        """At least its first rows, for a look that should not pay for decoding the rest."""
+        return self
+
     def identities(self) -> np.ndarray:
         """A number for each row that other rows, wherever they lie, do not have."""
         return np.arange(self.first, self.first + self.rows, dtype=np.uint64)

@@ -22,7 +22,7 @@ def test_the_summary_tells_what_was_filled_what_was_left_and_why(source, tmp_pat
     assert ["x", "number", "1", "1", "median", "0"] in rows
     assert ["shop_id", "identifier", "(its", "name)", "1", "0", "1", "an", "identifier"] in rows
     assert [r"[red]\x1b[2J", "category", "1", "1", "mode", "0"] in rows
-    assert "  - {method: mode, columns: [shop_id]}" in done.stdout
+    assert "  - {method: constant, columns: [shop_id], value: ...}" in done.stdout
     assert f"{tmp_path}/out/data" in done.stdout
     assert "\x1b" not in done.stdout
 

@@ -59,11 +59,12 @@ def test_an_unreachable_scheduler_is_an_error(run, monkeypatch):
 
 
 def test_sizes():
-    assert [parse_size(s) for s in ("2GB", "1.5 gib", "512M", 100)] == [
+    assert [parse_size(s) for s in ("2GB", "1.5 gib", "512M", 10**9)] == [
         2e9,
         1.5 * 2**30,
         512e6,
-        100,
+        1e9,
     ]
-    with pytest.raises(imp.InputError, match="such as 2GB"):
-        parse_size("plenty")
+    for size in ("plenty", "4", "0GB"):
+        with pytest.raises(imp.InputError, match="such as 2GB"):
+            parse_size(size)

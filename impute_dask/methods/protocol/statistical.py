@@ -66,3 +66,6 @@ class Statistical(Grouped):
 
     def passes(self, data_rows: int) -> tuple[int, int]:
         return (1, 4) if self.by else (0, 2)
+
+    def memory(self, data_rows: int, columns: int) -> int:
+        return self.statistic.memory(data_rows)

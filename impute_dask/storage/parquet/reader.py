@@ -114,6 +114,13 @@ class SpanReader:
             raise pa.ArrowInvalid("a column has another number of rows than its row group")
         return dict(zip(table.column_names, map(whole, table.columns), strict=True))
 
+    def decode(self, span: Span, name: str) -> None:
+        """Read a column and keep nothing. In pieces, a long one stays in the processor's cache."""
+        if span.skip is None and span.rows > _STREAM_ROWS:
+            self.stream(name, span.groups).skip(span.rows)
+        else:
+            self.read(span, [name])
+
     def stream(self, name: str, groups: Sequence[int]) -> Stream:
         return Stream(self._streaming, groups, self._leaves[name])
 

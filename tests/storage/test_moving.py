@@ -1,0 +1,34 @@
+import pytest
+
+import impute_dask as imp
+from impute_dask.storage import moving
+from impute_dask.storage.location import locate
+from impute_dask.testing import tables
+
+
+def test_workers_move_the_files_of_a_commit(scheduler, tmp_path, monkeypatch):
+    moved, move = [], moving._move
+    monkeypatch.setattr(moving, "MOVES_A_TASK", 2)
+    monkeypatch.setattr(moving, "_move", lambda m: moved.append(str(m.target)) or move(m))
+    source = tables.write(tables.mixed_table(), tmp_path / "in", cut_seed=3)
+    result = imp.run(source, tmp_path / "out", method="mean", scheduler=scheduler)
+    assert imp.verify(result.output).problems == []
+    assert moved[-1] == f"{result.output}/manifest.json"
+    assert not [target for target in moved if target.startswith(result.data)]
+    assert not (tmp_path / "out/.impute-dask/staging").exists()
+
+
+@pytest.mark.parametrize("tasks_done", [0, 1])
+def test_the_driver_finishes_the_moves_of_workers_that_fail(tmp_path, monkeypatch, tasks_done):
+    def failing(function, tasks, _label):
+        list(map(function, tasks[:tasks_done]))
+        raise imp.ImputeError("The connection to the Dask scheduler was lost.")
+
+    monkeypatch.setattr(moving, "MOVES_A_TASK", 2)
+    folder = locate(tmp_path)
+    for name in "abcde":
+        (folder / name).write(name.encode())
+    moving.move_all([moving.Move(folder / n, folder / f"new/{n}") for n in "abcde"], failing)
+    assert {p: (folder / p).read() for p in folder.files()} == {
+        f"new/{n}": n.encode() for n in "abcde"
+    }
