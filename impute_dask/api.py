@@ -1,11 +1,13 @@
 """The Python interface. Each function does what the command of its name does."""
 
+import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pyarrow as pa
 
 from impute_dask.engine import EngineOptions
+from impute_dask.errors import InputError
 from impute_dask.pipeline import questions
 from impute_dask.pipeline import restore as restoring
 from impute_dask.pipeline import run as pipeline
@@ -20,6 +22,8 @@ from impute_dask.table.literals import listed
 if TYPE_CHECKING:
     from impute_dask.evaluation.evaluate import Evaluation
     from impute_dask.profiling.profile import Profile
+
+Candidates = str | Mapping[str, Any] | Sequence[str | Mapping[str, Any]]
 
 
 def run(
@@ -49,6 +53,7 @@ def run(
     `Recipe`), or a saved `model`. Returns a `Result`; with `imputations` a sequence of them; with
     `dry_run` a `Plan`. Bad input raises `InputError`, and a failed check `CheckError`.
     """
+    _refuse_all_but_places(input, output)
     choice = Choice(method, options, recipe, model, target, seed, imputations)
     engine = EngineOptions(workers, memory_limit, scheduler, stall_timeout)
     job = Job(input, output, choice, engine, overwrite, incremental, listed(accept), delta)
@@ -70,10 +75,9 @@ def reprocess(
     scheduler: str | None = None,
 ) -> Result:
     """Write the partitions from `start` to `end` again, under the output's model or a new one."""
-    choice, engine = (
-        Choice(recipe=recipe, model=model),
-        EngineOptions(workers, memory_limit, scheduler),
-    )
+    _refuse_all_but_places(input, output)
+    choice = Choice(recipe=recipe, model=model)
+    engine = EngineOptions(workers, memory_limit, scheduler)
     job = Job(
         input, output, choice, engine, accept=listed(accept), reprocess=Reprocess(start, end, refit)
     )
@@ -96,6 +100,7 @@ def fit(
     **options: Any,
 ) -> FitResult:
     """Fit a model and save it in `folder`, for `run(..., model=folder)`."""
+    _refuse_all_but_places(input, folder)
     choice = Choice(method, options, recipe, None, target, seed)
     engine = EngineOptions(workers, memory_limit, scheduler, stall_timeout)
     return pipeline.fit(Job(input, folder, choice, engine, overwrite), Watcher())
@@ -112,7 +117,10 @@ def audit(
     method: str | None = None,
     limit: int | None = None,
 ) -> pa.Table:
-    """The audit records that pass every filter. `key` is a value, a tuple or a dictionary."""
+    """The audit records that pass every filter.
+
+    `key` is a value or a tuple of the recipe's key, or a dictionary of any columns' values.
+    """
     if not isinstance(key, Mapping | tuple | list):
         key = () if key is None else (key,)
     return questions.ask(output, questions.Question(column, key, file, row, action, method), limit)
@@ -139,7 +147,7 @@ def restore(
 
 
 def profile(
-    input: Place,
+    input: Any,
     *,
     target: str | None = None,
     recipe: RecipeLike | None = None,
@@ -153,7 +161,8 @@ def profile(
 ) -> "Profile":
     """Find what is missing, where, and with what. See `.findings`, `.columns` and `.recipe`.
 
-    `html` and `write_recipe` name files for the page and for the starter recipe.
+    `input` may be a data frame. `html` and `write_recipe` name files for the page and for the
+    starter recipe.
     """
     from impute_dask.profiling import profile as profiling
 
@@ -164,18 +173,36 @@ def profile(
 
 
 def evaluate(
-    input: Place,
-    methods: Sequence[str | Mapping[str, Any]] = (),
+    input: Any,
+    methods: Candidates = (),
     *,
+    method: Candidates = (),
+    recipes: RecipeLike | Sequence[RecipeLike] = (),
+    recipe: RecipeLike | Sequence[RecipeLike] = (),
+    target: str | None = None,
+    downstream: Literal["boost", "vote"] = "boost",
+    hide: Literal["random", "patterns"] = "random",
+    share: float = 0.1,
+    rows: int = 20_000,
+    seed: int = 0,
     workers: int | None = None,
     scheduler: str | None = None,
-    **settings: Any,
 ) -> "Evaluation":
     """Hide observed cells of a sample, fill them with each method, and rank the methods.
 
-    The settings are `recipes`, `target`, `downstream`, `hide`, `share`, `rows` and `seed`.
+    `input` may be a data frame. `method` and `recipe` are the command's names for the plurals.
     """
     from impute_dask.evaluation import evaluate as evaluation
 
-    trial = evaluation.Trial(listed(settings.pop("method", methods)), **settings)
+    candidates = [*listed(methods), *listed(method)], [*listed(recipes), *listed(recipe)]
+    trial = evaluation.Trial(*candidates, target, hide, share, rows, downstream, seed)
     return evaluation.evaluate(input, trial, EngineOptions(workers, scheduler=scheduler), Watcher())
+
+
+def _refuse_all_but_places(*places: Any) -> None:
+    for place in places:
+        if not isinstance(place, str | os.PathLike):
+            raise InputError(
+                f"Expected a path or a URL, and found a {type(place).__name__}. Name several files "
+                "by a folder or a glob. For a data frame, use `impute` or `Imputer`."
+            )

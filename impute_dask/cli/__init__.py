@@ -5,11 +5,11 @@ import gc
 import io
 import os
 import sys
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from impute_dask.cli import commands, evaluating, inspecting
+from impute_dask.cli import commands, evaluating, inspecting, profiling
 from impute_dask.errors import ImputeError
 from impute_dask.retrying import is_passing
 from impute_dask.version import __version__
@@ -21,8 +21,20 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_COMMANDS: list[Any] = [*commands.COMMANDS, evaluating.evaluate, *inspecting.COMMANDS]
-for command in _COMMANDS:
+for command in (
+    commands.demo,
+    profiling.profile,
+    evaluating.evaluate,
+    commands.run,
+    commands.fit,
+    commands.reprocess,
+    commands.serve,
+    inspecting.audit,
+    inspecting.verify,
+    inspecting.restore,
+    inspecting.methods,
+    inspecting.schema,
+):
     app.command()(command)
 
 

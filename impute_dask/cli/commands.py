@@ -155,12 +155,12 @@ def demo(
 ) -> None:
     """Run the Prefect flow on a bundled table of weather readings. Nothing to set up."""
     from impute_dask import demo as bundled
-    from impute_dask.cli import summary, terminal
+    from impute_dask.cli import answers, summary, terminal
     from impute_dask.orchestration import launch
 
     terminal.say(f"Filling {bundled.CREDIT}\nStarting Prefect, which takes a few seconds...")
     result = cast("Result", launch.run(bundled.job(output)))
-    terminal.out.print(summary.before_and_after(*bundled.examples(result)), summary.of_run(result))
+    terminal.out.print(answers.before_and_after(*bundled.examples(result)), summary.of_run(result))
 
 
 def serve(
@@ -175,6 +175,3 @@ def serve(
     from impute_dask.orchestration import serving
 
     serving.serve(job, port, lambda said: terminal.out.print(terminal.text(said), soft_wrap=True))
-
-
-COMMANDS = [demo, run, fit, reprocess, serve]

@@ -1,10 +1,11 @@
 """The `evaluate` command."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
 from impute_dask.cli import options as o
+from impute_dask.drawing.figures import counted
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -64,37 +65,17 @@ def evaluate(
 def _render(found: "Evaluation") -> "RenderableType":
     from rich.console import Group
 
-    from impute_dask.cli.summary import table
-    from impute_dask.cli.terminal import text
+    from impute_dask.cli.terminal import table, text
+    from impute_dask.evaluation.page import by_column, grid
 
-    def grid(rows: list[dict[str, Any]]) -> "RenderableType":
-        names = list(dict.fromkeys(name for row in rows for name in row))
-        if all(row.get("filled") == 1 for row in rows):
-            names.remove("filled")
-        headings = [name.replace("_", " ") for name in names]
-        cells = ([_spell(name, row.get(name)) for name in names] for row in rows)
-        return table(
-            headings, cells, [h for h in headings if h not in ("column", "method", "note")]
-        )
-
-    shown = list(found.columns.items())[:_MOST_COLUMNS]
-    by_column = [
-        {"column": "" if i else name} | row for name, rows in shown for i, row in enumerate(rows)
-    ]
-    parts = [grid(by_column), ""]
-    if len(found.columns) > len(shown):
-        parts.append(f"--json has the other {len(found.columns) - len(shown):,} columns.")
-    parts += [
-        text(f"Over all columns ({found.hidden:,} cells hidden in {found.rows:,} rows)", "bold")
-    ]
-    parts += [grid(found.ranking), "", _LEGEND]
+    shown = found.ranked_on[:_MOST_COLUMNS]
+    parts: list[RenderableType] = [table(*by_column(found, shown)), ""]
+    if others := len(found.columns) - len(shown):
+        parts.append(f"--json has {counted(others, 'other column')}.")
+    over = "all columns" if len(found.ranked_on) == len(found.columns) else "the columns with gaps"
+    parts += [text(f"Over {over}, in {counted(found.rows, 'row')}", "bold")]
+    parts += [table(*grid(found.ranking)), "", _LEGEND]
     if about := found.downstream:
         title = "Predicting {target!r} with {model}, cross-validated, on the {gaps} gaps"
-        parts += ["", text(title.format_map(about), "bold"), grid(about["scores"])]
+        parts += ["", text(title.format_map(about), "bold"), table(*grid(about["scores"]))]
     return Group(*parts)
-
-
-def _spell(name: str, value: Any) -> Any:
-    if not isinstance(value, float):
-        return value
-    return f"{value:.4g}" if name in ("error", "rmse") else f"{value:.3f}"

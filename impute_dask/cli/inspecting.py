@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from typer import Argument, Exit, Option
 
 from impute_dask.cli import options as o
-from impute_dask.cli.profiling import profile
+from impute_dask.drawing.figures import counted
 from impute_dask.errors import CheckError, InputError
 
 _RECORDS_SHOWN = 30
@@ -14,7 +14,8 @@ _RECORDS_SHOWN = 30
 def audit(
     output: o.Output,
     key: Annotated[
-        list[str] | None, Option(metavar="[NAME=]VALUE", help="One row, by the recipe's key.")
+        list[str] | None,
+        Option(metavar="[NAME=]VALUE", help="Rows by the recipe's key, or by any column."),
     ] = None,
     column: Annotated[str | None, Option(metavar="NAME", help="One column.")] = None,
     file: Annotated[
@@ -41,14 +42,19 @@ def audit(
 ) -> None:
     """Show what was filled, with what, how, and from which donors."""
     from impute_dask.cli import records, terminal
-    from impute_dask.pipeline.questions import Question, ask
+    from impute_dask.pipeline.questions import Question, ask, why_none
 
-    question = Question(column, key or (), file, row, action, method)
+    question, shown = (
+        Question(column, key or (), file, row, action, method),
+        limit or _RECORDS_SHOWN,
+    )
+    found = ask(output, question, limit if json else shown + 1)
     if json:
-        terminal.print_json({"records": records.as_documents(ask(output, question, limit))})
+        terminal.print_json({"records": records.as_documents(found)}, indent=None)
+    elif len(found):
+        terminal.out.print(records.as_table(found, shown))
     else:
-        shown = limit or _RECORDS_SHOWN
-        terminal.out.print(records.as_table(ask(output, question, shown + 1), shown))
+        terminal.out.print(terminal.text(why_none(output, question)))
 
 
 def verify(
@@ -60,14 +66,14 @@ def verify(
     scheduler: o.Scheduler = None,
 ) -> None:
     """Check that data, audit and manifest agree, and match the input. Exit 3 if not."""
-    from impute_dask.cli import summary, terminal
+    from impute_dask.cli import answers, terminal
     from impute_dask.engine import EngineOptions
     from impute_dask.pipeline import verify as pipeline
 
     engine = EngineOptions(workers, scheduler=scheduler)
     with terminal.watching() as watcher:
         verdict = pipeline.verify(output, input, not no_input, engine, watcher)
-    terminal.show(verdict, summary.of_verdict, json)
+    terminal.show(verdict, answers.of_verdict, json)
     if not verdict.ok:
         raise Exit(CheckError.exit_code)
 
@@ -87,7 +93,7 @@ def restore(
         done = pipeline.restore(
             output, folder, EngineOptions(workers, scheduler=scheduler), watcher
         )
-    said = f"Restored {done.rows:,} rows in {done.files:,} files to {done.folder}"
+    said = f"Restored {counted(done.rows, 'row')} in {counted(done.files, 'file')} to {done.folder}"
     terminal.out.print(terminal.text(said), soft_wrap=True)
 
 
@@ -99,7 +105,7 @@ def methods(
 ) -> None:
     """List the methods, or show one with its options."""
     from impute_dask import methods as registry
-    from impute_dask.cli import summary, terminal
+    from impute_dask.cli import answers, terminal
     from impute_dask.methods.protocol.reference import describe
     from impute_dask.recipe.schema import method_class
 
@@ -111,7 +117,7 @@ def methods(
         terminal.print_json(described[0] if name else {"methods": described})
     else:
         terminal.out.print(
-            summary.of_method(described[0]) if name else summary.of_methods(described)
+            answers.of_method(described[0]) if name else answers.of_methods(described)
         )
 
 
@@ -125,6 +131,3 @@ def schema(
 
     document = (Recipe if what == "recipe" else JobFile).model_json_schema()
     terminal.print_json({"$schema": "https://json-schema.org/draft/2020-12/schema"} | document)
-
-
-COMMANDS = [profile, audit, verify, restore, methods, schema]

@@ -7,11 +7,12 @@ from typer import Argument, Option
 _HOW, _WHERE = "How to fill", "Where to run"
 
 Input = Annotated[
-    str, Argument(metavar="INPUT", help="A Parquet file, a folder, a glob or an fsspec URL.")
+    str, Argument(metavar="INPUT", help="A Parquet file, folder, glob or URL, or a Delta table.")
 ]
 Output = Annotated[str, Argument(metavar="OUTPUT", help="The output folder of a run.")]
 Method = Annotated[
-    str | None, Option(metavar="NAME", help="See `impute-dask methods`.", rich_help_panel=_HOW)
+    str | None,
+    Option(metavar="NAME", help="See `impute-dask methods`. Default: auto.", rich_help_panel=_HOW),
 ]
 Settings = Annotated[
     list[str] | None,

@@ -58,8 +58,7 @@ def profile(
 
 
 def _columns(found: "Profile") -> Iterator["RenderableType"]:
-    from impute_dask.cli.summary import table
-    from impute_dask.cli.terminal import text
+    from impute_dask.cli.terminal import table, without_gaps
     from impute_dask.drawing.figures import percent
     from impute_dask.profiling.page import suspects
 
@@ -80,15 +79,11 @@ def _columns(found: "Profile") -> Iterator["RenderableType"]:
         yield from (table(headings, rows, ["missing", "share"]), "")
     if len(shown) > len(rows):
         yield f"--json has {len(shown) - len(rows):,} more columns with gaps."
-    whole: dict[str, list[str]] = {}
-    for name, column in found.columns.items():
-        if name not in shown:
-            whole.setdefault(column["kind"], []).append(name)
-    yield from (text(f"No gaps ({kind}): {listing(names, 12)}") for kind, names in whole.items())
+    yield from without_gaps({n: c for n, c in found.columns.items() if n not in shown})
 
 
 def _lists(found: "Profile") -> Iterator["RenderableType"]:
-    from impute_dask.cli.summary import table
+    from impute_dask.cli.terminal import table
     from impute_dask.drawing.figures import percent
     from impute_dask.profiling.conclusions import worth_collecting
 

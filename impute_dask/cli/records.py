@@ -1,16 +1,22 @@
 """Audit records for people and for JSON."""
 
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import pyarrow as pa
 from pyarrow import types
 from rich.console import Group, RenderableType
 
-from impute_dask.cli.summary import table
+from impute_dask.cli.terminal import line, table
+from impute_dask.drawing.figures import number
 from impute_dask.table.arrays import whole
 from impute_dask.table.literals import as_text
 
 _VALUES = ["value_float", "value_int", "value_text", "cells"]
+_SHOWN = [
+    "row", "key", "column", "action", "value", "uncertainty", "was", "method", "reason", "donors",
+]  # fmt: skip
 _DONORS_SHOWN = 10
 
 
@@ -34,22 +40,38 @@ def _is_json(struct: str, type_: pa.DataType) -> bool:
 
 
 def as_table(records: pa.Table, most: int) -> RenderableType:
-    if not len(records):
-        return "No record matches: nothing was edited there."
-    documents = as_documents(records[:most])
-    for document in documents:
-        document["key"] = ", ".join(f"{k}={v}" for k, v in (document.get("key") or {}).items())
-        document["donors"] = _donors(document["donors"] or [])
-    names = ["file", "row", "key", "column", "action", "value", "was", "method", "reason", "donors"]
-    names = [name for name in names if any(d[name] not in (None, "") for d in documents)]
-    shown = table(names, (["" if d[n] is None else str(d[n]) for n in names] for d in documents))
+    """A table for each file, since paths are long."""
+    parts: list[RenderableType] = []
+    for file, own in groupby(as_documents(records[:most]), itemgetter("file")):
+        rows = [_spelt(document) for document in own]
+        names = [name for name in _SHOWN if any(row[name] is not None for row in rows)]
+        parts += [line(file, "bold"), table(names, ([row[n] for n in names] for row in rows)), ""]
     more = f"These are the first {most:,}. Narrow the filters, raise --limit or use --json."
-    return Group(shown, more) if len(records) > most else shown
+    return Group(*parts, more) if len(records) > most else Group(*parts[:-1])
 
 
-def _donors(donors: list[dict[str, Any]]) -> str:
+def _spelt(record: dict[str, Any]) -> dict[str, Any]:
+    value, uncertainty, key = record["value"], record["uncertainty"], record.get("key")
+    return record | {
+        "row": str(record["row"]),
+        "key": key and ", ".join(f"{name}={part}" for name, part in key.items()),
+        "value": None
+        if value is None
+        else f"{value:.15g}"
+        if isinstance(value, float)
+        else str(value),
+        "uncertainty": None if uncertainty is None else number(uncertainty),
+        "donors": _donors(record["donors"] or [], record["file"]) or None,
+    }
+
+
+def _donors(donors: list[dict[str, Any]], own_file: str) -> str:
     rows: dict[str, list[str]] = {}
     for donor in donors[:_DONORS_SHOWN]:
         rows.setdefault(donor["file"], []).append(str(donor["row"]))
-    more = [f"and {len(donors) - _DONORS_SHOWN} more"] if len(donors) > _DONORS_SHOWN else []
-    return "\n".join([*(f"{file} row {', '.join(found)}" for file, found in rows.items()), *more])
+    lines = [
+        f"row{'s' * (len(found) > 1)} {', '.join(found)}" + f" of {file}" * (file != own_file)
+        for file, found in rows.items()
+    ]
+    more = len(donors) - _DONORS_SHOWN
+    return "\n".join(lines + [f"and {more} more"] * (more > 0))

@@ -4,13 +4,17 @@ import json
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
+from rich import box
 from rich.console import Console, RenderableType
+from rich.table import Column, Table
 from rich.text import Text
 
+from impute_dask.drawing.grid import spell
+from impute_dask.errors import listing
 from impute_dask.pipeline.watcher import Watcher
 
 if TYPE_CHECKING:
@@ -32,6 +36,34 @@ def text(value: object, style: str = "") -> Text:
     return Text(str(value).translate(_CONTROLS), style)
 
 
+def table(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], numbers: Sequence[str] = ()
+) -> Table:
+    columns = (
+        Column(text(h), justify="right" if h in numbers else "left", overflow="fold")
+        for h in headings
+    )
+    grid = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for row in rows:
+        grid.add_row(*(cell if isinstance(cell, Text) else text(spell(cell)) for cell in row))
+    return grid
+
+
+def line(said: str, style: str = "") -> Text:
+    """Never wrapped, so that a path or a recipe line can be copied."""
+    shown = text(said, style)
+    shown.no_wrap, shown.overflow = True, "ignore"
+    return shown
+
+
+def without_gaps(columns: Mapping[str, Any]) -> list[Text]:
+    """The names of these columns, by their kind."""
+    kinds: dict[str, list[str]] = {}
+    for name, column in columns.items():
+        kinds.setdefault(column["kind"], []).append(name)
+    return [text(f"No gaps ({kind}): {listing(names, 12)}") for kind, names in kinds.items()]
+
+
 def say(message: str) -> None:
     err.print(text(message), soft_wrap=True)
 
@@ -40,8 +72,8 @@ def say_error(message: str) -> None:
     err.print(Text("Error: ", "bold red") + text(message), soft_wrap=True)
 
 
-def print_json(document: Any) -> None:
-    print(json.dumps(document, indent=2, default=str))
+def print_json(document: Any, indent: int | None = 2) -> None:
+    print(json.dumps(document, indent=indent, default=str))
 
 
 def show(result: Any, render: Callable[[Any], RenderableType], as_json: bool) -> None:

@@ -5,4 +5,5 @@ columns:
   wind_gust: {fill: false}   # reported only when there is a gust
 steps:
   - {method: locf, columns: [wind_dir], by: [origin]}   # an angle has no useful average
-  - {method: mice}
+  - {method: interpolate, by: [origin], order_by: time_hour, max_gap: 6}
+  - {method: mice}   # for longer gaps, of which the hours around them tell little

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
+from impute_dask.drawing.grid import spell
 from impute_dask.drawing.markup import join, tag
 
 OPENING = Markup(
@@ -83,12 +84,12 @@ def table(
     """The first rows, and how many more there are."""
     if not rows:
         return Markup()
+    titles = [name[:1].upper() + name[1:] for name in headings]
     styles = [{"class_": "n"} if name in numbers else {} for name in headings]
 
     def line(kind: str, cells: Sequence[object]) -> Markup:
-        spelt = (f"{c:,}" if isinstance(c, int) else "" if c is None else c for c in cells)
-        return tag("tr", *(tag(kind, c, **s) for c, s in zip(spelt, styles, strict=True)))
+        return tag("tr", *(tag(kind, spell(c), **s) for c, s in zip(cells, styles, strict=True)))
 
-    grid = tag("table", line("th", headings), *(line("td", row) for row in rows[:_MOST_ROWS]))
+    grid = tag("table", line("th", titles), *(line("td", row) for row in rows[:_MOST_ROWS]))
     more = f"And {len(rows) - _MOST_ROWS:,} more." if len(rows) > _MOST_ROWS else ""
     return join(tag("div", grid, class_="scroll"), remark(more))

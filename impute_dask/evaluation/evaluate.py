@@ -14,11 +14,10 @@ from impute_dask.errors import InputError
 from impute_dask.evaluation import hiding, page
 from impute_dask.evaluation.scores import score
 from impute_dask.frames import impute
-from impute_dask.frames.held import hold
+from impute_dask.frames.looking import look, name_of
 from impute_dask.learning.features import Feature, Features
-from impute_dask.pipeline import in_memory, kinds
-from impute_dask.pipeline.job import Choice, Place, RecipeLike
-from impute_dask.pipeline.looking import look
+from impute_dask.pipeline import kinds
+from impute_dask.pipeline.job import Choice, RecipeLike
 from impute_dask.pipeline.view import View
 from impute_dask.pipeline.watcher import Watcher
 from impute_dask.recipe import ColumnRule, Recipe
@@ -47,12 +46,14 @@ class Trial:
     seed: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Evaluation:
     rows: int
     hidden: int
     ranking: list[dict[str, Any]]
-    """Each candidate's mean scores over the columns and its time, best first."""
+    """Each candidate's mean scores over the `ranked_on` columns and its time, best first."""
+    ranked_on: list[str]
+    """The columns that have gaps to fill, or all if none has."""
     columns: dict[str, list[dict[str, Any]]]
     """For each column, the candidates' scores, best first."""
     downstream: dict[str, Any] | None
@@ -60,11 +61,15 @@ class Evaluation:
     def document(self) -> dict[str, Any]:
         return dict(vars(self))
 
+    def __repr__(self) -> str:
+        errors = (f"{row['method']} {row['relative_error'] or 0:.3f}" for row in self.ranking)
+        return f"Error against the mean or mode, on {self.hidden:,} cells: {', '.join(errors)}"
+
     def _repr_html_(self) -> str:
         return page.cell(self)
 
 
-def evaluate(source: Place, trial: Trial, options: EngineOptions, watcher: Watcher) -> Evaluation:
+def evaluate(source: Any, trial: Trial, options: EngineOptions, watcher: Watcher) -> Evaluation:
     if trial.hide not in ("random", "patterns") or trial.downstream not in ("boost", "vote"):
         raise InputError("`hide` is random or patterns, and `downstream` is boost or vote.")
     if not 0 < trial.share < 1 or trial.rows < 10:
@@ -86,7 +91,7 @@ def evaluate(source: Place, trial: Trial, options: EngineOptions, watcher: Watch
         if name not in model.unsafe and len(truth[name].drop_null().unique()) > 1
     ]
     if not scored:
-        raise InputError(f"{source} has no column that could be filled and scored.")
+        raise InputError(f"No column of {name_of(source)} could be filled and scored.")
     observed = np.column_stack([numbers.is_finite(whole(truth[name])) for name in scored])
     choose = hiding.at_random if trial.hide == "random" else hiding.by_patterns
     masks = choose(observed, trial.share, np.random.default_rng(abs(trial.seed)))
@@ -94,7 +99,9 @@ def evaluate(source: Place, trial: Trial, options: EngineOptions, watcher: Watch
         n: m for n, m, o in zip(scored, masks.T, observed.T, strict=True) if 0 < m.sum() < o.sum()
     }
     if not hidden:
-        raise InputError(f"{source} has too few observed cells to hide any. Raise --share.")
+        raise InputError(
+            f"Too few cells of {name_of(source)} are observed to hide any. Raise --share."
+        )
     holed = pa.table(
         {
             n: blank(whole(truth[n]), hidden[n]) if n in hidden else truth[n]
@@ -103,7 +110,7 @@ def evaluate(source: Place, trial: Trial, options: EngineOptions, watcher: Watch
     )
 
     columns: dict[str, list[dict[str, Any]]] = {name: [] for name in hidden}
-    ranking = []
+    ranking, ranked_on = [], [n for n in hidden if model.summaries[n].missing] or list(hidden)
     for done, (name, recipe) in enumerate(recipes.items()):
         watcher.progress("Evaluating", done, len(recipes))
         started = time.perf_counter()
@@ -116,7 +123,7 @@ def evaluate(source: Place, trial: Trial, options: EngineOptions, watcher: Watch
             found = score(wanted, got, whole(holed[column]), model.columns[column].is_numeric)
             columns[column].append({"method": name, **found})
         ranking.append(
-            {"method": name, **_means([own[-1] for own in columns.values()]), "seconds": seconds}
+            {"method": name, **_means([columns[n][-1] for n in ranked_on]), "seconds": seconds}
         )
 
     downstream = None
@@ -133,6 +140,7 @@ def evaluate(source: Place, trial: Trial, options: EngineOptions, watcher: Watch
         len(truth),
         int(sum(mask.sum() for mask in hidden.values())),
         sorted(ranking, key=lambda row: row["relative_error"] or 0),
+        ranked_on,
         {name: sorted(own, key=lambda row: row["error"]) for name, own in columns.items()},
         downstream,
     )
@@ -179,17 +187,7 @@ def _predictors(view: View) -> list[str]:
 
 
 def _sample(view: View, recipes: Sequence[Recipe], rows: int) -> pa.Table:
-    wanted = set(view.program.model.summaries)
-    for recipe in recipes:
-        wanted |= {*recipe.key, recipe.target or "", *recipe.missing_values, *recipe.columns}
-        wanted |= {
-            name
-            for rule in recipe.columns.values()
-            for name in (*rule.where, rule.min or "", rule.max or "")
-        }
-        wanted |= {
-            name for step in recipe.steps for names in step.references().values() for name in names
-        }
+    wanted = set(view.program.model.summaries).union(*(recipe.mentioned() for recipe in recipes))
     names = [name for name in view.columns if name in wanted]
     if min(rows, view.rows) * len(names) > MOST_CELLS:
         raise InputError(
@@ -228,10 +226,8 @@ def _downstream(
         return Feature.of(column, True, summary, cells)
 
     def treat(recipe: Recipe, train: pa.Table, test: pa.Table) -> tuple[pa.Table, pa.Table]:
-        held = hold(train)
-        with held.engine() as engine:
-            program = in_memory.fit(held.source, Choice(recipe=recipe).draft(), trial.seed, engine)
-            return held.filled(program), impute.apply(program.model, test.drop_columns(target))
+        model, filled = impute.fit_and_fill(train, Choice(recipe=recipe, seed=trial.seed))
+        return filled, impute.apply(model, test.drop_columns(target))
 
     if not is_present(whole(table[target])).any():
         raise InputError(f"The target {target!r} has no value. Leave --target out.")

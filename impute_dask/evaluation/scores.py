@@ -28,11 +28,14 @@ def score(truth: pa.Array, fills: pa.Array, visible: pa.Array, is_numeric: bool)
     filled = 1 - fills.null_count / len(fills)
     if is_numeric:
         wanted, found = numbers.floats(truth), numbers.floats(fills)
-        mean = numbers.floats(visible)[numbers.is_finite(visible)].mean()
+        known = numbers.floats(visible)[numbers.is_finite(visible)]
+        mean = known.mean()
         found[~np.isfinite(found)] = mean
         error, baseline = (np.sqrt(np.mean((guess - wanted) ** 2)) for guess in (found, mean))
         spreads = found.var(), wanted.var()
-        distance = np.abs(np.sort(found) - np.sort(wanted)).mean() / (wanted.std() or 1)
+        distance = np.abs(np.sort(found) - np.sort(wanted)).mean() / (
+            np.append(known, wanted).std() or 1
+        )
     else:
         seen = Counts.of(visible)
         levels = pa.concat_arrays([seen.values, plain(truth), plain(fills).drop_null()]).unique()

@@ -1,7 +1,7 @@
 """A frame as a source for the pipeline, whether it is in this process or partitioned by Dask."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,8 +13,10 @@ from pyarrow import types as arrow_types
 
 from impute_dask.engine import Engine, EngineOptions, open_engine
 from impute_dask.frames.kinds import kind_of, library_of
+from impute_dask.frames.shapes import Back, as_frame
 from impute_dask.pipeline.in_memory import revise
 from impute_dask.pipeline.program import Program
+from impute_dask.storage.schemas import is_compatible, unify
 from impute_dask.table.memory import MemoryBatch, MemorySource
 from impute_dask.table.source import Origins, Source
 
@@ -24,6 +26,11 @@ Types = Mapping[str, pa.DataType]
 class Frame(ABC):
     source: Source
 
+    def __init__(self, frame: Any, back: Back) -> None:
+        self._frame, self._back = frame, back
+        self.left: dict[str, str | None] = {}
+        """Once it is filled: the columns that still have gaps, and why, if the model cannot say."""
+
     @abstractmethod
     def engine(self) -> AbstractContextManager[Engine]: ...
 
@@ -32,9 +39,10 @@ class Frame(ABC):
         """A new frame of the same kind."""
 
 
-def hold(frame: Any, hints: Types | None = None) -> Frame:
+def hold(given: Any, hints: Types | None = None, wanted: Collection[str] = ()) -> Frame:
     """`hints` gives a type to columns that have no value to tell theirs by."""
-    return (Partitioned if library_of(frame) == "dask" else Whole)(frame, hints or {})
+    frame, back = as_frame(given, {*wanted, *(hints or {})})
+    return (Partitioned if library_of(frame) == "dask" else Whole)(frame, back, hints or {})
 
 
 def _typed(table: pa.Table, hints: Types) -> pa.Table:
@@ -45,11 +53,17 @@ def _typed(table: pa.Table, hints: Types) -> pa.Table:
 
 
 class Whole(Frame):
-    def __init__(self, frame: Any, hints: Types) -> None:
-        self._frame, self._kind = frame, kind_of(frame)
+    def __init__(self, frame: Any, back: Back, hints: Types) -> None:
+        super().__init__(frame, back)
+        self._kind = kind_of(frame)
         table = self._kind.to_arrow(frame)
-        untyped = {f.name for f in table.schema if arrow_types.is_null(f.type)}
-        self.source = MemorySource(_typed(table, {n: hints[n] for n in untyped & hints.keys()}))
+        # pandas calls a column of nothing but NaN a float, whatever it was meant to hold.
+        unfit = {
+            f.name: hints[f.name]
+            for f in table.schema
+            if f.name in hints and not is_compatible(f.type, hints[f.name])
+        }
+        self.source = MemorySource(_typed(table, unfit))
 
     def engine(self) -> AbstractContextManager[Engine]:
         return open_engine(EngineOptions(), lambda *_: None)
@@ -58,7 +72,11 @@ class Whole(Frame):
         batches = (
             batch for task in self.source.tasks for batch in self.source.layout.batches(task)
         )
-        return self._kind.revised(self._frame, revise(batches, program))
+        revision = revise(batches, program)
+        self.left = revision.left | dict.fromkeys(
+            self._kind.passed_over(self._frame, self.source.layout.types), "it mixes Python types"
+        )
+        return self._back(self._kind.revised(self._frame, revision))
 
 
 @dataclass(frozen=True)
@@ -89,11 +107,11 @@ class _DaskSource:
 class Partitioned(Frame):
     """Fitting computes the frame; filling is lazy, and no partition comes to the driver."""
 
-    def __init__(self, frame: Any, hints: Types) -> None:
+    def __init__(self, frame: Any, back: Back, hints: Types) -> None:
         from impute_dask.engine.collection import CollectionEngine
-        from impute_dask.storage.schemas import unify
 
-        self._frame, self._engine, parts = frame, CollectionEngine(), frame.to_delayed()
+        super().__init__(frame, back)
+        self._engine, parts = CollectionEngine(), frame.to_delayed()
         found = self._engine.map(_describe, list(parts), "Reading")
         firsts = np.cumsum([0, *(rows for rows, _ in found)]).tolist()
         schema = unify(
@@ -115,7 +133,7 @@ class Partitioned(Frame):
 
         fill = partial(_fill_partition, self._layout, program)
         filled = map_partitions(self._frame, fill, self._firsts[:-1])
-        return filled.clear_divisions() if program.changes_rows else filled
+        return self._back(filled.clear_divisions() if program.changes_rows else filled)
 
 
 def _describe(frame: Any) -> tuple[int, pa.Schema]:

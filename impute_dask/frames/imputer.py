@@ -1,24 +1,29 @@
 """`Imputer`: any method or recipe as a scikit-learn transformer."""
 
+import logging
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from impute_dask.errors import InputError
+from impute_dask.errors import InputError, listing
 from impute_dask.frames import impute
 from impute_dask.frames.kinds import library_of
+from impute_dask.frames.shapes import array_names
 from impute_dask.pipeline.job import Choice, RecipeLike
+
+logger = logging.getLogger(__name__)
 
 
 class Imputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     """Fills gaps with a `method` and its options as keywords, or with a `recipe`.
 
     A data frame may have columns of any type and comes back as the same kind of frame; an array
-    comes back as an array of floats. Rows are never dropped or added.
+    comes back as an array of floats. Rows are never dropped or added. The next estimator may not
+    take NaN, so a `method` also fills the groups that never observe a column.
     """
 
     def __init__(
@@ -53,15 +58,20 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             raise InputError(
                 f"{changing[0]} changes rows, which a transformer may not. Use `impute` for it."
             )
-        self.model_ = impute.fit(self._frame(X, reset=True), choice)
+        model = impute.fit(self._checked(X, reset=True), choice)
+        self.model_ = replace(model, blank_groups=[]) if self.recipe is None else model
+        summaries = model.summaries.items()
+        if empty := [n for n, s in summaries if not s.observed and n not in model.filled_columns]:
+            logger.warning(
+                "Gaps will stay in %s, where fit saw no value. Drop such a column, or end a recipe "
+                "with a `constant` step.",
+                listing(empty),
+            )
         return self
 
     def transform(self, X: Any) -> Any:
         check_is_fitted(self)
-        filled = impute.apply(self.model_, self._frame(X, reset=False))
-        if library_of(X):
-            return filled
-        return np.column_stack([column.to_numpy() for column in filled.columns])
+        return impute.apply(self.model_, self._checked(X, reset=False))
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         given = super().get_feature_names_out(input_features)
@@ -72,7 +82,7 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         ]
         return np.array([*kept, *flags], object)
 
-    def _frame(self, X: Any, reset: bool) -> Any:
+    def _checked(self, X: Any, reset: bool) -> Any:
         if library_of(X):
             validate_data(self, X, reset=reset, skip_check_array=True)
             if reset:
@@ -81,8 +91,8 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         dtypes = [np.float64, np.float32]
         values = validate_data(self, X, reset=reset, dtype=dtypes, ensure_all_finite="allow-nan")
         if reset:
-            self._columns = [f"x{j}" for j in range(values.shape[1])]
-        return pa.table(list(np.ascontiguousarray(values.T)), self._columns)
+            self._columns = array_names(values.shape[1])
+        return values
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

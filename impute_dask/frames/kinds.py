@@ -1,7 +1,7 @@
 """Each kind of frame as an Arrow table, and a revision put back into it without a round trip."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -11,12 +11,20 @@ from pyarrow import types
 
 from impute_dask.errors import InputError, listing
 from impute_dask.pipeline.in_memory import Revision
-from impute_dask.table.arrays import patch, plain, whole, working
+from impute_dask.storage.schemas import is_compatible
+from impute_dask.table.arrays import patch, plain, whole, working, working_type
+from impute_dask.table.numbers import is_number
+
+_USABLE = (
+    "Give a pandas, Polars or Dask DataFrame, an Arrow table or a NumPy array; `run` takes files"
+)
 
 
 class Kind(NamedTuple):
     to_arrow: Callable[[Any], pa.Table]
     revised: Callable[[Any, Revision], Any]
+    passed_over: Callable[[Any, Container[str]], list[str]] = lambda *_: []
+    """The columns that have gaps, and are not among these names of the table."""
 
 
 def library_of(frame: Any) -> str:
@@ -29,10 +37,8 @@ def library_of(frame: Any) -> str:
 
 def kind_of(frame: Any) -> Kind:
     if (kind := _KINDS.get(library_of(frame))) is None:
-        raise InputError(
-            f"Cannot fill a {type(frame).__name__}. Give a pandas, Polars or Dask DataFrame or an "
-            "Arrow table; use `Imputer` for a NumPy array and `run` for files."
-        )
+        remedy = "Call its collect() first" if hasattr(frame, "collect") else _USABLE
+        raise InputError(f"Cannot fill a {type(frame).__name__}. {remedy}.")
     return kind
 
 
@@ -47,8 +53,17 @@ def _from_arrow(frame: Any) -> pa.Table:
     return pa.table(frame)
 
 
+def _able_to_hold(array: pa.Array, values: pa.Array) -> pa.Array:
+    """A column with no value may have any type, and takes that of a saved model's fills."""
+    return (
+        array
+        if is_compatible(array.type, values.type)
+        else pa.nulls(len(array), working_type(values.type))
+    )
+
+
 def _patched(column: pa.ChunkedArray, rows: np.ndarray, values: pa.Array) -> pa.Array:
-    array = whole(column)
+    array = _able_to_hold(whole(column), values)
     if types.is_dictionary(array.type):
         own = array.cast(pa.dictionary(pa.int32(), working(array.dictionary).type))
         patched = patch(own, rows, plain(values))
@@ -62,9 +77,8 @@ def _arrow_revised(frame: Any, revision: Revision) -> Any:
     table = pa.table(frame) if revision.rows is None else pa.table(frame).take(revision.rows)
     for name, (rows, values) in revision.values.items():
         position = table.schema.get_field_index(name)
-        table = table.set_column(
-            position, table.field(position), _patched(table[name], rows, values)
-        )
+        patched = _patched(table[name], rows, values)
+        table = table.set_column(position, table.field(position).with_type(patched.type), patched)
     table = table.drop_columns(revision.dropped)
     for name, flags in revision.added.items():
         table = table.append_column(pa.field(name, pa.bool_(), False), pa.array(flags))
@@ -82,6 +96,10 @@ def _from_pandas(frame: Any) -> pa.Table:
     return pa.table(columns)
 
 
+def _mixed(frame: Any, names: Container[str]) -> list[str]:
+    return [str(c) for c in frame.columns if str(c) not in names and frame[c].hasnans]
+
+
 def _pandas_revised(frame: Any, revision: Revision) -> Any:
     import pandas as pd
 
@@ -94,6 +112,8 @@ def _pandas_revised(frame: Any, revision: Revision) -> Any:
         )
     for name, (rows, values) in revision.values.items():
         cells, values = result[labels[name]].array.copy(), plain(values)
+        if cells.dtype.kind == "f" and not is_number(values.type):  # it held nothing but NaN
+            cells = pd.array(np.full(len(cells), None), object)
         if isinstance(cells.dtype, pd.CategoricalDtype):
             new = values.to_pandas()
             cells = cells.add_categories(pd.Index(new.unique()).difference(cells.categories))
@@ -116,13 +136,15 @@ def _polars_revised(frame: Any, revision: Revision) -> Any:
     result = frame if revision.rows is None else frame[revision.rows]
     columns = [pl.Series(name, flags) for name, flags in revision.added.items()]
     for name, (rows, values) in revision.values.items():
-        patched = patch(plain(working(result[name].to_arrow())), rows, values)
-        columns.append(pl.Series(name, patched).cast(result[name].dtype))
+        own = plain(working(result[name].to_arrow()))
+        patched = pl.Series(name, patch(_able_to_hold(own, values), rows, values))
+        is_same = is_compatible(own.type, values.type)
+        columns.append(patched.cast(result[name].dtype) if is_same else patched)
     return result.with_columns(columns).drop(revision.dropped)
 
 
 _KINDS = {
     "pyarrow": Kind(_from_arrow, _arrow_revised),
-    "pandas": Kind(_from_pandas, _pandas_revised),
+    "pandas": Kind(_from_pandas, _pandas_revised, _mixed),
     "polars": Kind(lambda frame: frame.to_arrow(), _polars_revised),
 }

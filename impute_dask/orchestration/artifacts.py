@@ -12,7 +12,9 @@ from typing import Any
 
 from prefect.artifacts import create_markdown_artifact, create_table_artifact
 
+from impute_dask.drawing.figures import counted
 from impute_dask.orchestration.naming import artifact_key
+from impute_dask.pipeline.report import grids
 from impute_dask.pipeline.result import FitResult, Imputations, Result
 from impute_dask.storage.manifest import Finding, Head, Manifest
 from impute_dask.table.changes import Action
@@ -29,8 +31,8 @@ def headline(outcome: Result | Imputations | FitResult) -> str:
         return f"{len(outcome)} imputations. In the first: {headline(outcome[0])}"
     if not outcome.changed:
         return "Nothing has changed, so nothing was written."
-    said = "Filled {:,} cells in {files_written:,} of {files:,} files."
-    return said.format(_filled_now(outcome.manifest).total(), **outcome.counts)
+    cells, files = _filled_now(outcome.manifest).total(), counted(outcome.counts["files"], "file")
+    return f"Filled {counted(cells, 'cell')} in {outcome.counts['files_written']:,} of {files}."
 
 
 def create(
@@ -59,7 +61,7 @@ def create(
         )
         table(
             "held-out-error",
-            list(_held_out(result.manifest)),
+            grids.held_out(result.manifest).records(),
             "Error on cells hidden from the fit",
         )
 
@@ -130,15 +132,4 @@ def _convergence(manifest: Head) -> Iterator[dict[str, Any]]:
                 "converged": "yes" if column["converged"] else "no",
                 "sweeps": len(column["change"]),
                 "last changes": ", ".join(f"{change:.2g}" for change in column["change"][-6:]),
-            }
-
-
-def _held_out(manifest: Head) -> Iterator[dict[str, Any]]:
-    for step in manifest["steps"]:
-        for name, found in step.get("held_out", {}).items():
-            yield {
-                "step": f"{step['step']} ({step['method']})",
-                "column": name,
-                "error to expect": f"{found['error']:.4g}",
-                "against mean or mode": f"{found['relative']:.2f}",
             }

@@ -11,8 +11,9 @@ from impute_dask.pipeline import fitting
 from impute_dask.pipeline.keys import check_key
 from impute_dask.pipeline.model import Model
 from impute_dask.pipeline.program import Program
-from impute_dask.pipeline.sheet import Sheet
+from impute_dask.pipeline.sheet import LEFT_ALONE, Sheet
 from impute_dask.pipeline.survey import survey
+from impute_dask.pipeline.view import View
 from impute_dask.pipeline.watcher import Watcher
 from impute_dask.recipe.checking import check
 from impute_dask.recipe.reading import Draft
@@ -33,13 +34,19 @@ class Revision:
     """For each column, positions in the result and what to put there."""
     dropped: list[str] = field(default_factory=list)
     added: dict[str, np.ndarray] = field(default_factory=dict)
+    left: dict[str, str | None] = field(default_factory=dict)
+    """The columns that keep gaps, with a reason if a step tried them."""
 
 
-def fit(source: Source, draft: Draft, seed: int, engine: Engine) -> Program:
+def surveyed(source: Source, draft: Draft, seed: int, engine: Engine) -> View:
     recipe, mistakes = draft
     check(recipe, source.layout.types, source.layout.keys, mistakes)
     mistakes.raise_any()
-    view = survey(source, recipe, seed, engine, None)
+    return survey(source, recipe, seed, engine, None)
+
+
+def fit(source: Source, draft: Draft, seed: int, engine: Engine) -> Program:
+    (recipe, mistakes), view = draft, surveyed(source, draft, seed, engine)
     if recipe.key:
         check_key(view, recipe.key)
     return fitting.fit(view, Watcher(), mistakes.origin)
@@ -58,8 +65,12 @@ def revise(batches: Iterable[RawBatch], program: Program) -> Revision:
     added: dict[str, list[np.ndarray]] = {
         n: [np.zeros(0, bool)] for n in program.model.added_columns
     }
+    left: dict[str, str | None] = {}
     for raw in batches:
-        changes, _ = Sheet(raw, program).finish()
+        changes, tally = Sheet(raw, program).finish()
+        for (column, outcome, _, reason), count in tally.items():
+            if count and column is not None and outcome in (Action.UNFILLED, LEFT_ALONE):
+                left[column] = reason
         kept.append(
             start + (np.arange(raw.rows) if changes.keep is None else np.flatnonzero(changes.keep))
         )
@@ -74,7 +85,7 @@ def revise(batches: Iterable[RawBatch], program: Program) -> Revision:
             added[name].append(flags.to_numpy(zero_copy_only=False))
         start += raw.rows
 
-    revision = Revision(None, added_rows, _joined(fills), program.model.dropped_columns)
+    revision = Revision(None, added_rows, _joined(fills), program.model.dropped_columns, left=left)
     revision.added = {name: np.concatenate(parts) for name, parts in added.items()}
     if not added_rows and sum(map(len, kept)) == start:
         return revision

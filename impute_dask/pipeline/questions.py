@@ -1,7 +1,7 @@
 """`audit`: the records of an output that answer a question."""
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -12,9 +12,10 @@ import pyarrow.compute as pc
 from impute_dask import methods
 from impute_dask.errors import InputError, listing, suggest
 from impute_dask.pipeline.job import Place
+from impute_dask.pipeline.lookup import rows_with
 from impute_dask.storage import audit
 from impute_dask.storage.location import locate
-from impute_dask.storage.manifest import Manifest, read_manifest
+from impute_dask.storage.manifest import FileEntry, Manifest, decode_schema, read_manifest
 from impute_dask.table.changes import Action
 from impute_dask.table.literals import as_typed, parse
 
@@ -23,7 +24,7 @@ from impute_dask.table.literals import as_typed, parse
 class Question:
     column: str | None = None
     key: Mapping[str, Any] | Sequence[Any] = ()
-    """The key's values by name, or in the recipe's order."""
+    """The values of any columns by name, or those of the recipe's key in its order."""
     file: str | None = None
     row: int | None = None
     action: str | None = None
@@ -34,21 +35,49 @@ def ask(place: Place, question: Question, limit: int | None) -> pa.Table:
     output = locate(place)
     manifest = read_manifest(output)
     schema = audit.read_schema(output / audit.EMPTY)
-    tests = list(_tests(question, manifest, schema))
-    wanted = reduce(operator.and_, tests) if tests else None
+    tests, key = list(_tests(question, manifest)), _key(question, manifest)
+    files: Iterable[tuple[FileEntry, list[pc.Expression]]]
+    if key.keys() <= set(manifest["recipe"].get("key", [])):
+        tests += [
+            pc.field("key", name) == parse(text, schema.field("key").type.field(name).type)[0]
+            for name, text in key.items()
+        ]
+        files = ((entry, tests) for entry in manifest["files"])
+    else:
+        files = (
+            (entry, [*tests, pc.field("row").isin(rows)])
+            for entry, rows in rows_with(output, manifest, key)
+        )
     found, count = [schema.empty_table()], 0
-    for entry in manifest["files"]:
+    for entry, own in files:
         path = audit.audit_path(entry["path"])
         has_column = question.column is None or any(t[0] == question.column for t in entry["tally"])
         if path in entry["outputs"] and question.file in (None, entry["path"]) and has_column:
-            for records in audit.scan(output / path, wanted):
+            for records in audit.scan(output / path, reduce(operator.and_, own) if own else None):
                 found.append(records.sort_by("row"))
                 if limit is not None and (count := count + len(records)) >= limit:
                     return pa.concat_tables(found, promote_options="permissive")[:limit]
     return pa.concat_tables(found, promote_options="permissive")
 
 
-def _tests(question: Question, manifest: Manifest, schema: pa.Schema) -> Iterator[pc.Expression]:
+def why_none(place: Place, question: Question) -> str:
+    """What it means that no record answers the question."""
+    output = locate(place)
+    manifest = read_manifest(output)
+    key, column = _key(question, manifest), manifest["columns"].get(question.column or "")
+    if key and not any(rows_with(output, manifest, key)):
+        return f"The output has no row with {', '.join(map('='.join, key.items()))}."
+    sizes = (e["source"]["rows"] for e in manifest["files"] if question.file in (None, e["path"]))
+    if question.row is not None and question.row >= (most := max(sizes, default=0)):
+        return f"There is no row {question.row}: positions in a file run from 0 to {most - 1}."
+    if column and column["left_alone"]:
+        return f"No step fills {question.column!r} ({column['left_alone']}), so it has no records."
+    if question.action or question.method:
+        return "No record passes these filters."
+    return "Nothing was edited there: it is as in the input."
+
+
+def _tests(question: Question, manifest: Manifest) -> Iterator[pc.Expression]:
     for name, choices in (
         ("column", list(manifest["columns"])),
         ("file", [entry["path"] for entry in manifest["files"]]),
@@ -63,30 +92,30 @@ def _tests(question: Question, manifest: Manifest, schema: pa.Schema) -> Iterato
             yield pc.field(name) == value
     if question.row is not None:
         yield pc.field("row") == question.row
-    if not question.key:
-        return
-    names: list[str] = manifest["recipe"].get("key", [])
-    if not names:
-        raise InputError(
-            "This output's recipe declares no `key`. Ask by --file and --row, or add `key` to the "
-            "recipe and run again."
-        )
-    key = question.key if isinstance(question.key, Mapping) else _by_name(question.key, names)
-    for name, value in key.items():
-        if name not in names:
-            raise InputError(f"{name!r} is not part of the key. {suggest(name, names)}")
+
+
+def _key(question: Question, manifest: Manifest) -> dict[str, str]:
+    """The values that name the rows, as text that their columns' types can read."""
+    declared: list[str] = manifest["recipe"].get("key", [])
+    fields = (*decode_schema(manifest["schema"]), *decode_schema(manifest["keys"]))
+    types = {f.name: f.type for f in fields if f.name not in manifest["dropped_columns"]}
+    key = question.key
+    if not isinstance(key, Mapping):
+        pairs = [str(value).partition("=") for value in key]
+        is_bare = len(key) == len(declared) and not all(name in types for name, _, _ in pairs)
+        if all(equals for _, equals, _ in pairs) and not is_bare:
+            key = {name: value for name, _, value in pairs}
+        elif len(key) == len(declared):
+            key = dict(zip(declared, key, strict=True))
+        else:
+            known = f"The key is {listing(declared)}" if declared else "The recipe has no `key`"
+            raise InputError(f"{known}. Name each column, as in --key NAME=VALUE.")
+    texts = {name: str(as_typed(value)) for name, value in key.items()}
+    for name, text in texts.items():
+        if name not in types:
+            raise InputError(f"There is no column {name!r}. {suggest(name, types)}")
         try:
-            typed = parse(as_typed(value), schema.field("key").type.field(name).type)
+            parse(text, types[name])
         except ValueError as error:
             raise InputError(f"Key {name}: {error}.") from error
-        yield pc.field("key", name) == typed[0]
-
-
-def _by_name(values: Sequence[Any], names: list[str]) -> dict[str, Any]:
-    """Takes NAME=VALUE texts, or bare values in the key's order."""
-    pairs = [str(value).partition("=") for value in values]
-    if all(name in names and equals for name, equals, _ in pairs):
-        return {name: value for name, _, value in pairs}
-    if len(values) != len(names):
-        raise InputError(f"The key is {listing(names)}. Give each part as --key NAME=VALUE.")
-    return dict(zip(names, values, strict=True))
+    return texts

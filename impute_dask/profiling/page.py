@@ -37,7 +37,7 @@ def _hidden(column: ColumnProfile) -> int:
 def _overview(facts: Facts, found: list[Remark]) -> Markup:
     share = percent(facts.missing / (facts.rows * len(facts.columns) or 1))
     tiles = {
-        f"rows in {counted(facts.files, 'file')}": f"{facts.rows:,}",
+        f"rows in {counted(facts.files, 'file')}" if facts.files else "rows": f"{facts.rows:,}",
         "columns have gaps": f"{len(facts.holed):,} of {len(facts.columns):,}",
         f"missing cells ({share})": f"{facts.missing:,}",
         "of the rows are complete": percent(facts.complete_rows / facts.rows if facts.rows else 1),

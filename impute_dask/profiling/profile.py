@@ -9,9 +9,9 @@ import numpy as np
 from impute_dask.drawing.page import OPENING
 from impute_dask.engine import EngineOptions
 from impute_dask.errors import InputError
+from impute_dask.frames.looking import look, name_of
 from impute_dask.pipeline.doubts import mistyped
 from impute_dask.pipeline.job import Choice, Place
-from impute_dask.pipeline.looking import look
 from impute_dask.pipeline.view import View
 from impute_dask.pipeline.watcher import Watcher
 from impute_dask.profiling import conclusions, findings, little, page, relations
@@ -73,7 +73,7 @@ class Saving:
 
 
 def profile(
-    source: Place, choice: Choice, saving: Saving, options: EngineOptions, watcher: Watcher
+    source: Any, choice: Choice, saving: Saving, options: EngineOptions, watcher: Watcher
 ) -> Profile:
     html, recipe = (None if p is None else locate(p) for p in (saving.html, saving.recipe))
     if html and html == recipe:
@@ -81,7 +81,7 @@ def profile(
     for location in filter(None, (html, recipe)):
         _refuse_to_replace(location, saving.overwrite, location is html)
     with look(source, choice.draft(), choice.seed or 0, options, watcher) as view:
-        found = _measure(view, locate(source).url)
+        found = _measure(view, name_of(source))
     if html:
         html.write(found.html().encode())
     if recipe:
@@ -131,7 +131,7 @@ def _measure(view: View, url: str) -> Profile:
     return Profile(
         input=url,
         rows=view.rows,
-        files=len(view.source.origins.files),
+        files=sum(map(bool, view.source.origins.files.to_pylist())),
         complete_rows=complete,
         sample_rows=len(census.sample),
         columns=columns,

@@ -134,6 +134,14 @@ class Recipe(Settings):
     def rule(self, column: str) -> ColumnRule:
         return self.columns.get(column) or _NO_RULE
 
+    def mentioned(self) -> set[str]:
+        """Every text that may name a column. A bound is a column's name or a value."""
+        names = {*self.key, self.target, *self.missing_values, *self.columns}
+        for rule in self.columns.values():
+            names |= {*rule.where, rule.min, rule.max}
+        names |= {name for step in self.steps for own in step.references().values() for name in own}
+        return {name for name in names if name is not None}
+
     def document(self) -> dict[str, Any]:
         """The recipe as JSON values, without what is left at its default."""
         steps = [_step_document(step) for step in self.steps]

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from impute_dask import methods
-from tests.support import COMMAND, ROOT, command, write
+from tests.support import COMMAND, ROOT, command, snapshot, write
 
 
 @pytest.fixture
@@ -108,3 +108,10 @@ def test_long_work_draws_progress_bars_on_a_terminal(source, tmp_path):
     shown = os.read(screen, 2**16).decode(errors="ignore")
     assert "Filling" in shown
     assert "100%" in shown
+
+
+def test_the_demo_replaces_no_output_of_a_user(run):
+    ran = run({"x": [1, None]}, method="mean")
+    before, done = snapshot(ran.output), command("demo", ran.output)
+    assert (done.returncode, snapshot(ran.output)) == (2, before)
+    assert "another run" in done.stderr

@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import impute_dask as imp
@@ -96,3 +97,17 @@ def test_the_command_ranks_methods_and_recipes(related, tmp_path):
     ranking = json.loads(command(*arguments, "--json").stdout)["ranking"]
     assert [row["method"] for row in ranking] == ["knn:k=30,weights=distance", str(recipe)]
     assert "relative error" in command(*arguments).stdout
+
+
+def test_a_frame_is_ranked_on_the_columns_that_need_filling(related):
+    frame = pq.read_table(related).to_pandas()
+    frame.loc[::10, "noise"] = np.nan
+    found = imp.evaluate(frame, ["mice"], rows=2000)
+    assert found.ranked_on == ["noise"]
+    assert found.ranking[0]["relative_error"] == pytest.approx(1, abs=0.03)
+    assert found.columns["y"][0]["relative_error"] < 0.75
+
+
+def test_the_distance_of_one_hidden_cell_is_in_standard_deviations():
+    found = score(pa.array([3000.0]), pa.array([2000.0]), pa.array([1000.0, None]), is_numeric=True)
+    assert found["distance"] == 1

@@ -92,6 +92,69 @@ def test_a_small_frame_loads_no_cluster():
 def test_other_objects_are_refused():
     with pytest.raises(imp.InputError, match="Cannot fill a list"):
         imp.impute([1, None])
+    with pytest.raises(imp.InputError, match="collect"):
+        imp.impute(pl.LazyFrame({"x": [1, None]}))
+    with pytest.raises(imp.InputError, match=r"found a DataFrame.* use `impute`"):
+        imp.run(pd.DataFrame({"x": [1, None]}), "never")
+
+
+def test_series_and_arrays_come_back_as_they_went_in():
+    holed, whole = [1, np.nan, 3], [1.0, 2.0, 3.0]
+    series = imp.impute(pd.Series(holed, list("abc")), "mean")
+    pd.testing.assert_series_equal(series, pd.Series(whole, list("abc")))
+    assert imp.impute(pl.Series("n", holed, pl.Float32), "mean").equals(pl.Series("n", whole))
+    lazy = imp.impute(dd.from_pandas(pd.Series(holed, name="n"), npartitions=2), "mean")
+    pd.testing.assert_series_equal(lazy.compute(), pd.Series(whole, name="n"))
+    assert imp.impute(np.array(holed), "mean").tolist() == whole
+    assert imp.impute(np.array([holed, holed]).T, "mean").T.tolist() == [whole, whole]
+
+
+def test_a_level_of_the_index_can_order_and_group():
+    days = pd.to_datetime(["2020-01-01", "2020-01-02", "2020-01-11"] * 2)
+    index = pd.MultiIndex.from_arrays([list("aaabbb"), days], names=["site", "day"])
+    frame = pd.DataFrame({"v": [0, np.nan, 10, 20, np.nan, 0]}, index)
+    filled = imp.impute(frame, "interpolate", by="site", order_by="day")
+    pd.testing.assert_frame_equal(filled, pd.DataFrame({"v": [0.0, 1, 10, 20, 18, 0]}, index))
+
+
+def test_columns_may_be_named_by_an_index_of_numbers():
+    frame = pd.DataFrame([[1, 1], [np.nan, np.nan]])
+    assert imp.impute(frame, "mean", columns=frame.columns[:1]).count().tolist() == [2, 1]
+
+
+@pytest.mark.parametrize(
+    ("make", "gap"),
+    [(pd.DataFrame, np.nan), (pd.DataFrame, None), (pl.DataFrame, None), (pa.table, None)],
+)
+def test_a_single_new_row_is_filled_whatever_type_its_gaps_took(make, gap):
+    imputer = imp.Imputer("mean").fit(make({"x": [1.0, 3.0], "c": ["a", "a"], "b": [True, True]}))
+    filled = imputer.transform(make({"x": [gap], "c": [gap], "b": [gap]}))
+    assert pa.table(filled).to_pylist() == [{"x": 2, "c": "a", "b": True}]
+
+
+def test_what_is_left_or_doubtful_is_logged(caplog):
+    frame = pd.DataFrame({"userId": pd.array([1, None]), "x": [1, None], "y": [0, None]})
+    imp.impute(frame, "mean", target="y")
+    imp.impute(frame, "mean", columns="x")
+    imp.impute(pd.Series(["a", "N/A", None]), "mode")
+    imp.impute(pd.DataFrame({"x": [1, 2, 3], "odd": [1, "one", None]}), "mode")
+    left, doubt, mixed = caplog.messages
+    assert mixed == "Gaps are left in 'odd' (it mixes Python types)."
+    assert left == "Gaps are left in 'userId' (an identifier)."
+    assert "'N/A' in '0'" in doubt
+
+
+def test_a_profile_of_a_frame_is_that_of_its_file(run):
+    table = tables.mixed_table(300)
+    expected, found = imp.profile(run(table, method="mean").source), imp.profile(table)
+    assert (found.columns, found.patterns) == (expected.columns, expected.patterns)
+    assert "the data frame" in found.html()
+
+
+def test_an_imputer_hands_on_no_gap_of_a_group_that_never_observes_the_column():
+    values = np.array([np.repeat([0, 1], 500), np.r_[np.full(500, np.nan), np.arange(500)]]).T
+    assert np.isnan(imp.impute(values, "mean")).sum() == 500
+    assert set(imp.Imputer("mean").fit_transform(values)[:500, 1]) == {249.5}
 
 
 @parametrize_with_checks([imp.Imputer("mean"), imp.Imputer("knn", k=3), imp.Imputer("mice")])

@@ -7,6 +7,7 @@ import pytest
 
 import impute_dask as imp
 from impute_dask.pipeline import run as pipeline
+from impute_dask.pipeline.report import grids
 from impute_dask.pipeline.report.advice import concerns
 from tests.support import write
 
@@ -154,3 +155,13 @@ def test_wide_tables_have_small_pages(run):
     )
     assert Path(ran.result.report).stat().st_size < 150_000
     assert len(imp.profile(ran.source).html()) < 150_000
+
+
+def test_a_step_is_scored_only_on_the_columns_that_it_filled(run):
+    steps = [{"method": "mean", "columns": ["a"]}, "mice"]
+    rng = np.random.default_rng(0)
+    columns = {name: pa.array(rng.normal(size=400), mask=rng.random(400) < 0.1) for name in "ab"}
+    manifest = run(columns, recipe={"steps": steps}).result.manifest
+    assert [(row["column"], row["step"]) for row in grids.held_out(manifest).records()] == [
+        ("b", 2)
+    ]

@@ -5,16 +5,15 @@ from collections.abc import Mapping
 from markupsafe import Markup
 
 from impute_dask.drawing import page
-from impute_dask.drawing.figures import counted, number, percent
+from impute_dask.drawing.figures import counted, percent
 from impute_dask.drawing.markup import join
 from impute_dask.drawing.page import folded, gallery, section, table
 from impute_dask.errors import listing
-from impute_dask.pipeline.report import pictures
+from impute_dask.pipeline.report import grids, pictures
 from impute_dask.pipeline.report.advice import concerns
-from impute_dask.storage.manifest import Manifest, Outcome
+from impute_dask.storage.manifest import Manifest
 
 _TITLE = "What filling did to the data"
-_MOST_OUTCOMES = 5
 
 
 def report(manifest: Manifest) -> str:
@@ -102,44 +101,25 @@ def _details(manifest: Manifest) -> Markup:
             gallery(pictures.convergence(manifest), captions=True),
             _sweeps(manifest),
         ),
-        section("Dropped rows", "How the rows that stay differ from all rows.", _shifts(manifest)),
+        section(
+            "Dropped rows",
+            "How the rows that stay differ from all rows.",
+            table(*grids.shifts(manifest, 12)),
+        ),
         section("Classes", "Rows before and after rebalancing.", _classes(manifest)),
         section("Checks", "", _checks(manifest)),
         section("This run", "manifest.json has every figure on this page.", _about(manifest)),
     )
 
 
-def _outcomes(outcomes: list[Outcome]) -> str:
-    return "\n".join(
-        ", ".join(filter(None, [part["method"], part["reason"]]))
-        + f" ({part['cells']:,})" * (len(outcomes) > 1)
-        for part in outcomes[:_MOST_OUTCOMES]
-    )
-
-
 def _columns(manifest: Manifest) -> Markup:
-    rows = [
-        [name, c["kind"], c["filled"], _outcomes(c["fills"]), c["unfilled"], _outcomes(c["left"])]
-        for name, c in pictures.holed(manifest).items()
-    ]
-    grid = table(["Column", "Kind", "Filled", "By", "Left", "Why"], rows, ["Filled", "Left"])
-    return folded(f"Methods and reasons for {counted(len(rows), 'column')}", grid)
+    grid = grids.fills(pictures.holed(manifest))
+    return folded(f"Methods and reasons for {counted(len(grid.rows), 'column')}", table(*grid))
 
 
 def _scores(manifest: Manifest) -> Markup:
-    rows = [
-        [
-            name,
-            step.get("chosen", {}).get(name, step["method"]),
-            number(score["error"]),
-            f"{score['relative']:.2f}",
-            score["cells"],
-        ]
-        for step in manifest["steps"]
-        for name, score in pictures.scores(manifest, step).items()
-    ]
-    headings = ["Column", "Model", "Error to expect", "Against mean or mode", "Cells hidden"]
-    return folded("Models, and errors in each column's units", table(headings, rows, headings[2:]))
+    grid = grids.held_out(manifest)
+    return folded("Models, and errors in each column's units", table(*grid))
 
 
 def _sweeps(manifest: Manifest) -> Markup:
@@ -158,17 +138,6 @@ def _classes(manifest: Manifest) -> Markup:
     return table(["Class", "Before", "After"], rows, ["Before", "After"])
 
 
-def _shifts(manifest: Manifest) -> Markup:
-    shifts = [(s["step"], *pair) for s in manifest["steps"] for pair in s.get("shifts", {}).items()]
-    rows = [
-        [name, step, f"share of {s['level']!r}", percent(s["before"]), percent(s["after"])]
-        if "level" in s
-        else [name, step, "mean", number(s["before"]), number(s["after"])]
-        for step, name, s in sorted(shifts, key=lambda item: -abs(item[2]["shift"]))[:12]
-    ]
-    return table(["Column", "Step", "Measure", "Before", "After"], rows, ["Before", "After"])
-
-
 def _checks(manifest: Manifest) -> Markup:
     earlier = [
         f for h in manifest["held"].values() if h["run"] != manifest["run"] for f in h["checks"]
@@ -184,12 +153,9 @@ def _checks(manifest: Manifest) -> Markup:
 
 def _about(manifest: Manifest) -> Markup:
     rows = [[pictures.step_title(s), listing(s["columns"], 12)] for s in manifest["steps"]]
-    changed = {
-        "Dropped columns": manifest["dropped_columns"],
-        "Added columns": manifest["added_columns"],
-        "Widened columns": list(manifest["widened_columns"]),
-    }
-    rows += [[title, listing(names, 12)] for title, names in changed.items() if names]
+    rows += [
+        [title, listing(names, 12)] for title, names in grids.changed_columns(manifest).items()
+    ]
     fitted = "fitted on these files" if manifest["refitted"] else "fitted earlier"
     rows += [
         ["Run", f"{manifest['run']}, seed {manifest['seed']}"],

@@ -11,6 +11,7 @@ from impute_dask.drawing.canvas import BLUE, GREY, ORANGE, PURPLE, RED
 from impute_dask.drawing.figures import counted, number, percent
 from impute_dask.drawing.page import Picture
 from impute_dask.pipeline.checks import partition_of
+from impute_dask.pipeline.report import grids
 from impute_dask.storage.manifest import ColumnEntry, Comparison, Manifest
 from impute_dask.table.changes import Action
 
@@ -150,10 +151,8 @@ def _at_most_eight(values: range) -> range:
 
 
 def scores(manifest: Manifest, step: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """The held-out error of each column that the step had gaps to fill in, worst first."""
-    filled = {name for name, column in manifest["columns"].items() if column["filled"]}
-    found = {name: score for name, score in step.get("held_out", {}).items() if name in filled}
-    return dict(sorted(found.items(), key=lambda item: -item[1]["relative"]))
+    """The step's held-out errors, worst first."""
+    return dict(sorted(grids.scores(manifest, step).items(), key=lambda item: -item[1]["relative"]))
 
 
 def held_out(manifest: Manifest) -> Iterator[Picture]:
