@@ -20,6 +20,11 @@ import psutil
 from distributed import Client
 
 from benchmarks import workloads
+from benchmarks.bench import print_table
+
+HEADER = (
+    "Method | Splits: | Tasks: | MB moved: | s: | Driver CPU s: | Driver MB: | Scheduler CPU s:"
+)
 
 ROWS_A_FILE, FILES_A_DAY, DISTINCT_FILES = 100, 100, 100
 LOOPBACK = "127.0.0.1"
@@ -96,7 +101,4 @@ if __name__ == "__main__":
     parser.add_argument("--workers", type=int, default=16)
     options = parser.parse_args()
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
-    print("| Method | Splits | Tasks | MB moved | s | Driver CPU s | Driver MB | Scheduler CPU s |")
-    print("|---|--:|--:|--:|--:|--:|--:|--:|")
-    for count in options.splits:
-        print(f"| {' | '.join(measure(options.method, count, options.workers))} |", flush=True)
+    print_table(HEADER, (measure(options.method, n, options.workers) for n in options.splits))

@@ -8,6 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+SENSORS = 1_000
+SCORED_ROWS = 1_000_000
+"""The truth is kept for the first so many rows."""
+
 Columns = dict[str, np.ndarray | pa.Array]
 Generator = Callable[
     [np.random.Generator, np.random.Generator, int, int], tuple[Columns, dict[str, float]]
@@ -62,13 +66,54 @@ def warehouse(shared, own, first, rows):
     return columns, dict.fromkeys(holed, 0.08)
 
 
+def _levels(values: np.ndarray, levels: int) -> pa.Array:
+    ranks = np.clip((values / 12 + 0.5) * levels, 0, levels - 1).astype(int)
+    return pa.array([f"level {i}" for i in range(levels)]).take(ranks)
+
+
 def strings(shared, own, first, rows):
     """Related categories of 4 to 900 levels, beside two numbers."""
     columns = _factors(shared, own, rows, 12)
     for j, levels in enumerate([4, 4, 8, 8, 20, 20, 50, 50, 200, 900]):
-        ranks = np.clip((columns[f"x{j}"] / 12 + 0.5) * levels, 0, levels - 1).astype(int)
-        columns[f"x{j}"] = pa.array([f"level {i}" for i in range(levels)]).take(ranks)
+        columns[f"x{j}"] = _levels(columns[f"x{j}"], levels)
     return columns, dict.fromkeys(columns, 0.1)
+
+
+def categories(shared, own, first, rows):
+    """Four related categories of 2,000 to 20,000 levels, beside eight numbers."""
+    columns = _factors(shared, own, rows, 12)
+    for j, levels in enumerate([2_000, 5_000, 10_000, 20_000]):
+        columns[f"x{j}"] = _levels(columns[f"x{j}"], levels)
+    return columns, dict.fromkeys(columns, 0.1)
+
+
+def sensors(shared, own, first, rows):
+    """Eight noisy waves for each sensor, read at irregular times and stored in time order."""
+    seconds = first + np.arange(rows) + own.random(rows)
+    sensor = own.integers(SENSORS, size=rows)
+    columns = {
+        "at": np.datetime64("2026-01-01", "us") + (seconds * 1e6).astype(np.int64),
+        "sensor": pa.array([f"sensor {i}" for i in range(SENSORS)]).take(sensor),
+    }
+    for j in range(8):
+        level, phase = shared.normal(0, 1, (2, SENSORS))[:, sensor]
+        wave = level + np.sin(seconds / (5 * SENSORS) + 3 * phase) + own.normal(0, 0.1, rows)
+        columns[f"x{j}"] = np.round(wave, 3)
+    return columns, {f"x{j}": 0.1 for j in range(8)}
+
+
+def unordered_sensors(shared, own, first, rows):
+    """The same, but each file covers the whole time, in no order."""
+    columns, shares = sensors(shared, own, 0, rows)
+    order = own.permutation(rows)
+    return {name: values.take(order) for name, values in columns.items()}, shares
+
+
+def labelled(shared, own, first, rows):
+    """Twenty complete numbers, and a label that one row in twenty has."""
+    columns = _factors(shared, own, rows, 20)
+    chance = own.standard_normal(rows) + columns["x1"] / columns["x1"].std()
+    return columns | {"label": (chance > np.quantile(chance, 0.95)).astype(np.int8)}, {}
 
 
 GENERATORS: dict[str, Generator] = {
@@ -77,6 +122,10 @@ GENERATORS: dict[str, Generator] = {
     "sparse": correlated(20, 0.6),
     "warehouse": warehouse,
     "strings": strings,
+    "categories": categories,
+    "sensors": sensors,
+    "unordered": unordered_sensors,
+    "labelled": labelled,
 }
 
 
@@ -93,9 +142,9 @@ def make(generate: Generator, rows: int, folder: Path, seed: int, file_rows: int
         path = f"part-{part:05}.parquet"
         if generate is warehouse:
             path = f"day={np.datetime64('2026-01-01') + part}/part-0.parquet"
-        for name, table in (
-            ("input", pa.table(columns | holed)),
-            ("truth", complete.select(list(shares))),
-        ):
+        tables = {"input": pa.table(columns | holed)}
+        if first < SCORED_ROWS:
+            tables["truth"] = complete.select(list(shares))
+        for name, table in tables.items():
             (folder / name / path).parent.mkdir(parents=True, exist_ok=True)
             pq.write_table(table, folder / name / path, row_group_size=250_000, compression="zstd")

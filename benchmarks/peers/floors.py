@@ -6,7 +6,7 @@ from pathlib import Path
 def read_and_write(source: Path, target: Path) -> None:
     import pyarrow.parquet as pq
 
-    for i, path in enumerate(sorted(source.rglob("*.parquet"))):
+    for i, path in enumerate([source] if source.is_file() else sorted(source.rglob("*.parquet"))):
         pq.write_table(pq.ParquetFile(path).read(), target.with_stem(str(i)), compression="zstd")
 
 

@@ -30,15 +30,15 @@ def _by_sensor(fill: Callable[..., pd.DataFrame]) -> Peer:
     return on_frame(change)
 
 
-pandas_dropna = on_frame(pd.DataFrame.dropna)
-pandas_dropna_columns = on_frame(lambda frame: frame.dropna(axis=1))
-pandas_fillna = on_frame(lambda frame: frame.fillna({"amount0": frame["amount3"]}))
-pandas_ffill = _by_sensor(lambda groups: groups.ffill())
-pandas_bfill = _by_sensor(lambda groups: groups.bfill())
-pandas_interpolate = _by_sensor(
+dropna = on_frame(pd.DataFrame.dropna)
+dropna_columns = on_frame(lambda frame: frame.dropna(axis=1))
+fillna = on_frame(lambda frame: frame.fillna({"amount0": frame["amount3"]}))
+ffill = _by_sensor(lambda groups: groups.ffill())
+bfill = _by_sensor(lambda groups: groups.bfill())
+interpolate = _by_sensor(
     lambda groups: groups.transform(lambda part: part.interpolate("time", limit_area="inside"))
 )
-pandas_rolling = _by_sensor(
+rolling = _by_sensor(
     lambda groups: groups.transform(lambda part: part.fillna(part.rolling(5, 1, True).mean()))
 )
 
@@ -50,12 +50,12 @@ def _drawn(column: pd.Series, rng: np.random.Generator) -> pd.Series:
 
 
 @on_frame
-def pandas_sample(frame: pd.DataFrame) -> pd.DataFrame:
+def sample(frame: pd.DataFrame) -> pd.DataFrame:
     rng = np.random.default_rng(0)
     return frame.assign(**{name: _drawn(frame[name], rng) for name in _holed(frame)})
 
 
 @on_frame
-def pandas_sample_by_group(frame: pd.DataFrame) -> pd.DataFrame:
+def sample_by_group(frame: pd.DataFrame) -> pd.DataFrame:
     rng, groups = np.random.default_rng(0), frame.groupby("sensor")
     return frame.assign(**{name: groups[name].transform(_drawn, rng) for name in _holed(frame)})

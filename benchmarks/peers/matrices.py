@@ -32,7 +32,6 @@ def _fancyimpute(solver: str) -> Peer:
 fancyimpute_soft_impute = _fancyimpute("SoftImpute")
 fancyimpute_iterative_svd = _fancyimpute("IterativeSVD")
 fancyimpute_matrix_factorization = _fancyimpute("MatrixFactorization")
-fancyimpute_nuclear_norm = _fancyimpute("NuclearNormMinimization")
 
 
 @on_matrix

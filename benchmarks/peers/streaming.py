@@ -1,5 +1,6 @@
 """Polars' streaming engine. It is told by the footers which columns have nulls."""
 
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -11,19 +12,18 @@ def _fill(statistic: str, source: Path, target: Path) -> None:
     holed = {name: type_ for name, type_ in schema.items() if nulls[name][0]}
 
     def value(name: str) -> pl.Expr:
-        if not holed[name].is_numeric():
+        if statistic == "zero":
+            return pl.lit(0).cast(holed[name]).alias(name)
+        if statistic == "mode" or not holed[name].is_numeric():
             return pl.col(name).drop_nulls().mode().first()
         found = getattr(pl.col(name), statistic)()
         return found.round().cast(holed[name]) if holed[name].is_integer() else found
 
-    values = frame.select(map(value, holed)).collect(engine="streaming").row(0, named=True)
-    filled = frame.with_columns(pl.col(name).fill_null(value) for name, value in values.items())
-    filled.sink_parquet(target, compression="zstd")
+    values = frame.select(map(value, holed)).collect(engine="streaming").to_dicts()
+    fills = [pl.col(name).fill_null(value) for row in values for name, value in row.items()]
+    frame.with_columns(fills).sink_parquet(target, compression="zstd")
 
 
-def polars_mean(source: Path, target: Path) -> None:
-    _fill("mean", source, target)
-
-
-def polars_median(source: Path, target: Path) -> None:
-    _fill("median", source, target)
+polars_mean, polars_median, polars_mode, polars_min, polars_zero = (
+    partial(_fill, statistic) for statistic in ("mean", "median", "mode", "min", "zero")
+)

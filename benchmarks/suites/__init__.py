@@ -1,1 +1,1 @@
-"""Each module lists `CASES`, and is a suite of that name."""
+"""Each module is a suite of its name: a table's `HEADER`, and `rows(bench)` to measure them."""

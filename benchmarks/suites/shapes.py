@@ -1,29 +1,25 @@
-"""Other fronts, the default method, and shapes that nothing was tuned to."""
+"""Shapes other than the usual one, each beside a plain copy and beside Polars."""
 
-from functools import partial
+from benchmarks.bench import COPY, Data, seconds
+from benchmarks.fronts import run
 
-from benchmarks.case import Case
-from benchmarks.workloads import GENERATORS
+METHODS = ["mean", "median", "mice", "knn", "auto"]
+HEADER = " | ".join(["Shape", "Rows:", "Copy:", "Polars mean:", *(f"`{m}`:" for m in METHODS)])
 
-FLOOR = "floors:read_and_write"
-
-
-def case(method: str, label: str, rows: int, note: str = "", **options) -> Case:
-    name, options = f"{method}, {note or label}", {"peer": FLOOR} | options
-    return Case(name, GENERATORS[label], rows, f"--method {method}", label=label, **options)
-
-
-fronts = partial(case, "mice", "numeric")
-CASES = [
-    *(fronts(rows, "command", peer="fronts:python_run") for rows in (1_000, 1_000_000)),
-    fronts(1_000_000, "command", peer="fronts:python_impute"),
-    case("mice --prefect", "numeric", 1_000_000, peer=None),
-    *(case("auto", "numeric", rows) for rows in (1_000, 100_000, 1_000_000)),
-    *(
-        case(method, label, rows)
-        for label, rows in (("wide", 100_000), ("strings", 1_000_000), ("sparse", 1_000_000))
-        for method in ("median", "mice", "knn")
-    ),
-    case("mean", "numeric", 500_000, "5,000 files", file_rows=100),
-    case("mean", "numeric", 5_000_000, "one file", file_rows=5_000_000),
+NAMED = {"columns": [f"x{j}" for j in range(12)]}
+"""Strings of so many values are filled only when a step names them."""
+SHAPES = [
+    ("300 columns", Data("wide", 100_000), {}),
+    ("mostly strings", Data("strings", 1_000_000), {}),
+    ("60% missing", Data("sparse", 1_000_000), {}),
+    ("thousands of categories", Data("categories", 1_000_000), NAMED),
+    ("5,000 files", Data("numeric", 500_000, 100), {}),
+    ("one file", Data("numeric", 5_000_000, 5_000_000), {}),
 ]
+
+
+def rows(bench):
+    for name, data, settings in (shape for shape in SHAPES if bench.wants(shape[0])):
+        peers = [bench.peer(peer, data)[0] for peer in (COPY, "streaming:polars_mean")]
+        ours = [bench.ours(run(method, settings), data) for method in METHODS]
+        yield [name, f"{data.rows:,}", *(seconds(measured.seconds) for measured in peers + ours)]

@@ -1,4 +1,4 @@
-"""Times one incremental night after a short and a long history: python -m benchmarks.nights"""
+"""One incremental night, after a short and after a long history."""
 
 import shutil
 import sys
@@ -7,7 +7,9 @@ from pathlib import Path
 
 import impute_dask as imp
 from benchmarks import workloads
-from benchmarks.__main__ import measure
+from benchmarks.stopwatch import timed
+
+HEADER = "Method | After 10 partitions, s: | After 1,000, s:"
 
 ROWS_A_DAY = 10_000
 NIGHTS = 3
@@ -25,15 +27,14 @@ def night(method: str, history: int, folder: Path) -> float:
         shutil.move(path, source / f"day={day}")
         if day >= history:
             command = [sys.executable, "-m", "impute_dask", "run", source, output, "--incremental"]
-            seconds.append(measure(command, folder / "unused", repeats=1)[0])
+            seconds.append(timed(command)[0])
     return min(seconds)
 
 
-if __name__ == "__main__":
-    print("| Method | After 10 partitions, s | After 1,000, s |\n|---|--:|--:|")
-    for method in ("mean", "mice", "locf"):
-        cells = []
+def rows(bench):
+    for method in filter(bench.wants, ["mean", "mice", "locf", "interpolate"]):
+        cells = [f"`{method}`"]
         for history in (10, 1_000):
             with tempfile.TemporaryDirectory() as folder:
                 cells.append(f"{night(method, history, Path(folder)):.2f}")
-        print(f"| `{method}` | {' | '.join(cells)} |", flush=True)
+        yield cells
