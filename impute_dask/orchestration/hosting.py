@@ -1,10 +1,11 @@
-"""The process of a Prefect server that we start: `python hosting.py PORT...`.
+"""The process of a Prefect server that we start: `python hosting.py ui|bare PORT...`.
 
 It listens on the first of the ports that is free, prints it, and serves until its standard input
 closes. So it never outlives its parent, and the parent never sends the password to a stranger who
 took the port in between.
 """
 
+import gc
 import os
 import socket
 import sys
@@ -12,7 +13,7 @@ import threading
 from contextlib import suppress
 
 
-def main(ports: list[str]) -> None:
+def main(has_ui: bool, ports: list[str]) -> None:
     for port in ports:
         with suppress(OSError):
             listener = socket.create_server(("127.0.0.1", int(port)))
@@ -25,11 +26,16 @@ def main(ports: list[str]) -> None:
     os.environ["PREFECT_SERVER_API_PORT"] = str(bound)
     os.environ["PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS"] = f"http://127.0.0.1:{bound}"
 
+    gc.disable()  # a third of the start would go into searching objects that all stay
     import uvicorn
     from prefect.server.api.server import create_app
 
-    config = uvicorn.Config(create_app(), log_level="error", timeout_graceful_shutdown=1)
+    config = uvicorn.Config(
+        create_app(ephemeral=not has_ui), log_level="error", timeout_graceful_shutdown=1
+    )
     server = uvicorn.Server(config)
+    gc.freeze()
+    gc.enable()
 
     def stop_with_parent() -> None:
         os.read(sys.stdin.fileno(), 1)
@@ -37,7 +43,8 @@ def main(ports: list[str]) -> None:
 
     threading.Thread(target=stop_with_parent, daemon=True).start()
     server.run([listener])
+    gc.freeze()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(sys.argv[1] == "ui", sys.argv[2:])

@@ -28,7 +28,7 @@ _SETTINGS = NO_TELEMETRY | {
     "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
     "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL": "1",
 }
-_WITHOUT_UI = {"PREFECT__SERVER_EPHEMERAL": "1", "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false"}
+_WITHOUT_UI = {"PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false"}
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def connected(with_ui: bool = False, port: int | None = None) -> Iterator[Server
     direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     os.environ["no_proxy"] = ",".join(filter(None, [direct, "127.0.0.1"]))
     with (
-        _hosted(ports, environment) as address,
+        _hosted(with_ui, ports, environment) as address,
         temporary_settings(
             {"api.url": f"{address}/api", "api.auth_string": password, "ui_url": address}
         ),
@@ -82,10 +82,10 @@ def connected(with_ui: bool = False, port: int | None = None) -> Iterator[Server
 
 
 @contextmanager
-def _hosted(ports: list[int], environment: dict[str, str]) -> Iterator[str]:
+def _hosted(with_ui: bool, ports: list[int], environment: dict[str, str]) -> Iterator[str]:
     # In a session of its own, so that after Ctrl-C it still records how the runs ended.
     with subprocess.Popen(
-        [sys.executable, "-P", hosting.__file__, *map(str, ports)],
+        [sys.executable, "-P", hosting.__file__, "ui" if with_ui else "bare", *map(str, ports)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=os.environ | environment,

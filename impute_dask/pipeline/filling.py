@@ -22,6 +22,7 @@ from impute_dask.storage.checksums import checksum
 from impute_dask.storage.layout import Layout, OpenSplit, Split
 from impute_dask.storage.location import Location
 from impute_dask.storage.manifest import SeriesEntry, Tally
+from impute_dask.storage.schemas import output_schema
 from impute_dask.storage.split_writer import SplitWriter, Staged
 
 
@@ -49,11 +50,8 @@ class Filler:
 
     @cached_property
     def schema(self) -> pa.Schema:
-        model, dropped = self.program.model, set(self.program.model.dropped_columns)
-        kept = [field for field in self.layout.schema if field.name not in dropped]
-        return pa.schema(
-            [*kept, *(pa.field(name, pa.bool_(), False) for name in model.added_columns)]
-        )
+        model = self.program.model
+        return output_schema(self.layout.schema, model.dropped_columns, model.added_columns)
 
     @cached_property
     def audit(self) -> AuditFormat:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from impute_dask import recipe as recipes
@@ -48,7 +48,7 @@ class Choice:
     @property
     def is_open(self) -> bool:
         """Whether nothing was chosen, so that an existing output's recipe may go on."""
-        return self == Choice(options=self.options) and not self.options
+        return replace(self, options=tuple(self.options)) == Choice()
 
     def chains(self) -> list["Choice"]:
         """One choice for each imputation: the recipe with its draws on, under a seed of its own."""

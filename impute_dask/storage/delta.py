@@ -3,7 +3,9 @@
 import json
 import os
 import time
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Container, Mapping
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -16,11 +18,12 @@ from impute_dask.retrying import retried
 from impute_dask.storage.listing import Listing, natural
 from impute_dask.storage.location import Location, Stamp
 from impute_dask.storage.manifest import DELTA, Manifest, decode_schema
+from impute_dask.storage.parquet.footer import Footer
+from impute_dask.storage.schemas import output_schema
 from impute_dask.table.arrays import value_type, working_type
 from impute_dask.table.literals import as_text, parse
 
 _HONOURED = {"timestampNtz", "v2Checkpoint", "vacuumProtocolCheck"}
-_APPLICATION = "impute-dask"
 _SAME_IN_DELTA = (
     types.is_boolean, types.is_signed_integer, types.is_float32, types.is_float64,
     types.is_string, types.is_binary, types.is_date32, types.is_decimal128,
@@ -58,7 +61,7 @@ def snapshot(root: Location) -> Listing:
     if features:
         raise _unsupported(root, listing(sorted(features)))
     actions = pa.table(table.get_add_actions(flatten=True))
-    paths = [unquote(path) for path in actions["path"].to_pylist()] if len(actions) else []
+    paths = _paths(actions)
     if any("://" in path or path.startswith("/") or ".." in path.split("/") for path in paths):
         raise _unsupported(root, "files outside its folder (a shallow clone)")
     if not paths:
@@ -74,6 +77,10 @@ def snapshot(root: Location) -> Listing:
         partitions={path: {n: texts[n][i] for n in names} for i, path in enumerate(paths)},
         declared=schema,
     )
+
+
+def _paths(actions: pa.Table) -> list[str]:
+    return [unquote(path) for path in actions["path"].to_pylist()] if len(actions) else []
 
 
 def _has_deleted_rows(table: Any) -> bool:
@@ -96,13 +103,15 @@ def _options() -> dict[str, str]:
     return {"allow_http": "true"} if is_plain else {}
 
 
-def table_schema(columns: pa.Schema, keys: Mapping[str, pa.DataType]) -> pa.Schema:
+def table_schema(
+    columns: pa.Schema, keys: Mapping[str, pa.DataType], instants: Container[str] = ()
+) -> pa.Schema:
     """The schema as Delta has it. A type that Delta would change or cannot name is refused."""
 
     def in_delta(type_: pa.DataType, name: str) -> pa.DataType:
         type_ = value_type(type_) if types.is_float16(type_) else working_type(type_)
         if types.is_timestamp(type_) and type_.unit != "ns":
-            return pa.timestamp("us", type_.tz and "UTC")
+            return pa.timestamp("us", "UTC" if type_.tz or name in instants else None)
         if types.is_struct(type_):
             return pa.struct([f.with_type(in_delta(f.type, name)) for f in type_])
         if types.is_map(type_):
@@ -117,6 +126,11 @@ def table_schema(columns: pa.Schema, keys: Mapping[str, pa.DataType]) -> pa.Sche
 
     _library()
     fields = [*columns, *(pa.field(name, type_) for name, type_ in keys.items())]
+    spellings = Counter(field.name.lower() for field in fields)
+    if alike := [field.name for field in fields if spellings[field.name.lower()] > 1]:
+        raise InputError(
+            f"Delta Lake cannot tell {listing(alike)} apart. Rename one, or add --no-delta."
+        )
     return pa.schema(pa.field(f.name, in_delta(f.type, f.name), f.nullable) for f in fields)
 
 
@@ -127,55 +141,57 @@ def mirror(output: Location, manifest: Manifest) -> None:
     not see a file of data/ replaced under it.
     """
     deltalake, root = _library(), output / DELTA
-    from deltalake.transaction import AddAction, create_table_with_add_actions
+    from deltalake.transaction import AddAction, RemoveAction, create_table_with_add_actions
 
-    keys, columns = decode_schema(manifest["keys"]), decode_schema(manifest["schema"])
-    kept = [field for field in columns if field.name not in manifest["dropped_columns"]]
-    added = [pa.field(name, pa.bool_(), False) for name in manifest["added_columns"]]
-    schema = table_schema(pa.schema(kept + added), dict(zip(keys.names, keys.types, strict=True)))
+    keys, now = decode_schema(manifest["keys"]), int(time.time() * 1000)
+    columns = output_schema(
+        decode_schema(manifest["schema"]), manifest["dropped_columns"], manifest["added_columns"]
+    )
+    instants = _int96_columns(output / f"data/{manifest['files'][0]['path']}")
+    schema = table_schema(columns, dict(zip(keys.names, keys.types, strict=True)), instants)
     table = _open(root) if retried((root / "_delta_log").files) else None
-    application = f"{_APPLICATION} {manifest['run']}"
-    if table is not None and table.transaction_version(application) is not None:
-        return
 
-    present, actions = retried(root.files), []
+    # A commit may not both add and remove a path, so a name stands for all that an action says.
+    declared, present, wanted = deltalake.Schema.from_arrow(schema), retried(root.files), {}
+    shape = xxhash.xxh3_64_hexdigest(f"{declared.to_json()} {keys.names}".encode())
     for entry in manifest["files"]:
         source = f"data/{entry['path']}"
         written = entry["outputs"][source]
-        name = xxhash.xxh3_128_hexdigest(f"{source} {written['checksum']}".encode()) + ".parquet"
+        identity = f"{source} {written['checksum']} {entry['partition']} {shape}"
+        name = xxhash.xxh3_128_hexdigest(identity.encode()) + ".parquet"
         if name not in present or present[name].size != written["size"]:
-            retried(lambda s=source, n=name: (output / s).duplicate(root / n))  # type: ignore[misc]
+            retried(partial((output / source).duplicate, root / name))
         values = {f.name: _partition_text(entry["partition"].get(f.name), f.type) for f in keys}
         stats = json.dumps({"numRecords": entry["rows"]})
-        actions.append(
-            AddAction(name, written["size"], values, int(time.time() * 1000), True, stats)
-        )
+        wanted[name] = AddAction(name, written["size"], values, now, True, stats)
 
-    transaction = deltalake.Transaction(application, manifest["commit"])
+    live = set(_paths(pa.table(table.get_add_actions()))) if table else set()
+    actions = [action for name, action in wanted.items() if name not in live]
     options = {
-        "mode": "overwrite",
         "partition_by": keys.names,
-        "commit_properties": deltalake.CommitProperties(
-            app_transactions=[transaction], max_commit_retries=0
-        ),
+        "commit_properties": deltalake.CommitProperties({"run": manifest["run"]}, 0),
     }
-    delta_schema = deltalake.Schema.from_arrow(schema)
     try:
-        if (
-            table is None
-            or table.schema() != delta_schema
-            or table.metadata().partition_columns != keys.names
+        if not table or (table.schema(), table.metadata().partition_columns) != (
+            declared,
+            keys.names,
         ):
             create_table_with_add_actions(
-                root.url, delta_schema, actions, storage_options=_options(), **options
+                root.url, declared, actions, "overwrite", storage_options=_options(), **options
             )
-        else:
-            table.create_write_transaction(actions, schema=delta_schema, **options)
+        elif changes := actions + [RemoveAction(name, True, now) for name in live - wanted.keys()]:
+            table.create_write_transaction(changes, "append", declared, **options)
     except deltalake.exceptions.DeltaError as error:
         raise ImputeError(
             f"{output / 'data'} is published, but the commit to {root} failed: {error}. Run again "
             "to finish it."
         ) from error
+
+
+def _int96_columns(location: Location) -> set[str]:
+    """Spark stores instants as INT96, which Arrow reads as if they had no time zone."""
+    with location.open() as file:
+        return {name for name, column in Footer.read(file).columns.items() if column.is_int96}
 
 
 def _partition_text(text: str | None, type_: pa.DataType) -> str | None:

@@ -82,6 +82,13 @@ def _refuse_respelt(holders: Mapping[str, list[int]], examples: Sequence[object]
             )
 
 
+def output_schema(schema: pa.Schema, dropped: Sequence[str], added: Sequence[str]) -> pa.Schema:
+    """The columns that a run keeps, and then the indicators that it adds."""
+    gone = set(dropped)
+    kept = [field for field in schema if field.name not in gone]
+    return pa.schema([*kept, *(pa.field(name, pa.bool_(), False) for name in added)])
+
+
 def is_compatible(a: pa.DataType, b: pa.DataType) -> bool:
     """Whether a model that was fitted on one type can read and fill the other."""
     a, b = working_type(a), working_type(b)

@@ -121,3 +121,38 @@ def test_tables_on_s3(s3):
     imp.run(f"{s3.url}/in", f"{s3.url}/out", method="mean")
     table = DeltaTable(f"{s3.url}/out/delta", storage_options={"allow_http": "true"})
     assert table.to_pyarrow_table()["x"].to_pylist() == [4.0, 4.0]
+
+
+def file_actions(table, version):
+    lines = (table / f"_delta_log/{version:020}.json").read_text().splitlines()
+    actions = [pair for line in lines for pair in json.loads(line).items()]
+    return [(kind, body["path"]) for kind, body in actions if kind in ("add", "remove")]
+
+
+def test_a_commit_names_only_the_files_that_changed_and_each_once(tmp_path):
+    source, table = tmp_path / "in", tmp_path / "out/delta"
+    for path, x in (("k=1/a", 1.0), ("k=2/a", 2.0), ("k=1/a", 30.0), ("k=three/a", 4.0)):
+        write(source / f"{path}.parquet", {"id": [x], "x": [x]})
+        imp.run(source, tmp_path / "out", method="mean", delta=True)
+    commits = [file_actions(table, version) for version in range(4)]
+    assert [sorted(kind for kind, _ in commit) for commit in commits[1:3]] == [
+        ["add"],
+        ["add", "remove"],
+    ]
+    assert all(len({path for _, path in commit}) == len(commit) for commit in commits)
+    assert rows(table) == {"id": [2, 4, 30], "x": [2, 4, 30], "k": ["2", "three", "1"]}
+
+
+def test_the_timestamps_of_spark_stay_instants(tmp_path):
+    columns = {"id": [1], "x": [1.0], "at": pa.array([10**15], pa.timestamp("us", "UTC"))}
+    spark = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+    imp.run(write(tmp_path / "a.parquet", columns, **spark), tmp_path / "out", delta=True)
+    assert rows(tmp_path / "out/delta") == pa.table(columns).to_pydict()
+    assert DeltaTable(tmp_path / "out/delta").protocol().min_reader_version == 1
+
+
+def test_names_that_differ_only_in_case_are_refused_before_anything_is_published(tmp_path):
+    source = write(tmp_path / "a.parquet", {"x": [1, None], "X": [1, 2]})
+    with pytest.raises(imp.InputError, match="cannot tell 'x', 'X' apart"):
+        imp.run(source, tmp_path / "out", method="mean", delta=True)
+    assert snapshot(tmp_path / "out") == {}
