@@ -5,24 +5,20 @@ from functools import cached_property
 
 import numpy as np
 
-from impute_dask.errors import InputError
-from impute_dask.learning.features import Features, rows_with
+from impute_dask.learning.features import Features, rows_with, sample_rows
 from impute_dask.statistics.data import Data
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Fill
 from impute_dask.table.stored import stored
 from impute_dask.threads import blocks, fan_out
 
-MOST_DIMENSIONS = 1_500
-_MOST_LEVELS = 32
-_MOST_LEVEL_AXES = 256
 _CELLS_IN_CACHE = 100_000
 
 
-def sample_rows(data: Data) -> int:
-    """A sample on which a sweep takes about the same time at any width."""
-    width = max(len({*data.targets, *data.predictors}), 1)
-    return int(np.clip(400_000 // width, 4_000, 20_000))
+def sampled(data: Data) -> tuple[Features, np.ndarray]:
+    """The features, and the matrix of a sample that is small enough for hundreds of sweeps."""
+    features, sample = Features.sampled(data, sample_rows(data, 400_000, most=20_000))
+    return features, features.matrix(sample)
 
 
 @stored("design")
@@ -35,22 +31,11 @@ class Design:
 
     @classmethod
     def of(cls, features: Features, standardize: bool = True) -> "Design":
-        levels = np.array([1 if f.levels is None else len(f.levels) for f in features.members], int)
-        share = _MOST_LEVEL_AXES // max(int(features.is_category.sum()), 1)
-        starts = np.append(0, np.cumsum(np.minimum(levels, np.clip(share, 2, _MOST_LEVELS))))
+        # The commonest level has an axis too, so that it lies as far from each other level.
+        starts = np.append(0, np.cumsum(features.widths + (features.level_counts > 1)))
         if standardize:
             return cls(features, starts, features.centers, features.scales)
         return cls(features, starts, np.zeros(len(features)), np.ones(len(features)))
-
-    def narrow(self, method: str) -> "Design":
-        """Itself, if a method that takes the cube of the dimensions can afford them."""
-        if self.dimensions > MOST_DIMENSIONS:
-            raise InputError(
-                f"{method} takes up to {MOST_DIMENSIONS:,} numbers and category levels, and this "
-                f"step has {self.dimensions:,}. Name fewer in `columns` and `predictors`, or use "
-                "mice."
-            )
-        return self
 
     @property
     def dimensions(self) -> int:

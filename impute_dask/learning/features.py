@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from impute_dask.errors import InputError
 from impute_dask.statistics.data import Data
 from impute_dask.statistics.summary import MOST_LEVELS, Counts, Summary
 from impute_dask.table import numbers
@@ -16,8 +17,26 @@ from impute_dask.table.column import Column
 from impute_dask.table.edits import Fill
 from impute_dask.table.stored import stored
 
+MOST_INDICATORS = 32
+"""A category has no more, so its rarer levels share one."""
+_MOST_INDICATORS_IN_ALL = 256
+_MOST_DIMENSIONS = 1_500
 _LEAST_SCALE = 1e-300
 """The reciprocal of anything much smaller is infinite."""
+
+
+def sample_rows(data: Data, cells: int = 1_000_000, least: int = 4_000, most: int = 50_000) -> int:
+    """A sample on which a sweep takes about the same time at any width."""
+    return int(np.clip(cells // max(len({*data.targets, *data.predictors}), 1), least, most))
+
+
+def refuse_wide(dimensions: int, method: str) -> None:
+    """For a method that takes the cube of the dimensions."""
+    if dimensions > _MOST_DIMENSIONS:
+        raise InputError(
+            f"{method} takes up to {_MOST_DIMENSIONS:,} numbers and category levels, and this "
+            f"step has {dimensions:,}. Name fewer in `columns` and `predictors`, or use mice."
+        )
 
 
 @stored("feature")
@@ -37,7 +56,10 @@ class Feature:
             commonest = np.argsort(-counts.counts, kind="stable")[:MOST_LEVELS]
             return cls(column.name, predicts, counts.values.take(commonest))
         center = float(summary.total / summary.observed * numbers.tick_size(column.type))
-        reach = np.abs(numbers.floats(summary.extremes(column.type)) - center).max() or 1.0
+        low, high = numbers.floats(summary.extremes(column.type)).tolist()
+        if high - low == np.inf:  # a distance from the mean might not fit in a float
+            center = 0.0
+        reach = max(high - center, center - low) or 1.0
         shares = (numbers.floats(sample)[numbers.is_finite(sample)] - center) / reach
         spread = np.sqrt(np.mean(shares**2)) if len(shares) > 1 else 0.0
         return cls(
@@ -117,6 +139,18 @@ class Features:
     def level_counts(self) -> np.ndarray:
         """0 for a number."""
         return np.array([0 if f.levels is None else len(f.levels) for f in self.members], int)
+
+    @cached_property
+    def widths(self) -> np.ndarray:
+        """1 for a number; for a category, an indicator for each level but the commonest.
+
+        Where there would be too many, the categories with the most levels give way first.
+        """
+        for most in range(MOST_INDICATORS, 0, -1):
+            widths = np.clip(self.level_counts - 1, 1, most)
+            if np.sum(widths - 1) <= _MOST_INDICATORS_IN_ALL:
+                break
+        return widths
 
     @cached_property
     def centers(self) -> np.ndarray:

@@ -1,11 +1,15 @@
 """Fuzzy c-means on points with gaps, by partial distances (Hathaway and Bezdek, 2001)."""
 
+from dataclasses import replace
+from functools import cached_property
+
 import numpy as np
 
 from impute_dask.table.stored import stored
 
 _STARTS = 3
 _SWEEPS_A_START = 8
+_CALIBRATION_ROWS = 4_000
 
 
 class Partial:
@@ -33,6 +37,8 @@ class Clusters:
     fuzziness: float
     sweeps: int = 0
     has_converged: bool = False
+    trust: np.ndarray | float = 1.0
+    """For each axis, how far from the mean towards the centres a fill goes."""
 
     @classmethod
     def fit(
@@ -59,18 +65,47 @@ class Clusters:
         best = min(tried, key=lambda clusters: clusters._loss(seen))
         return best._swept(whole, seen, sweeps, tolerance)
 
+    def calibrated(
+        self, points: np.ndarray, is_evidence: np.ndarray, starts: np.ndarray
+    ) -> "Clusters":
+        """Trust the centres on a column only as far as they predict it where it is hidden.
+
+        Clusters that one column splits look sure of it, but rows without it join them by chance.
+        Column j has the axes from `starts[j]` to `starts[j + 1]`.
+        """
+        points = points[:, :: points.shape[1] // _CALIBRATION_ROWS + 1]
+        shown = np.where(is_evidence[:, None], points, np.nan)
+        squares, trust = Partial(shown).squares(self.centres), np.ones((len(points), 1))
+        for axes in map(slice, starts, starts[1:]):
+            rest = np.maximum(squares - Partial(shown[axes]).squares(self.centres[:, axes]), 1e-9)
+            is_known = ~np.isnan(points[axes])
+            offered = (self._averages(self._memberships(rest), axes) - self._mean[axes])[is_known]
+            wanted = (points[axes] - self._mean[axes])[is_known]
+            trust[axes] = np.clip(wanted @ offered / (offered @ offered + 1e-9), 0, 1)
+        return replace(self, trust=trust)
+
     def memberships(self, points: Partial) -> np.ndarray:
-        squares = points.squares(self.centres)
+        return self._memberships(points.squares(self.centres))
+
+    def complete(self, points: np.ndarray) -> np.ndarray:
+        averages = self._averages(self.memberships(Partial(points)), slice(None))
+        return self._mean + self.trust * (averages - self._mean)
+
+    @cached_property
+    def _mean(self) -> np.ndarray:
+        return self._averages(np.ones((len(self.centres), 1)), slice(None))
+
+    def _memberships(self, squares: np.ndarray) -> np.ndarray:
         pulls = (squares.min(axis=0) / squares) ** (1 / (self.fuzziness - 1))
         return pulls / pulls.sum(axis=0)
 
-    def complete(self, points: np.ndarray) -> np.ndarray:
+    def _averages(self, memberships: np.ndarray, axes: slice) -> np.ndarray:
         """The centres, weighted by membership and by size.
 
         Without the sizes, a few outliers on one axis would draw every point that lacks that axis.
         """
-        memberships = self.memberships(Partial(points))
-        return (self.centres * self.sizes).T @ memberships / (self.sizes.T @ memberships)
+        centres, sizes = self.centres[:, axes], self.sizes[:, axes]
+        return (centres * sizes).T @ memberships / (sizes.T @ memberships)
 
     def _loss(self, points: Partial) -> float:
         return np.sum(self.memberships(points) ** self.fuzziness * points.squares(self.centres))

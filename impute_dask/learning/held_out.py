@@ -5,12 +5,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
-from pyarrow import types
 
 from impute_dask.learning.features import Feature, Features
-from impute_dask.statistics.summary import Summary
-from impute_dask.table import numbers
+from impute_dask.statistics.domain import Domain
 from impute_dask.table.arrays import blank
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Fill
@@ -48,7 +45,7 @@ class Calibration:
         return replace(fill, uncertainty=measured)
 
 
-class Trial(NamedTuple):
+class HeldOut(NamedTuple):
     """Some hidden cells of one column, in natural units or level codes. NaN is no answer."""
 
     truth: np.ndarray
@@ -56,15 +53,12 @@ class Trial(NamedTuple):
     uncertainty: np.ndarray
 
     @classmethod
-    def join(cls, trials: Sequence["Trial"]) -> "Trial":
+    def join(cls, trials: Sequence["HeldOut"]) -> "HeldOut":
         return cls._make(map(np.concatenate, zip(*trials, strict=True)))
 
-    def as_written(self, feature: Feature, summary: Summary, type_: pa.DataType) -> "Trial":
-        """With the guesses as they would be filled in: within the range, and whole if need be."""
-        if feature.levels is not None:
-            return self
-        guesses = np.clip(self.guesses, *numbers.floats(summary.extremes(type_)))
-        return self._replace(guesses=np.rint(guesses) if types.is_integer(type_) else guesses)
+    def as_written(self, domain: Domain) -> "HeldOut":
+        """With the guesses of a number as they would be filled in."""
+        return self._replace(guesses=domain.held(self.guesses))
 
     def score(self, feature: Feature) -> dict[str, Any]:
         """The RMSE or the share of wrong classes, also over that of the mean or mode."""
@@ -116,9 +110,12 @@ def companion_gaps(is_gap: np.ndarray, feature: int, rows: int, seed: int) -> di
     own = is_gap[feature]
     if not _LEAST_GAPS <= own.sum() < len(own):
         return {}
-    patterns, usual = is_gap[:, own], is_gap[:, ~own].mean(axis=1)
+    patterns = is_gap.compress(own, axis=1)
+    # By rows, counting is many times as fast as along an axis.
+    inside, total = (np.array([np.count_nonzero(row) for row in m]) for m in (patterns, is_gap))
+    usual = (total - inside) / (len(own) - own.sum())
     chance = 4 * np.sqrt(usual * (1 - usual) / own.sum())
-    is_companion = patterns.mean(axis=1) - usual > np.maximum(_LEAST_COMPANY, chance)
+    is_companion = inside / own.sum() - usual > np.maximum(_LEAST_COMPANY, chance)
     # Where real rows often lack the companion, they teach better: its absence may mean something.
     is_companion &= usual < _OFTEN
     is_companion[feature] = False
@@ -139,7 +136,7 @@ def probe(
     columns: Sequence[str],
     most_rows: int,
     seed: int,
-) -> dict[str, Trial]:
+) -> dict[str, HeldOut]:
     """Ask for each target in copies of the rows that hide it, and what goes missing with it."""
     copies = min(len(targets), _MOST_COPIES)
     each = min(len(unseen), most_rows // max(copies, 1))
@@ -169,7 +166,7 @@ def probe(
         if fill.uncertainty is not None:
             answers[fill.column][1, fill.rows] = fill.uncertainty
     return {
-        name: Trial(truths[j, gaps[name]], *answers[name][:, gaps[name]])
+        name: HeldOut(truths[j, gaps[name]], *answers[name][:, gaps[name]])
         for j, name in enumerate(targets.names)
         if name in gaps
     }

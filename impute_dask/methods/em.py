@@ -4,25 +4,26 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from impute_dask.learning.conditional import LEVEL
-from impute_dask.learning.design import Design
-from impute_dask.learning.features import Features, rows_with
-from impute_dask.learning.gaussian import Gaussian
-from impute_dask.learning.linear import MOST_PASSES, Linear, sample_rows
+from impute_dask.learning.features import Features, refuse_wide, rows_with, sample_rows
+from impute_dask.learning.gaussian.linear import MOST_PASSES, Linear
+from impute_dask.learning.gaussian.normal import Gaussian
+from impute_dask.learning.gaussian.ridge import with_ridge
 from impute_dask.methods.protocol.modelled import Modelled
 from impute_dask.statistics.data import Data
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Fill
 
 _MOST_REPORTED = 50
+_ROWS_A_DIMENSION = 20
+"""With fewer, the likeliest covariance overfits."""
 
 
 class Em(Modelled):
     """Fit a multivariate normal by maximum likelihood, and fill gaps with conditional means.
 
     Expectation-maximization (Dempster, Laird and Rubin, 1977) converges on a sample and then
-    sweeps all rows. Skewed columns and curved relations mislead it, and with few rows for each
-    column it overfits unless it has a `ridge`. A category takes its likeliest indicator.
+    sweeps all rows. Skewed columns and curved relations mislead it. A category takes its likeliest
+    indicator.
     """
 
     name = "em"
@@ -34,24 +35,30 @@ class Em(Modelled):
         description="It has converged when a sweep moves no column's predictions by this many "
         "standard deviations. A table that fits in the sample is taken 100 times further.",
     )
-    ridge: float = Field(
-        1e-6, ge=1e-12, description="Add so much to the variance of each standardized column."
+    ridge: float | None = Field(
+        None,
+        ge=1e-12,
+        description="Add so much to the variance of each standardized column. Default: 1e-6, or "
+        "chosen on held-out cells where there are under 20 rows for each column or level.",
     )
 
     def learn(self, data: Data) -> Linear | None:
         features, sample = Features.sampled(data, sample_rows(data))
         if not len(features):
             return None
-        # The commonest level of a category needs no indicator.
-        widths = np.maximum(np.diff(Design.of(features).narrow(self.name).starts) - 1, 1)
-        start = Gaussian.independent(features, np.arange(len(features)), widths)
-        model = Linear(features, [replace(start, ridge=self.ridge)], np.empty((0, len(features))))
+        refuse_wide(features.widths.sum(), self.name)
+        start = Gaussian.independent(features, np.arange(len(features)), features.widths)
         values, is_whole = features.matrix(sample), len(sample) == data.rows
+        if self.ridge is not None:
+            start = replace(start, ridge=self.ridge)
+        elif data.rows < _ROWS_A_DIMENSION * start.dimensions:
+            start = with_ridge(start.maximize(start.expect(values)), values, data.seed)
+        model = Linear(features, [start], np.empty((0, len(features))))
         for _ in range(self.sweeps):
-            model = model.swept([model.blocks[0].expect(values)])
+            model = model.swept(values)
             if model.has_settled(self.tolerance / (100 if is_whole else 2)):
                 break
-        return model if is_whole else model.refined(data, self.tolerance)
+        return model if is_whole else model.refined(data, values, self.tolerance)
 
     def predict(self, model: Linear | None, batch: Batch) -> list[Fill]:
         if model is None:
@@ -60,13 +67,12 @@ class Em(Modelled):
         rows, position = rows_with(gaps, len(batch))
         (completed, errors), fills = model.complete_with_errors(values, rows), []
         for j, wanted in gaps.items():
-            feature, span, at = model.features[j], model.spans[j], position[wanted]
+            feature, at = model.features[j], position[wanted]
             if feature.levels is None:
-                spread = errors[at, span.start] * np.float64(feature.scale)
+                spread = model.error(j, errors, at)
                 fills.append(feature.fill(wanted, model.number(j, completed, at), None, spread))
                 continue
-            shares = (completed[at, span] + model.mean[span]) / LEVEL
-            shares = np.column_stack([1 - shares.sum(axis=1), shares])[:, : len(feature.levels)]
+            shares = model.shares(j, completed, at)
             chance = shares.max(axis=1).clip(0.01, 0.99)
             fills.append(feature.fill(wanted, shares.round(9).argmax(axis=1), None, chance))
         return fills
@@ -81,7 +87,7 @@ class Em(Modelled):
         if len(numbers) > _MOST_REPORTED:
             return facts
         (normal,), scales = model.blocks, model.features.scales[numbers]
-        axes = normal.starts[numbers]
+        axes = [model.spans[j].start for j in numbers.tolist()]
         with np.errstate(over="ignore", invalid="ignore"):
             covariance = normal.covariance[np.ix_(axes, axes)] * np.outer(scales, scales)
         estimates = {

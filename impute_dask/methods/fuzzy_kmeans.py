@@ -3,8 +3,7 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from impute_dask.learning.design import Design, sample_rows
-from impute_dask.learning.features import Features
+from impute_dask.learning.design import Design, sampled
 from impute_dask.learning.fuzzy import Clusters
 from impute_dask.learning.hidden_cells import HiddenCells
 from impute_dask.methods.protocol.modelled import Modelled
@@ -20,8 +19,8 @@ class FuzzyKmeans(Modelled):
     """Fill with the centres of clusters, weighted by the row's membership and their sizes.
 
     Fuzzy c-means (Li et al., 2004) is fitted on a sample of up to 20,000 rows. It suits data that
-    falls into a few types. Otherwise its fills are pulled towards the mean, the more so the higher
-    `fuzziness` is and the more columns there are. An outlier distorts the fills near it.
+    falls into a few types. Where the clusters say little of a column, its fills stay near the
+    mean. An outlier distorts the fills near it.
     """
 
     name = "fuzzy_kmeans"
@@ -42,32 +41,30 @@ class FuzzyKmeans(Modelled):
     )
 
     def learn(self, data: Data) -> tuple[Design, Clusters] | None:
-        features, sample = Features.sampled(data, sample_rows(data))
+        features, values = sampled(data)
         if not features.predicts.any():
             return None
         design = Design.of(features)
-        points, is_evidence = (
-            design.points(features.matrix(sample)),
-            features.predicts[design.owners],
-        )
+        points, is_evidence = design.points(values), features.predicts[design.owners]
         points = points[:, ~np.isnan(points[is_evidence]).all(axis=0)]
         if not points.size:
             return None
         # With a cluster for every few rows, a row would be filled from itself.
         count = min(self.clusters, max(points.shape[1] // 2, 1))
+
+        def fit(points: np.ndarray, fuzziness: float, sweeps: int, tolerance: float) -> Clusters:
+            found = Clusters.fit(
+                points, is_evidence, count, fuzziness, sweeps, tolerance, data.seed
+            )
+            return found.calibrated(points, is_evidence, design.starts)
+
         fuzziness = self.fuzziness
         if fuzziness is None:
             hidden = HiddenCells(points, design.owners, data.seed)
             shown = np.where(is_evidence[:, None], hidden.holed, np.nan)
-            trials = [
-                Clusters.fit(hidden.holed, is_evidence, count, value, _TRIAL_SWEEPS, 0, data.seed)
-                for value in _FUZZINESS
-            ]
-            fuzziness = min(
-                trials, key=lambda t: round(hidden.loss(t.complete(shown)), 6)
-            ).fuzziness
-        settings = fuzziness, self.sweeps, self.tolerance, data.seed
-        return design, Clusters.fit(points, is_evidence, count, *settings)
+            tried = (fit(hidden.holed, value, _TRIAL_SWEEPS, 0) for value in _FUZZINESS)
+            fuzziness = min(tried, key=lambda t: round(hidden.loss(t.complete(shown)), 6)).fuzziness
+        return design, fit(points, fuzziness, self.sweeps, self.tolerance)
 
     def predict(self, model: tuple[Design, Clusters] | None, batch: Batch) -> list[Fill]:
         if model is None:

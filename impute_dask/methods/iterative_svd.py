@@ -4,7 +4,7 @@ import numpy as np
 from pydantic import Field
 
 from impute_dask.learning.low_rank.solver import Shrink
-from impute_dask.learning.low_rank.tuning import HeldOut
+from impute_dask.learning.low_rank.tuning import Tuner
 from impute_dask.methods.protocol.low_rank import LowRank, Rank, Settings
 
 
@@ -24,10 +24,8 @@ class IterativeSvd(LowRank):
         "Without it, a row with few values can get wild fills.",
     )
 
-    def choose(self, held_out: Callable[[], HeldOut]) -> tuple[Shrink, Settings]:
-        return self._truncated(
-            self.rank or held_out().best(held_out().ranks(), self._truncated)
-        ), {}
+    def choose(self, tuner: Callable[[], Tuner]) -> tuple[Shrink, Settings]:
+        return self._truncated(self.rank or tuner().best(tuner().ranks(), self._truncated)), {}
 
     def _truncated(self, rank: int) -> Shrink:
         def shrink(values: np.ndarray, sweep: int) -> tuple[np.ndarray, float]:

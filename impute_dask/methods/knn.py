@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field
 
-from impute_dask.learning.features import Features
-from impute_dask.learning.held_out import Trial
-from impute_dask.learning.linear import Linear, sample_rows
+from impute_dask.learning.features import Features, sample_rows
+from impute_dask.learning.gaussian.linear import Linear
+from impute_dask.learning.held_out import HeldOut
 from impute_dask.learning.neighbours import donors
 from impute_dask.learning.neighbours.space import Completed, Observed, Space
 from impute_dask.methods.protocol.modelled import TRIAL_ROWS, Modelled
@@ -50,7 +50,7 @@ class Knn(Modelled):
     max_donors: Annotated[int, Field(ge=1)] | Literal["all"] | None = Field(
         None,
         description="Sample so many donors, or `all`. Default: 1,000,000, or 24 million cells' "
-        "worth in a table of more than 24 columns.",
+        "worth in a table of more than 24 columns and category levels.",
     )
 
     def learn(self, data: Data) -> Neighbourhood | None:
@@ -62,10 +62,10 @@ class Knn(Modelled):
             values = features.matrix(sample)
             linear = Linear.on_sample(features, values, data.seed, sweeps=15, tolerance=0.01)
             space = Completed.fit(linear, values, self.scale, candidates=max(1000, 50 * self.k))
-        most = self._donors(data.rows, len(features))
+        most = self._donors(data.rows, max(len(features), space.dimensions))
         return Neighbourhood(space, donors.collect(data, space, most), most)
 
-    def learn_and_try(self, data: Data) -> tuple[Any, dict[str, Trial]]:
+    def learn_and_try(self, data: Data) -> tuple[Any, dict[str, HeldOut]]:
         """A row that may not be its own donor is as good as unseen, so no second model is built."""
         model, sample = self.learn(data), data.sample(TRIAL_ROWS, self.read_columns(data))
         rows = _EXACT_PROBE_ROWS if self.search == "exact" else 2 * TRIAL_ROWS

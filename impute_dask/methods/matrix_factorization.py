@@ -3,7 +3,7 @@ from functools import partial
 from typing import Any
 
 from impute_dask.learning.low_rank.solver import Shrink
-from impute_dask.learning.low_rank.tuning import HeldOut
+from impute_dask.learning.low_rank.tuning import Tuner
 from impute_dask.methods.protocol.low_rank import LowRank, Rank, Settings, Shrinkage, soft
 
 
@@ -20,19 +20,17 @@ class MatrixFactorization(LowRank):
     rank: Rank = None
     shrinkage: Shrinkage = None
 
-    def choose(self, held_out: Callable[[], HeldOut]) -> tuple[Shrink, Settings]:
+    def choose(self, tuner: Callable[[], Tuner]) -> tuple[Shrink, Settings]:
         def best_shrinkage(rank: int | None) -> float:
-            return self.shrinkage or held_out().best(
-                held_out().shrinkages(), partial(soft, rank=rank)
-            )
+            return self.shrinkage or tuner().best(tuner().shrinkages(), partial(soft, rank=rank))
 
         if self.rank is not None:
             shrinkage, rank = best_shrinkage(self.rank), self.rank
         else:
             # Either the rank keeps the noise out, or the penalty alone does.
             unlimited = best_shrinkage(None), None
-            mild = self.shrinkage or held_out().shrinkages()[4]
-            low = held_out().best(held_out().ranks(), partial(soft, mild))
+            mild = self.shrinkage or tuner().shrinkages()[4]
+            low = tuner().best(tuner().ranks(), partial(soft, mild))
             rivals: list[tuple[float, Any]] = [(best_shrinkage(low), low), unlimited]
-            shrinkage, rank = held_out().best(rivals, lambda pair: soft(*pair))
+            shrinkage, rank = tuner().best(rivals, lambda pair: soft(*pair))
         return soft(shrinkage, rank), {"shrinkage": shrinkage}

@@ -2,12 +2,12 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from impute_dask.learning.best_guess import BestGuess
-from impute_dask.learning.chain.loop import Plan
+from impute_dask.learning.chain.fitting import Plan
 from impute_dask.learning.chain.regressions import regress
-from impute_dask.learning.held_out import Trial
-from impute_dask.learning.identities import named
-from impute_dask.learning.linear import MOST_PASSES
+from impute_dask.learning.gaussian.best_guess import BestGuess
+from impute_dask.learning.gaussian.linear import MOST_PASSES
+from impute_dask.learning.held_out import HeldOut
+from impute_dask.learning.identities.identity import named
 from impute_dask.methods.protocol.chained import Chained
 from impute_dask.methods.protocol.modelled import Modelled
 from impute_dask.statistics.data import Data
@@ -58,7 +58,7 @@ class Mice(Chained):
             return self.learn(data)
         return model.refitted(data, self.sweeps or _GUESS_SWEEPS, self.tolerance)
 
-    def learn_and_try(self, data: Data) -> tuple[Any, dict[str, Trial]]:
+    def learn_and_try(self, data: Data) -> tuple[Any, dict[str, HeldOut]]:
         # Best guesses learn from all rows, so there are none to spare.
         return super().learn_and_try(data) if self.draw else Modelled.learn_and_try(self, data)
 

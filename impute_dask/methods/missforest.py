@@ -3,8 +3,9 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
+from impute_dask.learning.chain.fitting import Plan, fit_chain
 from impute_dask.learning.chain.forest import grow_forest, grow_forest_for_draws
-from impute_dask.learning.chain.loop import Chain, Plan
+from impute_dask.learning.chain.model import Chain
 from impute_dask.methods.protocol.chained import Chained
 from impute_dask.statistics.data import Data
 
@@ -43,7 +44,7 @@ class MissForest(Chained):
     def relearn(self, model: Any, data: Data) -> Any:
         """Later sweeps change the error too little to be paid for twice."""
         plan = self.plan(data)
-        return Chain.fit(data, plan._replace(sweeps=min(plan.sweeps, 2)))
+        return fit_chain(data, plan._replace(sweeps=min(plan.sweeps, 2)))
 
     def describe(self, model: Chain | None) -> dict[str, Any]:
         if model is None:

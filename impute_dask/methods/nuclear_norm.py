@@ -3,7 +3,7 @@ from collections.abc import Callable
 import numpy as np
 
 from impute_dask.learning.low_rank.solver import Shrink
-from impute_dask.learning.low_rank.tuning import HeldOut
+from impute_dask.learning.low_rank.tuning import Tuner
 from impute_dask.methods.protocol.low_rank import LowRank, Settings
 
 
@@ -16,7 +16,7 @@ class NuclearNorm(LowRank):
 
     name = "nuclear_norm"
 
-    def choose(self, held_out: Callable[[], HeldOut]) -> tuple[Shrink, Settings]:
+    def choose(self, tuner: Callable[[], Tuner]) -> tuple[Shrink, Settings]:
         return _vanishing, {}
 
 

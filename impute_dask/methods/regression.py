@@ -1,4 +1,4 @@
-from impute_dask.learning.chain.loop import Plan
+from impute_dask.learning.chain.fitting import Plan
 from impute_dask.learning.chain.regressions import regress
 from impute_dask.methods.protocol.chained import Sampled
 from impute_dask.statistics.data import Data

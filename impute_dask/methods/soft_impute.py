@@ -1,7 +1,7 @@
 from collections.abc import Callable
 
 from impute_dask.learning.low_rank.solver import Shrink
-from impute_dask.learning.low_rank.tuning import HeldOut
+from impute_dask.learning.low_rank.tuning import Tuner
 from impute_dask.methods.protocol.low_rank import LowRank, Settings, Shrinkage, soft
 
 
@@ -17,6 +17,6 @@ class SoftImpute(LowRank):
 
     shrinkage: Shrinkage = None
 
-    def choose(self, held_out: Callable[[], HeldOut]) -> tuple[Shrink, Settings]:
-        shrinkage = self.shrinkage or held_out().best(held_out().shrinkages(), soft)
+    def choose(self, tuner: Callable[[], Tuner]) -> tuple[Shrink, Settings]:
+        shrinkage = self.shrinkage or tuner().best(tuner().shrinkages(), soft)
         return soft(shrinkage), {"shrinkage": shrinkage}

@@ -3,7 +3,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from impute_dask.learning.chain.loop import Plan
+from impute_dask.learning.chain.fitting import Plan
 from impute_dask.learning.chain.voters import hold_vote
 from impute_dask.methods.protocol.chained import Chained
 from impute_dask.statistics.data import Data

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from impute_dask.statistics.domain import Domain
 from impute_dask.statistics.summary import Summary
 from impute_dask.table import numbers
 from impute_dask.table.arrays import blank, is_present, value_type, working_type
 
-_LEAST_TO_SNAP = 100
 _ROUNDING = 1e-9
 
 
@@ -72,22 +72,21 @@ def _from_estimates(
     if summary is None or not summary.observed:
         return numbers.from_floats(estimates, type_), beyond_range, beyond_bounds.copy()
 
-    low, high = numbers.floats(summary.extremes(limits.fitted_type))
+    domain = Domain.of(summary, limits.fitted_type)
+    low, high = domain.low, domain.high
     slack = _ROUNDING * max(abs(low), abs(high))
     low, high = -np.inf if limits.is_fixed[0] else low, np.inf if limits.is_fixed[1] else high
     beyond_range = (estimates < low - slack) | (estimates > high + slack)
     estimates = np.clip(estimates, low, high)
 
-    is_integer = types.is_integer(value_type(limits.fitted_type))
-    if is_integer and summary.levels is not None and summary.observed >= _LEAST_TO_SNAP:
+    if domain.levels is not None:
         least = np.fmax.reduce(np.broadcast_arrays(-np.inf, *map(numbers.floats, limits.lower)))
         most = np.fmin.reduce(np.broadcast_arrays(np.inf, *map(numbers.floats, limits.upper)))
         beyond_bounds = (estimates < least) | (estimates > most)
-        nearest = _nearest(numbers.floats(summary.levels.values), estimates, least, most)
-        return summary.levels.values.take(nearest), beyond_range, beyond_bounds
+        return domain.snapped(estimates, least, most), beyond_range, beyond_bounds
 
     values = numbers.from_floats(estimates, type_)
-    if not types.is_floating(type_) and type_ == working_type(limits.fitted_type):
+    if not types.is_floating(type_) and type_ == domain.type:
         # Beyond 2^53 the range itself was rounded, so it is applied again in ticks.
         ends, ticks = numbers.ticks(summary.extremes(type_)), numbers.ticks(values)
         ticks = ticks if limits.is_fixed[0] else np.maximum(ticks, ends[:1])
@@ -95,18 +94,6 @@ def _from_estimates(
             ticks if limits.is_fixed[1] else np.minimum(ticks, ends[1:]), type_
         )
     return values, beyond_range, beyond_bounds.copy()
-
-
-def _nearest(
-    levels: np.ndarray, estimates: np.ndarray, least: np.ndarray, most: np.ndarray
-) -> np.ndarray:
-    """The nearest level between the bounds, if there is one; of two as near, an even one."""
-    above = np.minimum(np.searchsorted(levels, estimates), len(levels) - 1)
-    below = np.maximum(above - 1, 0)
-    down, up = estimates - levels[below], levels[above] - estimates
-    nearest = np.where((down < up) | ((down == up) & (levels[below] % 2 == 0)), below, above)
-    first, last = np.searchsorted(levels, least), np.searchsorted(levels, most, "right") - 1
-    return np.clip(np.clip(nearest, first, last), 0, len(levels) - 1)
 
 
 def _cast(values: pa.Array, type_: pa.DataType) -> pa.Array:

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from impute_dask.learning.conditional import LEVEL
-from impute_dask.learning.gaussian import Gaussian
+from impute_dask.learning.gaussian.kernels import LEVEL
+from impute_dask.learning.gaussian.normal import Gaussian
 
 
 def model(d, rng):
@@ -38,6 +38,21 @@ def test_means_errors_and_covariances_of_gaps(gaps):
     # Unit noise in each dimension in turn gives the columns of a root of the covariance.
     roots = normal.complete(row[:, None], np.zeros(14, np.int64), noise=np.eye(14)) - completed
     np.testing.assert_allclose((roots.T @ roots)[np.ix_(missing, missing)], covariance, atol=1e-9)
+
+
+def test_rows_that_share_part_of_a_factor_get_what_they_would_alone():
+    rng, starts = np.random.default_rng(0), np.array([0, 6, 11, 14, 15, 16], np.uint32)
+    weights, covariance = np.array([0.0, 0, 0, 1, 1]), model(16, rng).covariance
+    members = np.arange(5, dtype=np.uint32)
+    normal = Gaussian(members, starts, np.zeros(5), weights, rng.random(16), covariance, 0.0)
+    values = np.where(rng.random((5, 200)) < 0.4, np.nan, rng.integers(7, size=(5, 200)))
+    errors = np.zeros((2, 200, 16), np.float32)
+    together = normal.complete(values, np.arange(200), errors[0])
+    alone = [normal.complete(values, np.array([i]), errors[1, i : i + 1]) for i in range(200)]
+    np.testing.assert_allclose(together, np.vstack(alone), atol=1e-9)
+    np.testing.assert_allclose(errors[0], errors[1], rtol=1e-5)
+    products = sum(normal.expect(values[:, [i]]).products for i in range(200))
+    np.testing.assert_allclose(normal.expect(values).products, products, atol=1e-8)
 
 
 def test_a_cross_guess_sees_neither_its_cell_nor_its_fold():

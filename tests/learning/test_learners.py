@@ -10,7 +10,7 @@ from impute_dask.learning.chain.equation import Pool
 from impute_dask.learning.chain.lesson import Lesson
 from impute_dask.learning.chain.regressions import regress
 from impute_dask.learning.chain.voters import NaiveBayes, Neighbours
-from impute_dask.learning.mixing import best_weights
+from impute_dask.learning.learners.mixing import best_weights
 
 
 def lesson(inputs, outcome, luck=None, seed=0):

@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 from impute_dask.errors import InputError
-from impute_dask.learning import design
+from impute_dask.learning import features
 from impute_dask.methods import em
 from tests.methods.matrices import as_table, matrix_of, with_holes
 
@@ -60,7 +60,15 @@ def test_the_likelihood_rises_with_each_sweep(run):
     assert not np.isnan(matrix_of(runs[-1])).any()
 
 
+def test_few_rows_for_each_column_get_a_ridge(run):
+    rng = np.random.default_rng(0)
+    truth = rng.normal(size=(80, 2)) @ rng.normal(size=(2, 40)) + rng.normal(size=(80, 40))
+    holed = with_holes(truth, 0.2)
+    misses = (matrix_of(run(as_table(holed), method="em")) - truth)[np.isnan(holed)]
+    assert misses.std() < 1.15  # the noise alone is 1
+
+
 def test_a_table_that_is_too_wide_is_refused(run, monkeypatch):
-    monkeypatch.setattr(design, "MOST_DIMENSIONS", 3)
+    monkeypatch.setattr(features, "_MOST_DIMENSIONS", 3)
     with pytest.raises(InputError, match="up to 3 numbers"):
         run(as_table(with_holes(np.eye(4), 0.2)), method="em")

@@ -24,6 +24,13 @@ def test_a_category_is_that_of_the_cluster(run):
     assert run(table, method="fuzzy_kmeans")["kind"] == list(kinds)
 
 
+def test_a_column_that_the_others_say_nothing_of_gets_about_its_mean(run):
+    """Clusters split on coin tosses, and then look sure of them."""
+    holed = with_holes(np.random.default_rng(0).integers(2, size=(2000, 4)) * 1.0, 0.2)
+    filled = matrix_of(run(as_table(holed), method="fuzzy_kmeans", fuzziness=1.15))
+    assert np.abs(filled - 0.5)[np.isnan(holed)].mean() < 0.05
+
+
 def test_the_centres_meet_the_equations_of_partial_distances():
     holed, m = planted()[2][:200], 2.0
     found = Clusters.fit(holed.T, np.ones(10, bool), 3, m, 1000, 1e-12, 0).centres

@@ -89,7 +89,7 @@ def odd_tables():
         "one_class": pa.array(["u"] * 60, mask=gap[::-1]),
         "once": [2.5] + [None] * 59,
         "singleton": pa.array(["rare"] + ["usual"] * 59, mask=np.roll(gap, 1)),
-        "huge": pa.array(x * 1e200, mask=np.roll(gap, 2)),
+        "huge": pa.array(x * 1e307, mask=np.roll(gap, 2)),
         "tiny": pa.array(x * 1e-200, mask=np.roll(gap, 3)),
         "infinite": pa.array(np.where(x > 1.5, np.inf, x), mask=gap),
     }

@@ -56,10 +56,15 @@ def test_an_exact_dependency_holds_in_the_fills(run):
     holed = np.where(rng.random(truth.shape) < 0.2, np.nan, truth)
     holed[np.isnan(holed).all(axis=1), 0] = 70
     ran = run(as_table(holed), method="mice")
-    filled, clipped = as_values(ran.table), [r["row"] for r in ran.audit() if r["reason"]]
-    np.testing.assert_allclose(
-        np.delete(filled[:, 1] - filled[:, 0] - filled[:, 2], clipped), 0, atol=1e-6
-    )
+    np.testing.assert_allclose(as_values(ran.table) @ [-1, 1, -1], 0, atol=1e-6)
+
+
+def test_replays_on_the_sample_reach_in_one_pass_what_many_passes_do(run):
+    table = as_table(holed := factor_data(30_000, missing=0.4)[1])
+    sampled = run(table, method="mice", max_rows=3000)
+    whole = run(table, method="mice", tolerance=1e-4)
+    assert sampled.result.manifest["steps"][0]["passes"] == 1
+    assert rmse(as_values(sampled.table), as_values(whole.table), holed) < 0.01 * np.nanstd(holed)
 
 
 def test_a_very_wide_table_is_modelled_in_blocks_of_related_columns():

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from impute_dask.learning.blend.similar import MOST_FEATURES, Similar
-from impute_dask.learning.boosting import Boosted
-from impute_dask.learning.logistic import Logistic, softmax
-from impute_dask.learning.mixing import mixed
+from impute_dask.learning.learners.boosting import Boosted
+from impute_dask.learning.learners.logistic import Logistic, softmax
+from impute_dask.learning.learners.mixing import mixed
 from impute_dask.table.stored import stored
 
 _MOST_TREE_CLASSES = 8

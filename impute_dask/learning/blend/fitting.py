@@ -8,12 +8,13 @@ import numpy as np
 
 from impute_dask.learning.blend.column import ColumnBlend, Rows, stretched
 from impute_dask.learning.blend.similar import MOST_FEATURES, Similar
-from impute_dask.learning.boosting import Boosted, Examples
-from impute_dask.learning.logistic import Logistic
-from impute_dask.learning.mixing import best_weights, loss, mixed, nonnegative_fit
+from impute_dask.learning.learners.boosting import Boosted, Examples
+from impute_dask.learning.learners.logistic import Logistic
+from impute_dask.learning.learners.mixing import best_weights, loss, mixed, nonnegative_fit
 
 FOLDS = 10
 _LEAST_FOR_NEIGHBOURS = 40
+_SCREENED_ROWS = 3_000
 _LEAST_FOR_ERROR_MODEL = 100
 _LEAST_EVIDENCE = 0.8
 """By so many standard errors a blend must beat the mean or mode, or that is used alone."""
@@ -114,9 +115,16 @@ class ColumnFit:
         similar = donors.trained(
             is_category, skips[order], np.flatnonzero(~self.is_checked[order]), self.seed
         )
-        near = similar.predict(points, linear[:, 0], skips)
-        before, after = (_losses(blend.members(linear, own), self.outcome) for own in (None, near))
-        if self._gains(before, after) and (before - after)[self.is_checked].sum() > 0:
+        near = np.empty((0, self.classes or 4), np.float32)
+        # Asking for every row is most of a fit, so the first rows must show half the gain.
+        for end, share in ((_SCREENED_ROWS, 0.5), (len(points), 1.0)):
+            more = slice(len(near), end)
+            near = np.vstack([near, similar.predict(points[more], linear[more, 0], skips[more])])
+            members, outcome = blend.members(linear[:end], near), self.outcome[:end]
+            before, after = _losses(members[:-1], outcome), _losses(members, outcome)
+            if not self._gains(before, after, share):
+                return blend, None
+        if (before - after)[self.is_checked].sum() > 0:
             return replace(blend, similar=similar), near
         return blend, None
 
@@ -154,9 +162,10 @@ class ColumnFit:
             return blend
         return replace(tried, tree_weight=float(best_weights(pair, outcome)[1]))
 
-    def _gains(self, before: np.ndarray, after: np.ndarray) -> bool:
+    def _gains(self, before: np.ndarray, after: np.ndarray, share: float = 1.0) -> bool:
         """On few rows, a gain of a row's worth or two is luck."""
-        return bool(after.sum() < before.sum() * (1 - max(self.effort.least_gain, 2 / len(after))))
+        least = share * max(self.effort.least_gain, 2 / len(after))
+        return bool(after.sum() < before.sum() * (1 - least))
 
 
 def _losses(members: list[np.ndarray], outcome: np.ndarray) -> np.ndarray:

@@ -8,9 +8,10 @@ import numpy as np
 from impute_dask.learning.blend.column import ColumnBlend, Rows
 from impute_dask.learning.blend.fitting import FOLDS, ColumnFit, Effort, Fitted
 from impute_dask.learning.features import Features, rows_with
-from impute_dask.learning.held_out import Trial, companion_gaps
-from impute_dask.learning.identities import Identity, derive, find_identities, named, reconcile
-from impute_dask.learning.linear import Linear
+from impute_dask.learning.gaussian.linear import Linear
+from impute_dask.learning.held_out import HeldOut, companion_gaps
+from impute_dask.learning.identities.finding import find_identities
+from impute_dask.learning.identities.identity import Identity, derive, named, reconcile
 from impute_dask.statistics.data import Data
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Fill
@@ -43,7 +44,9 @@ class Blend:
     columns: dict[int, ColumnBlend]
 
     @classmethod
-    def fit(cls, data: Data, rows: int, effort: Effort) -> tuple["Blend | None", dict[str, Trial]]:
+    def fit(
+        cls, data: Data, rows: int, effort: Effort
+    ) -> tuple["Blend | None", dict[str, HeldOut]]:
         """The model, and how it did on cells that it had not seen."""
         features, sample = Features.sampled(data, rows)
         values = features.matrix(sample)
@@ -57,7 +60,7 @@ class Blend:
             [_knots(f.standard(v)) for f, v in zip(features.members, values, strict=True)]
         )
         predictors = {j: linear.related[j][:_MOST_PREDICTORS] for j in targets}
-        model = cls(linear, find_identities(linear, values), knots, predictors, {})
+        model = cls(linear, find_identities(linear, values, data), knots, predictors, {})
 
         shown = np.where(features.predicts[:, None], values, np.nan)
         folds = np.arange(len(sample)) % FOLDS
@@ -143,11 +146,11 @@ class Blend:
         return standard, ranks
 
     def _rows(self, j: int, known: tuple[np.ndarray, ...], at: np.ndarray) -> Rows:
-        standard, ranks, expectations, errors = known
-        cells, span = np.ix_(self.predictors[j], at), self.linear.spans[j]
-        return Rows(
-            standard[cells].T, ranks[cells].T, expectations[at, span], errors[at, span.start]
-        )
+        expectations, errors = known[2:]
+        cells = (self.predictors[j] * known[0].shape[1])[:, None] + at
+        standard, ranks = (part.take(cells).T for part in known[:2])
+        span = self.linear.spans[j]
+        return Rows(standard, ranks, expectations[at, span], errors[at, span.start])
 
     def _fit_column(
         self,
@@ -177,7 +180,7 @@ class Blend:
 
     def _trial(
         self, j: int, values: np.ndarray, shown: np.ndarray, fitted: Fitted, seed: int
-    ) -> Trial:
+    ) -> HeldOut:
         feature, truth = self.linear.features[j], values[j, fitted.checked]
         guesses, uncertainty = feature.natural(fitted.guesses), fitted.uncertainty * feature.scale
         for identity in (i for i in self.identities if j in i.features):
@@ -185,7 +188,7 @@ class Blend:
             holed = _as_at_gaps(j, values, shown, seed)
             is_exact = ~np.isnan(holed[np.ix_(others, fitted.checked)]).any(axis=0)
             guesses[is_exact], uncertainty[is_exact] = truth[is_exact], 0
-        return Trial(truth, guesses, uncertainty)
+        return HeldOut(truth, guesses, uncertainty)
 
 
 def _as_at_gaps(j: int, values: np.ndarray, shown: np.ndarray, seed: int) -> np.ndarray:

@@ -9,8 +9,8 @@ from statistics import NormalDist
 
 import numpy as np
 
-MOST_LEVELS = 32
-"""An input's rarer levels share one indicator."""
+from impute_dask.learning.features import MOST_INDICATORS
+
 _LEAST_TO_CHECK = 25
 _POISSON_STEPS = [
     NormalDist().inv_cdf(p) for p in np.cumsum([1 / e / factorial(k) for k in range(9)])
@@ -81,7 +81,7 @@ def single(inputs: np.ndarray) -> np.ndarray:
 
 
 def widths(levels: np.ndarray) -> np.ndarray:
-    return np.clip(levels - 1, 1, MOST_LEVELS)
+    return np.clip(levels - 1, 1, MOST_INDICATORS)
 
 
 def design(inputs: np.ndarray, levels: np.ndarray) -> np.ndarray:
@@ -92,4 +92,4 @@ def design(inputs: np.ndarray, levels: np.ndarray) -> np.ndarray:
     sources = np.repeat(np.arange(len(levels)), own)
     codes = np.arange(len(sources)) - np.repeat(np.cumsum(own) - own, own) + 1
     cells = inputs[:, sources]
-    return np.where(levels[sources] > 0, np.minimum(cells, MOST_LEVELS) == codes, cells)
+    return np.where(levels[sources] > 0, np.minimum(cells, MOST_INDICATORS) == codes, cells)

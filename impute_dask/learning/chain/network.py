@@ -3,8 +3,8 @@
 import numpy as np
 
 from impute_dask.learning.chain.lesson import Lesson, Predictor, design
-from impute_dask.learning.logistic import softmax
-from impute_dask.learning.mixing import loss
+from impute_dask.learning.learners.logistic import softmax
+from impute_dask.learning.learners.mixing import loss
 from impute_dask.table.stored import stored
 
 _PATIENCE = 6

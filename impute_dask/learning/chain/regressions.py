@@ -3,7 +3,7 @@
 import numpy as np
 
 from impute_dask.learning.chain.lesson import Lesson, Predictor, design, widths
-from impute_dask.learning.logistic import Logistic
+from impute_dask.learning.learners.logistic import Logistic
 from impute_dask.table.stored import stored
 
 _RIDGE = 1e-3

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from impute_dask.learning.boosting import Boosted, Examples
 from impute_dask.learning.chain.lesson import Lesson, Predictor, single
 from impute_dask.learning.chain.regressions import regress
-from impute_dask.learning.logistic import softmax
-from impute_dask.learning.mixing import loss
+from impute_dask.learning.learners.boosting import Boosted, Examples
+from impute_dask.learning.learners.logistic import softmax
+from impute_dask.learning.learners.mixing import loss
 from impute_dask.table.stored import stored
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from impute_dask.learning.chain.lesson import Lesson, Predictor, design, widths
 from impute_dask.learning.chain.regressions import regress
-from impute_dask.learning.logistic import Logistic, softmax
+from impute_dask.learning.learners.logistic import Logistic, softmax
 from impute_dask.table.stored import stored
 from impute_dask.threads import blocks
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from impute_dask.learning.gaussian import Gram
+from impute_dask.learning.gram import Gram
 from impute_dask.learning.low_rank.folding import fold_in
 from impute_dask.table.stored import stored
 from impute_dask.threads import blocks, fan_out

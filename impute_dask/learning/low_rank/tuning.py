@@ -16,7 +16,7 @@ _PATIENCE = 4
 _LEAST_GAIN = 0.001
 
 
-class HeldOut:
+class Tuner:
     def __init__(self, cells: HiddenCells, is_centred: bool) -> None:
         self._cells, self._holed = cells, cells.holed
         self.factors = Factors.start(self._holed, is_centred)

@@ -49,6 +49,7 @@ def collect(data: Data, space: Space, most: int) -> list[Stash[Shard]]:
         sample = data.sample(most, features.names)
         values, ordinals = features.matrix(sample), sample.ordinals
         del sample
+        pa.default_memory_pool().release_unused()  # Arrow would keep it, and NumPy cannot use it
         return [keep(Shard(values, ordinals, space.index(values)))]
 
     def chunk(batch: Batch) -> dict[str, pa.Table]:

@@ -10,6 +10,7 @@ from impute_dask.table.stored import stored
 from impute_dask.threads import blocks, fan_out
 
 _LEAF = 128
+_LEAVES_AT_ONCE = 16
 _TILE_CELLS = 8192
 _QUERIES_A_THREAD = 2048
 
@@ -37,8 +38,27 @@ class Index(ABC):
         """Enter the donors for the gaps that `cells` lists (see `kernels`), by their row."""
 
 
-def _tiles(points: np.ndarray, width: int) -> np.ndarray:
-    return np.ascontiguousarray(points.reshape(-1, width, points.shape[1]).transpose(0, 2, 1))
+def _partition(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Halve along the widest axis, again and again: each node's axis and cut, each leaf's rows."""
+    leaves = 1 << max(int(np.ceil(np.log2(max(len(points), 1) / _LEAF))), 0)
+    width = max(-(-len(points) // (leaves * 16)), 1) * 16
+    axes, cuts = np.zeros(leaves, np.uint32), np.zeros(leaves, np.float32)
+    places = np.full((leaves, width), -1, np.int32)
+    # Depth first, so that the points of a small node are still in the cache.
+    waiting = [(1, np.arange(len(points), dtype=np.int32))]
+    while waiting:
+        node, rows = waiting.pop()
+        if node >= leaves:
+            places[node - leaves, : len(rows)] = np.sort(rows)
+            continue
+        some = points.take(rows[:: max(len(rows) // 64, 1)], axis=0)
+        some -= some.sum(axis=0) / len(some)
+        axes[node] = np.einsum("ij,ij->j", some, some).argmax()
+        along, half = points[:, axes[node]][rows], len(rows) // 2
+        order = np.argpartition(along, half)
+        cuts[node], rows = along[order[half]], rows[order]
+        waiting += [(2 * node, rows[:half]), (2 * node + 1, rows[half:])]
+    return axes, cuts, places
 
 
 def _by_node(combine: np.ufunc, by_leaf: np.ndarray) -> np.ndarray:
@@ -60,7 +80,8 @@ class Exact(Index):
         width = max(_TILE_CELLS // points.shape[1] // kernels.LANES, 1) * kernels.LANES
         padded = np.pad(points, ((0, -len(points) % width), (0, 0)), constant_values=np.nan)
         caps = np.where(is_category, 1, np.inf).astype(np.float32)
-        return cls(_tiles(padded, width), caps, np.ascontiguousarray(observed))
+        tiles = padded.reshape(-1, width, points.shape[1]).transpose(0, 2, 1)
+        return cls(np.ascontiguousarray(tiles), caps, np.ascontiguousarray(observed))
 
     def search(self, queries: Queries, cells: np.ndarray, found: Found) -> None:
         def run(part: slice) -> None:
@@ -87,34 +108,18 @@ class Tree(Index):
     @classmethod
     def build(cls, points: np.ndarray, observed: np.ndarray, candidates: int) -> "Tree":
         """`candidates` is how many donors a search should compare at least."""
-        leaves = 1 << max(int(np.ceil(np.log2(max(len(points), 1) / _LEAF))), 0)
-        width = max(-(-len(points) // (leaves * 16)), 1) * 16
-        axes, cuts = np.zeros(leaves, np.uint32), np.zeros(leaves, np.float32)
-        places = np.full((leaves, width), -1, np.int32)
-        by_axis = np.ascontiguousarray(points.T)
-
-        def split(node: int, rows: np.ndarray) -> list[tuple[int, np.ndarray]]:
-            if node >= leaves:
-                places[node - leaves, : len(rows)] = np.sort(rows)
-                return []
-            some = points[rows[:: max(len(rows) // 64, 1)]]
-            axes[node] = np.argmax(np.square(some - some.sum(axis=0) / len(some)).sum(axis=0))
-            along, half = by_axis[axes[node]].take(rows), len(rows) // 2
-            order = np.argpartition(along, half)
-            cuts[node], rows = along[order[half]], rows[order]
-            return [(2 * node, rows[:half]), (2 * node + 1, rows[half:])]
-
-        level = [(1, np.arange(len(points), dtype=np.int32))]
-        while level:
-            level = [child for node, rows in level for child in split(node, rows)]
-
-        rows = places.ravel()
-        points, observed = points.take(rows, axis=0), observed.take(rows, axis=0)
-        points[rows < 0], observed[rows < 0] = np.nan, False
-        tiles = _tiles(points, width)
+        axes, cuts, places = _partition(points)
+        leaves, width = places.shape
+        tiles = np.empty((leaves, points.shape[1], width), np.float32)
+        for part in blocks(leaves, _LEAVES_AT_ONCE):
+            own = points.take(places[part], axis=0)
+            own[places[part] < 0] = np.nan
+            tiles[part] = own.transpose(0, 2, 1)
+        observed = observed.take(rows := places.ravel(), axis=0)
+        observed[rows < 0] = False
         boxes = np.stack([_by_node(f, f.reduce(tiles, axis=2)) for f in (np.fmin, np.fmax)])
         node_observed = _by_node(np.logical_or, observed.reshape(leaves, width, -1).max(axis=1))
-        probes = -(-candidates * leaves // max(int(np.sum(rows >= 0)), 1))
+        probes = -(-candidates * leaves // max(len(points), 1))
         return cls(tiles, axes, cuts, boxes, node_observed, observed, rows, int(probes))
 
     def search(self, queries: Queries, cells: np.ndarray, found: Found) -> None:

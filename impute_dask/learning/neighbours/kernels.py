@@ -12,6 +12,8 @@ from impute_dask.learning.kernel import inlined, kernel
 LANES = 64
 """Tiles are a multiple of this wide, and are tested against the k-th distance so many at a time."""
 _QUERIES_A_TILE = 128
+_MOST_DEALT = 10
+"""Times k."""
 
 
 @inlined
@@ -64,59 +66,84 @@ def search_exact(
     """Compare each query with every donor, by the mean square over the dimensions both have.
 
     A square is capped at `caps`: 1 for the codes of a category, which gives Hamming distance.
+    Two rows share at most the query's dimensions, so most donors are ruled out by their sum of
+    squares, and the shared dimensions are counted only in the lanes that are left.
     """
-    width, zero, one = tiles.shape[2], np.float32(0), np.float32(1)
+    dimensions, width, zero, one = tiles.shape[1], tiles.shape[2], np.float32(0), np.float32(1)
     sums, shared = np.empty(width, np.float32), np.empty(width, np.float32)
-    features, rows = (
-        np.empty(cells.shape[1] + 1, np.uint32),
-        np.empty(cells.shape[1] + 1, np.uint32),
-    )
-    present = np.empty(queries.shape[1] + 4, np.uint32)
-    point = np.empty(queries.shape[1] + 4, np.float32)
-    limits = np.full(len(queries), np.inf, np.float32)
+    room = cells.shape[1] + 1
+    features, rows = np.empty(room, np.uint32), np.empty(room, np.uint32)
+    # Each query's numbers, padded to a multiple of four with NaN, and then its categories.
+    axes = np.zeros((_QUERIES_A_TILE, dimensions + 4), np.uint32)
+    points = np.empty((_QUERIES_A_TILE, dimensions + 4), np.float32)
+    numbers, ends = np.empty(_QUERIES_A_TILE, np.int64), np.empty(_QUERIES_A_TILE, np.int64)
+    limits, known = np.empty(_QUERIES_A_TILE, np.float32), np.empty(_QUERIES_A_TILE, np.float32)
     for first in range(0, len(queries), _QUERIES_A_TILE):
-        for t in range(len(tiles)):
-            for q in range(first, min(first + _QUERIES_A_TILE, len(queries))):
-                n = 0
-                for j in range(queries.shape[1]):
-                    present[n], point[n] = j, queries[q, j]
-                    n += queries[q, j] == queries[q, j]
-                for j in range(n, n + 3):
-                    present[j], point[j] = 0, np.nan
-                for i in range(width):
-                    sums[i] = shared[i] = zero
-                for j in range(0, n, 4):
-                    a, b, c, d = present[j], present[j + 1], present[j + 2], present[j + 3]
-                    xa, xb, xc, xd = point[j], point[j + 1], point[j + 2], point[j + 3]
-                    ca, cb, cc, cd = caps[a], caps[b], caps[c], caps[d]
-                    for i in range(width):
-                        total, both = sums[i], shared[i]
-                        for gap, cap in (
-                            (xa - tiles[t, a, i], ca),
-                            (xb - tiles[t, b, i], cb),
-                            (xc - tiles[t, c, i], cc),
-                            (xd - tiles[t, d, i], cd),
-                        ):
-                            square = gap * gap
-                            total += (cap if square > cap else square) if gap == gap else zero
-                            both += one if gap == gap else zero
-                        sums[i], shared[i] = total, both
+        size = min(_QUERIES_A_TILE, len(queries) - first)
+        for q in range(size):
+            n, known[q], limits[q] = 0, zero, np.inf
+            for is_category in (False, True):
+                numbers[q] = n
+                for j in range(dimensions):
+                    x = queries[first + q, j]
+                    if x == x and (caps[j] == 1) == is_category:
+                        axes[q, n], points[q, n] = j, x
+                        n, known[q] = n + 1, known[q] + one
+                while n % 4 and not is_category:
+                    points[q, n] = np.nan
+                    n += 1
+            ends[q] = n
 
-                count, limit = _wanted(cells, q, features, rows), limits[q]
+        for t in range(len(tiles)):
+            for q in range(size):
                 for i in range(width):
-                    sums[i] /= shared[i]
-                for lane in range(width // LANES):
-                    near = np.int32(0)
-                    for i in range(LANES):
-                        near = np.int32(near | (sums[lane * LANES + i] < limit))
+                    sums[i] = zero
+                for j in range(0, numbers[q], 4):
+                    a, b, c, d = axes[q, j], axes[q, j + 1], axes[q, j + 2], axes[q, j + 3]
+                    xa, xb = points[q, j], points[q, j + 1]
+                    xc, xd = points[q, j + 2], points[q, j + 3]
+                    for i in range(width):
+                        total = sums[i]
+                        for gap in (
+                            xa - tiles[t, a, i],
+                            xb - tiles[t, b, i],
+                            xc - tiles[t, c, i],
+                            xd - tiles[t, d, i],
+                        ):
+                            total = total + gap * gap if gap == gap else total
+                        sums[i] = total
+                for j in range(numbers[q], ends[q]):
+                    a, x = axes[q, j], points[q, j]
+                    for i in range(width):
+                        sums[i] += one if abs(x - tiles[t, a, i]) > 0.5 else zero
+
+                for start in range(0, width, LANES):
+                    lane, near = np.uint64(start), np.int32(0)
+                    stop, bound = lane + np.uint64(LANES), limits[q] * known[q]
+                    for i in range(lane, stop):
+                        near = np.int32(near | (sums[i] < bound))
+                    if not near:
+                        continue
+                    for i in range(lane, stop):
+                        shared[i] = zero
+                    for j in range(ends[q]):
+                        a, x = axes[q, j], points[q, j]
+                        for i in range(lane, stop):
+                            gap = x - tiles[t, a, i]
+                            shared[i] += one if gap == gap else zero
+                    limit, near = limits[q], np.int32(0)
+                    for i in range(lane, stop):
+                        sums[i] /= shared[i]
+                        near = np.int32(near | (sums[i] < limit))
                     if near:
-                        for i in range(lane * LANES, (lane + 1) * LANES):
+                        count = _wanted(cells, first + q, features, rows)
+                        for i in range(start, start + LANES):
                             if sums[i] < limit:
                                 limit = _offer(
                                     sums[i], t * width + i, count, features, rows,
                                     observed, distances, donors,
                                 )  # fmt: skip
-                limits[q] = limit
+                        limits[q] = limit
 
 
 @kernel
@@ -144,6 +171,58 @@ def _to_box(
     return total
 
 
+@inlined
+def _least(bits: np.ndarray, v: int) -> np.uint64:
+    """The least square of row v above its place, in one integer. Squares sort as their bits do."""
+    key = np.uint64(2**64 - 1)
+    for i in range(bits.shape[1]):
+        key = min(key, np.uint64(bits[v, i]) << np.uint64(32) | np.uint64(i))
+    return key | np.uint64(v << 16)
+
+
+@inlined
+def _deal(
+    sums: np.ndarray,
+    bits: np.ndarray,
+    least: np.ndarray,
+    held: np.ndarray,
+    visited: int,
+    count: int,
+    features: np.ndarray,
+    observed: np.ndarray,
+    dealt: np.ndarray,
+    lent: np.ndarray,
+    filled: np.ndarray,
+) -> int:
+    """Hand out the donors of the `held` leaves nearest first, so that none is ever displaced.
+
+    That stops paying where few of them observed a gap. Gives how many are then still lacking.
+    """
+    k = dealt.shape[1] - 1
+    lacking = count * k
+    for w in range(count):
+        filled[w] = 0
+    for _ in range(_MOST_DEALT * k):
+        key = least[0]
+        for v in range(visited):
+            key = min(key, least[v])
+        v, i = int(np.int64(key) >> 16 & 0xFFFF), np.int64(key) & 0xFFFF
+        distance, donor = sums[v, i], np.uint64(held[v] * sums.shape[1] + i)
+        if not distance < np.inf:
+            break
+        for w in range(count):
+            at = filled[w]
+            dealt[w, at], lent[w, at] = distance, donor
+            takes = observed[donor, features[w]] & (at < k)
+            filled[w] += takes
+            lacking -= takes
+        if not lacking:
+            break
+        sums[v, i] = np.inf
+        least[v] = _least(bits, v)
+    return lacking
+
+
 @kernel
 def search_tree(
     queries: np.ndarray,
@@ -167,57 +246,77 @@ def search_tree(
     A query that still lacks donors goes on, into the subtrees that observed what it lacks.
     """
     leaves, dimensions, width = tiles.shape
-    last, sums = distances.shape[1] - 1, np.empty(width, np.float32)
-    features, rows = (
-        np.empty(cells.shape[1] + 1, np.uint32),
-        np.empty(cells.shape[1] + 1, np.uint32),
-    )
-    nodes, bounds = np.empty(leaves + 1, np.int64), np.empty(leaves + 1, np.float32)
+    k, probes = distances.shape[1], min(probes, leaves)
+    sums, held = np.empty((probes, width), np.float32), np.empty(probes, np.int64)
+    bits, least = sums.view(np.uint32), np.empty(probes, np.uint64)
+    room = cells.shape[1] + 1
+    features, rows = np.empty(room, np.uint32), np.empty(room, np.uint32)
+    dealt, lent = np.empty((room, k + 1), np.float32), np.empty((room, k + 1), np.int32)
+    filled = np.empty(room, np.uint32)
+    nodes, bounds = np.empty(leaves + 1, np.uint32), np.empty(leaves + 1, np.float32)
     for q in order:
         count, limit = _wanted(cells, q, features, rows), np.float32(np.inf)
-        nodes[0], bounds[0], waiting, visited = 1, 0.0, 1, 0
-        while waiting and (visited < probes or limit == np.inf):
-            best = 0
-            for w in range(waiting):
-                best = w if bounds[w] < bounds[best] else best
-            node, bound = nodes[best], bounds[best]
-            waiting -= 1
-            nodes[best], bounds[best] = nodes[waiting], bounds[waiting]
+        nodes[0], bounds[0], waiting, is_first = 1, 0.0, 1, True
+        while waiting and limit == np.inf:
+            visited = 0
+            while waiting and visited < (probes if is_first else 1):
+                best, bound = 0, bounds[0]
+                for w in range(waiting):
+                    best, bound = (w, bounds[w]) if bounds[w] < bound else (best, bound)
+                node = np.int64(nodes[best])
+                waiting -= 1
+                nodes[best], bounds[best] = nodes[waiting], bounds[waiting]
 
-            while True:
-                is_useful = False
-                for w in range(count):
-                    is_open = visited < probes or distances[rows[w], last] == np.inf
-                    is_useful |= is_open and node_observed[node, features[w]]
-                if node >= leaves or not is_useful:
-                    break
-                if weights[q, axes[node]]:
-                    gap = queries[q, axes[node]] - cuts[node]
-                    node, farther = 2 * node + (gap >= 0), bound + gap * gap
-                else:  # the cut says nothing to this query, but the children's extents do
-                    left = _to_box(queries, weights, q, boxes, 2 * node)
-                    right = _to_box(queries, weights, q, boxes, 2 * node + 1)
-                    node, farther = 2 * node + (right < left), max(left, right)
-                nodes[waiting], bounds[waiting] = node ^ 1, farther
-                waiting += 1
-            if not is_useful:
-                continue
+                while True:
+                    is_useful, w = False, 0
+                    while w < count and not is_useful:
+                        is_useful = node_observed[node, features[w]] and (
+                            is_first or distances[rows[w], k - 1] == np.inf
+                        )
+                        w += 1
+                    if node >= leaves or not is_useful:
+                        break
+                    if weights[q, axes[node]]:
+                        gap = queries[q, axes[node]] - cuts[node]
+                        node, farther = 2 * node + (gap >= 0), bound + gap * gap
+                    else:  # the cut says nothing to this query, but the children's extents do
+                        left = _to_box(queries, weights, q, boxes, 2 * node)
+                        right = _to_box(queries, weights, q, boxes, 2 * node + 1)
+                        node, farther = 2 * node + (right < left), max(left, right)
+                    nodes[waiting], bounds[waiting] = node ^ 1, farther
+                    waiting += 1
+                if is_useful:
+                    held[visited] = node - leaves
+                    visited += 1
 
-            t = np.uint64(node - leaves)
-            visited += 1
-            for i in range(width):
-                sums[i] = 0
-            for j in range(0, dimensions, 4):
-                a, b, c, d = np.uint64(j), np.uint64(j + 1), np.uint64(j + 2), np.uint64(j + 3)
-                xa, xb, xc, xd = queries[q, a], queries[q, b], queries[q, c], queries[q, d]
-                wa, wb, wc, wd = weights[q, a], weights[q, b], weights[q, c], weights[q, d]
+            for v in range(visited):
+                t = np.uint64(held[v])
                 for i in range(width):
-                    ga, gb = xa - tiles[t, a, i], xb - tiles[t, b, i]
-                    gc, gd = xc - tiles[t, c, i], xd - tiles[t, d, i]
-                    sums[i] += wa * ga * ga + wb * gb * gb + wc * gc * gc + wd * gd * gd
-            for i in range(width):
-                if sums[i] < limit:
-                    limit = _offer(
-                        sums[i], (node - leaves) * width + i, count, features, rows,
-                        observed, distances, donors,
-                    )  # fmt: skip
+                    sums[v, i] = 0
+                for j in range(0, dimensions, 4):
+                    a, b, c, d = np.uint64(j), np.uint64(j + 1), np.uint64(j + 2), np.uint64(j + 3)
+                    xa, xb, xc, xd = queries[q, a], queries[q, b], queries[q, c], queries[q, d]
+                    wa, wb, wc, wd = weights[q, a], weights[q, b], weights[q, c], weights[q, d]
+                    for i in range(width):
+                        ga, gb = xa - tiles[t, a, i], xb - tiles[t, b, i]
+                        gc, gd = xc - tiles[t, c, i], xd - tiles[t, d, i]
+                        sums[v, i] += wa * ga * ga + wb * gb * gb + wc * gc * gc + wd * gd * gd
+                least[v] = _least(bits, v)
+
+            if is_first and visited:
+                lacking = _deal(
+                    sums, bits, least, held, visited, count, features, observed, dealt, lent, filled
+                )
+                for w in range(count):
+                    for at in range(filled[w]):
+                        distances[rows[w], at], donors[rows[w], at] = dealt[w, at], lent[w, at]
+                if not lacking:
+                    break
+            for v in range(visited):
+                for i in range(width):
+                    if sums[v, i] < limit:
+                        limit = _offer(
+                            sums[v, i], held[v] * width + i, count, features, rows,
+                            observed, distances, donors,
+                        )  # fmt: skip
+            is_first = False

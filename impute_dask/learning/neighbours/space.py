@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from impute_dask.learning.conditional import LEVEL
 from impute_dask.learning.features import Features
-from impute_dask.learning.linear import Linear
+from impute_dask.learning.gaussian.kernels import LEVEL
+from impute_dask.learning.gaussian.linear import Linear
 from impute_dask.learning.neighbours.index import Exact, Found, Index, Queries, Tree
 from impute_dask.table.stored import stored
 from impute_dask.threads import blocks, fan_out
@@ -16,11 +16,15 @@ _MOST_DIMENSIONS = 64
 _TRIAL_ROWS = 10_000
 _TRIAL_DONORS = 5
 _CLEAR_GAIN = 0.8
-_ROWS_AT_ONCE = 16_384
+_CELLS_AT_ONCE = 1_000_000
 
 
 class Space(ABC):
     features: Features
+
+    @property
+    def dimensions(self) -> int:
+        return len(self.features)
 
     @abstractmethod
     def points(self, evidence: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -106,6 +110,10 @@ class Completed(Space):
         )
         return replace(trusting, trusted=without >= _CLEAR_GAIN * with_guess)
 
+    @property
+    def dimensions(self) -> int:
+        return self.projection.shape[1]
+
     def queries(self, evidence: np.ndarray, rows: np.ndarray) -> Queries:
         if self.trusted is None or self.trusted.all():
             return super().queries(evidence, rows)
@@ -118,7 +126,7 @@ class Completed(Space):
         def project(part: slice) -> None:
             points[part] = self.linear.complete(evidence, rows[part]) @ self.projection
 
-        fan_out(project, blocks(len(rows), _ROWS_AT_ONCE))
+        fan_out(project, blocks(len(rows), _CELLS_AT_ONCE // len(self.projection) + 1))
         return points
 
     def build(self, points: np.ndarray, observed: np.ndarray) -> Index:

@@ -5,7 +5,7 @@ from typing import Any
 
 from impute_dask.learning.blend.fitting import Effort
 from impute_dask.learning.blend.table import Blend
-from impute_dask.learning.held_out import Trial
+from impute_dask.learning.held_out import HeldOut
 from impute_dask.methods.protocol.chained import Chained
 from impute_dask.statistics.data import Data
 
@@ -20,7 +20,7 @@ class Blended(Chained):
     def learn(self, data: Data) -> Any:
         return super().learn(data) if self.draw else self.learn_and_try(data)[0]
 
-    def learn_and_try(self, data: Data) -> tuple[Any, dict[str, Trial]]:
+    def learn_and_try(self, data: Data) -> tuple[Any, dict[str, HeldOut]]:
         if self.draw:
             return super().learn_and_try(data)
         rows = self.sample_size(data, 400_000, 3_000, 30_000)

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from impute_dask.learning.chain.loop import Chain, Plan
-from impute_dask.learning.held_out import Trial
+from impute_dask.learning.chain.fitting import Plan, fit_chain
+from impute_dask.learning.features import sample_rows
+from impute_dask.learning.held_out import HeldOut
+from impute_dask.learning.identities.keeping import kept
 from impute_dask.methods.protocol.modelled import TRIAL_ROWS, Modelled
 from impute_dask.statistics.data import Data
 from impute_dask.table.batch import Batch
@@ -33,13 +35,12 @@ class Sampled(Modelled):
         """How its chained equations run."""
 
     def sample_size(self, data: Data, cells: int, least: int, most: int) -> int:
-        width = max(len({*data.targets, *data.predictors}), 1)
-        return self.max_rows or int(np.clip(cells // width, least, most))
+        return self.max_rows or sample_rows(data, cells, least, most)
 
     def learn(self, data: Data) -> Any:
-        return Chain.fit(data, self.plan(data))
+        return fit_chain(data, self.plan(data))
 
-    def learn_and_try(self, data: Data) -> tuple[Any, dict[str, Trial]]:
+    def learn_and_try(self, data: Data) -> tuple[Any, dict[str, HeldOut]]:
         """Rows beyond the sample are unseen, unless the fit went on to read them all."""
         plan, columns = self.plan(data), self.read_columns(data)
         if data.rows < plan.rows + _LEAST_SPARE_ROWS or plan.donors is None:
@@ -50,7 +51,9 @@ class Sampled(Modelled):
         return model, self.probe(partial(self.predict, model), data, spare)
 
     def predict(self, model: Any, batch: Batch) -> list[Fill]:
-        return model.fills(batch) if model else []
+        if model is None:
+            return []
+        return kept(model.identities, model.linear.features, batch, model.fills(batch))
 
     def describe(self, model: Any) -> dict[str, Any]:
         return model.describe() if model else {}

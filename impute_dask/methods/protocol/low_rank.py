@@ -9,13 +9,13 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from impute_dask.learning.design import Design, sample_rows
-from impute_dask.learning.features import Features
-from impute_dask.learning.gaussian import Gram
+from impute_dask.learning.design import Design, sampled
+from impute_dask.learning.features import refuse_wide
+from impute_dask.learning.gram import Gram
 from impute_dask.learning.hidden_cells import HiddenCells
 from impute_dask.learning.low_rank.biscaling import Biscale
 from impute_dask.learning.low_rank.solver import Factors, Shrink
-from impute_dask.learning.low_rank.tuning import HeldOut
+from impute_dask.learning.low_rank.tuning import Tuner
 from impute_dask.methods.protocol.modelled import Modelled
 from impute_dask.statistics.data import Data
 from impute_dask.table.batch import Batch
@@ -82,28 +82,29 @@ class LowRank(Modelled):
     )
 
     @abstractmethod
-    def choose(self, held_out: Callable[[], HeldOut]) -> tuple[Shrink, Settings]:
+    def choose(self, tuner: Callable[[], Tuner]) -> tuple[Shrink, Settings]:
         """By the options, or by what does best where they are open. Settings are reported."""
 
     def learn(self, data: Data) -> Completion | None:
-        features, sample = Features.sampled(data, sample_rows(data))
-        if len(features) < 2 or not features.predicts.any() or not len(sample):
+        features, values = sampled(data)
+        if len(features) < 2 or not features.predicts.any() or not values.shape[1]:
             return None
-        design = Design.of(features, self.standardize).narrow(self.name)
-        points = design.points(features.matrix(sample))
+        design = Design.of(features, self.standardize)
+        refuse_wide(design.dimensions, self.name)
+        points = design.points(values)
         biscale = Biscale.fit(points, design.is_number) if self.biscale else None
         if biscale:
             biscale.standardize(points)
 
-        held_out = cache(
-            lambda: HeldOut(HiddenCells(points, design.owners, data.seed), self.standardize)
+        tuner = cache(
+            lambda: Tuner(HiddenCells(points, design.owners, data.seed), self.standardize)
         )
-        shrink, settings = self.choose(held_out)
-        is_warm = held_out.cache_info().currsize
-        start = held_out().factors if is_warm else Factors.start(points, self.standardize)
+        shrink, settings = self.choose(tuner)
+        is_warm = tuner.cache_info().currsize
+        start = tuner().factors if is_warm else Factors.start(points, self.standardize)
         factors = start.settled(points, shrink, self.sweeps, self.tolerance)
         model = Completion(design, biscale, factors, settings)
-        for passes in range(1, _MOST_PASSES + 1 if len(sample) < data.rows else 0):
+        for passes in range(1, _MOST_PASSES + 1 if values.shape[1] < data.rows else 0):
             factors = model.factors.swept(
                 data.reduce(model.gram, Gram.merge, features.names), shrink
             )

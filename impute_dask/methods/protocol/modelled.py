@@ -12,11 +12,12 @@ from pydantic import Field
 from impute_dask.errors import InputError
 from impute_dask.learning import held_out
 from impute_dask.learning.features import Features
-from impute_dask.learning.held_out import Calibration, Trial
+from impute_dask.learning.held_out import Calibration, HeldOut
 from impute_dask.methods.protocol.method import Grouped
 from impute_dask.methods.protocol.statistical import ColumnStatistic, column_statistics
 from impute_dask.statistics.aggregates import Mean
 from impute_dask.statistics.data import Data
+from impute_dask.statistics.domain import Domain
 from impute_dask.table import numbers
 from impute_dask.table.arrays import factorize
 from impute_dask.table.batch import Batch
@@ -69,7 +70,7 @@ class Modelled(Grouped):
         """The diagnostics of one learnt model."""
         return {}
 
-    def learn_and_try(self, data: Data) -> tuple[Any, dict[str, Trial]]:
+    def learn_and_try(self, data: Data) -> tuple[Any, dict[str, HeldOut]]:
         """The model, and by column how such a model does on cells that it has not seen.
 
         Unless a method knows a cheaper way, a second model learns from four fifths of a small
@@ -93,7 +94,7 @@ class Modelled(Grouped):
         data: Data,
         unseen: Batch,
         rows: int = _PROBE_ROWS,
-    ) -> dict[str, Trial]:
+    ) -> dict[str, HeldOut]:
         """Hide cells in at most so many copies of the `unseen` rows, and have them predicted."""
         columns = self.read_columns(data)
         return held_out.probe(predict, unseen, _targets(data), columns, rows, data.seed)
@@ -113,7 +114,7 @@ class Modelled(Grouped):
             name = feature.name
             parts = [own[name] for _, own in by_group.values() if name in own]
             if parts := parts or ([trials[name]] if name in trials else []):
-                scores[name] = Trial.join(parts).score(feature)
+                scores[name] = HeldOut.join(parts).score(feature)
         numeric = [name for name in data.targets if data.columns[name].is_numeric]
         models = {group: tried for group, (tried, _) in by_group.items()}
         return Models(overall, models, statistics, numeric, scores)
@@ -152,14 +153,14 @@ class Modelled(Grouped):
         facts = self.describe(model.overall.model) | {"held_out": model.held_out}
         return facts | ({"groups": groups} if groups else {})
 
-    def _tried(self, data: Data) -> tuple[Tried, dict[str, Trial]]:
+    def _tried(self, data: Data) -> tuple[Tried, dict[str, HeldOut]]:
         model, trials = self.learn_and_try(data)
         summaries, calibrations = data.summaries(trials), {}
         for feature in (f for f in _targets(data).members if f.name in trials):
             name = feature.name
-            trials[name] = trials[name].as_written(
-                feature, summaries[name], data.columns[name].type
-            )
+            if feature.levels is None:
+                domain = Domain.of(summaries[name], data.columns[name].type)
+                trials[name] = trials[name].as_written(domain)
             calibrations[name] = trials[name].calibration(feature)
         return Tried(model, calibrations), trials
 

@@ -2,6 +2,9 @@
 
 For a normal with precision P, the missing part m of a centred row z has mean -P_mm^-1 P_mo z_o
 and covariance P_mm^-1. So a row costs a Cholesky factor as small as its number of gaps.
+
+A missing category is many gaps. But the first rows of a factor depend on the first gaps alone, so
+a row keeps them from the row before it, as far as their gaps agree.
 """
 
 import numpy as np
@@ -13,13 +16,15 @@ LEVEL = 2.0
 
 
 @inlined
-def _factor(precision: np.ndarray, missing: np.ndarray, m: int, lower: np.ndarray) -> None:
-    """The Cholesky factor of P_mm, with the reciprocals of its diagonal."""
+def _factor(
+    precision: np.ndarray, missing: np.ndarray, kept: int, m: int, lower: np.ndarray
+) -> None:
+    """Rows `kept` to `m` of the Cholesky factor of P_mm, with the reciprocals of its diagonal."""
     # A row of the factor is one long chain of dependent steps, so four rows advance together.
-    grouped = m - m % 4
-    for a in range(0, grouped, 4):
+    for a in range(kept, m, 4):
+        done = a if a + 4 <= m else 0
         p, q, r, s = np.uint64(a), np.uint64(a + 1), np.uint64(a + 2), np.uint64(a + 3)
-        for b in range(p):
+        for b in range(np.uint64(done)):
             given = missing[b]
             w, x = precision[given, missing[p]], precision[given, missing[q]]
             y, z = precision[given, missing[r]], precision[given, missing[s]]
@@ -29,32 +34,23 @@ def _factor(precision: np.ndarray, missing: np.ndarray, m: int, lower: np.ndarra
                 y, z = y - lower[r, k] * shared, z - lower[s, k] * shared
             lower[p, b], lower[q, b] = w * lower[b, b], x * lower[b, b]
             lower[r, b], lower[s, b] = y * lower[b, b], z * lower[b, b]
-        _finish_rows(precision, missing, a, a + 4, a, lower)
-    _finish_rows(precision, missing, grouped, m, 0, lower)
+        for row in range(p, np.uint64(min(a + 4, m))):
+            for b in range(np.uint64(done), row + np.uint64(1)):
+                w = precision[missing[row], missing[b]]
+                for k in range(b):
+                    w -= lower[row, k] * lower[b, k]
+                lower[row, b] = w * lower[b, b] if b < row else 1.0 / np.sqrt(max(w, 1e-300))
 
 
 @inlined
-def _finish_rows(
-    precision: np.ndarray, missing: np.ndarray, start: int, stop: int, done: int, lower: np.ndarray
-) -> None:
-    for a in range(np.uint64(start), np.uint64(stop)):
-        for b in range(np.uint64(done), a + np.uint64(1)):
-            rest = precision[missing[a], missing[b]]
-            for k in range(b):
-                rest -= lower[a, k] * lower[b, k]
-            lower[a, b] = rest * lower[b, b] if b < a else 1.0 / np.sqrt(max(rest, 1e-300))
+def _invert(lower: np.ndarray, kept: int, m: int, root: np.ndarray) -> None:
+    """Columns `kept` to `m` of W, the transposed inverse of the factor: P_mm^-1 = W W'.
 
-
-@inlined
-def _invert(lower: np.ndarray, m: int, root: np.ndarray, inverse: np.ndarray) -> None:
-    """The lower triangle of P_mm^-1 = W W', where W is the transposed inverse of the factor.
-
-    `root` must be zero below its diagonal. Four rows of W advance together, as in `_factor`.
+    `root` must be zero below its diagonal, and have three rows to spare.
     """
-    size, grouped = np.uint64(m), m - m % 4
-    for a in range(0, grouped, 4):
+    for a in range(0, m, 4):
         p, q, r, s = np.uint64(a), np.uint64(a + 1), np.uint64(a + 2), np.uint64(a + 3)
-        for b in range(p, size):
+        for b in range(np.uint64(max(a, kept)), np.uint64(m)):
             w, x, y, z = 1.0 * (b == p), 1.0 * (b == q), 1.0 * (b == r), 1.0 * (b == s)
             for k in range(p, b):
                 shared = lower[b, k]
@@ -62,30 +58,41 @@ def _invert(lower: np.ndarray, m: int, root: np.ndarray, inverse: np.ndarray) ->
                 y, z = y - root[r, k] * shared, z - root[s, k] * shared
             root[p, b], root[q, b] = w * lower[b, b], x * lower[b, b]
             root[r, b], root[s, b] = y * lower[b, b], z * lower[b, b]
-        for b in range(np.uint64(a + 4)):
+
+
+@inlined
+def _retire(
+    root: np.ndarray,
+    uses: np.ndarray,
+    missing: np.ndarray,
+    kept: int,
+    m: int,
+    covariance: np.ndarray,
+) -> None:
+    """Add what columns `kept` to `m` of W gave to W W', for each of the rows that used them."""
+    for a in range(0, m if kept < m else 0, 4):
+        p, q, r, s = np.uint64(a), np.uint64(a + 1), np.uint64(a + 2), np.uint64(a + 3)
+        for b in range(np.uint64(min(a + 4, m))):
             w = x = y = z = 0.0
-            for k in range(p, size):
-                shared = root[b, k]
+            for k in range(np.uint64(max(a, kept)), np.uint64(m)):
+                shared = root[b, k] * uses[k]
                 w, x = w + root[p, k] * shared, x + root[q, k] * shared
                 y, z = y + root[r, k] * shared, z + root[s, k] * shared
-            inverse[p, b], inverse[q, b], inverse[r, b], inverse[s, b] = w, x, y, z
-    for row in range(np.uint64(grouped), size):
-        for b in range(row, size):
-            w = 1.0 * (b == row)
-            for k in range(row, b):
-                w -= root[row, k] * lower[b, k]
-            root[row, b] = w * lower[b, b]
-        for b in range(row + np.uint64(1)):
-            w = 0.0
-            for k in range(row, size):
-                w += root[row, k] * root[b, k]
-            inverse[row, b] = w
+            # Rows of W beyond m are zero here, so they add nothing wherever they point.
+            own = missing[b]
+            covariance[own, missing[p]] += w
+            covariance[own, missing[q]] += x
+            covariance[own, missing[r]] += y
+            covariance[own, missing[s]] += z
+    for k in range(kept, m):
+        uses[k] = 0.0
 
 
 @kernel
 def complete_rows(
     values: np.ndarray,
     rows: np.ndarray,
+    order: np.ndarray,
     features: np.ndarray,
     starts: np.ndarray,
     centers: np.ndarray,
@@ -101,61 +108,71 @@ def complete_rows(
 
     Feature j takes the dimensions from `starts[j]` to `starts[j + 1]`. A weight of 0 marks a
     category: its commonest level has no dimension, and its last dimension takes all rare levels.
-    Unless `covariance` is empty, the gaps' covariances are added to its lower triangle. Unless
+    Unless `covariance` is empty, the gaps' covariances are added to its upper triangle. Unless
     `errors` is empty, it gets their standard deviations. Unless `noise` is empty, it holds a
     standard normal number for each gap, which turns the expectations into one joint draw.
+    `order` is that in which the rows are taken. It decides the time, and no row's result.
     """
-    d = len(mean)
-    missing, previous, known = np.empty(d, np.uint32), np.empty(d, np.uint32), 0
-    lower, root, inverse, x = np.empty((d, d)), np.zeros((d, d)), np.empty((d, d)), np.empty(d)
-    for i in range(len(rows)):
-        row, m = np.uint64(rows[i]), 0
-        for j in range(len(features)):
-            value, first = values[features[j], row], starts[j]
+    d, size = len(mean), np.uint64(len(mean))
+    missing, previous, known = np.zeros(d + 3, np.uint32), np.zeros(d + 3, np.uint32), 0
+    lower, root, x = np.empty((d, d)), np.zeros((d + 3, d)), np.empty(d)
+    uses, spreads = np.zeros(d), np.empty(d)
+    for turn in range(len(order) + 1):
+        # One more turn, without gaps, retires what the last row used.
+        is_row, m = turn < len(order), 0
+        i = np.uint64(order[turn] if is_row else 0)
+        for j in range(len(features) if is_row else 0):
+            value, first = values[features[j], np.uint64(rows[i])], starts[j]
             if weights[j] != 0.0:
                 is_gap = value != value
                 out[i, first] = 0.0 if is_gap else (value - centers[j]) * weights[j] - mean[first]
                 missing[m] = first
                 m += is_gap
-                continue
-            for a in range(first, starts[j + 1]):
-                out[i, a] = -mean[a] if value == value else 0.0
-                missing[m] = a
-                m += value != value
-            if value > 0:
-                out[i, min(first + np.uint32(value), starts[j + 1]) - 1] += LEVEL
+            elif value == value:
+                for a in range(np.uint64(first), np.uint64(starts[j + 1])):
+                    out[i, a] = -mean[a]
+                if value > 0:
+                    out[i, min(first + np.uint32(value), starts[j + 1]) - 1] += LEVEL
+            else:
+                for a in range(np.uint64(first), np.uint64(starts[j + 1])):
+                    out[i, a], missing[m] = 0.0, a
+                    m += 1
 
-        is_same = m == known
-        for a in range(m):
-            is_same &= missing[a] == previous[a]
-            previous[a] = missing[a]
-        if not is_same:
+        kept = 0
+        while kept < min(m, known) and missing[kept] == previous[kept]:
+            kept += 1
+        if kept < max(m, known):
+            if len(covariance):
+                _retire(root, uses, previous, kept, known, covariance)
+            for a in range(kept, m):
+                previous[a] = missing[a]
             known = m
-            _factor(precision, missing, m, lower)
+            _factor(precision, missing, kept, m, lower)
             if len(covariance) or len(errors):
-                _invert(lower, m, root, inverse)
+                _invert(lower, kept, m, root)
+            for a in range(np.uint64(m if len(errors) else 0)):
+                total = 0.0
+                for b in range(a, np.uint64(m)):
+                    total += root[a, b] * root[a, b]
+                spreads[a] = np.sqrt(total)
 
-        for a in range(m):
+        for a in range(np.uint64(m)):
             total, dimension = 0.0, missing[a]
-            for b in range(d):
+            for b in range(size):
                 total -= precision[dimension, b] * out[i, b]
             for b in range(a):
                 total -= lower[a, b] * x[b]
             x[a] = total * lower[a, a]
-        if len(noise):
-            for a in range(m):
-                x[a] += noise[i, missing[a]]
-        if len(errors):
-            for a in range(m):
-                errors[i, missing[a]] = np.sqrt(inverse[a, a])
-        for a in range(m - 1, -1, -1):
-            solved = out[i, missing[a]] = x[a] * lower[a, a]
-            for b in range(a):
-                x[b] -= lower[a, b] * solved
-        if len(covariance):
-            for a in range(m):
-                for b in range(a + 1):
-                    covariance[missing[a], missing[b]] += inverse[a, b]
+            uses[a] += 1.0
+        for a in range(np.uint64(m if len(noise) else 0)):
+            x[a] += noise[i, missing[a]]
+        for a in range(np.uint64(m if len(errors) else 0)):
+            errors[i, missing[a]] = spreads[a]
+        for back in range(m):
+            last = np.uint64(m - 1 - back)
+            solved = out[i, missing[last]] = x[last] * lower[last, last]
+            for b in range(last):
+                x[b] -= lower[last, b] * solved
 
 
 @kernel
@@ -181,7 +198,7 @@ def leave_out(
             for a in range(starts[j], starts[j + 1]):
                 missing[m] = a
                 m += 1
-        _factor(precision, missing, m, lower)
+        _factor(precision, missing, 0, m, lower)
         for a in range(m):
             for c in range(d):
                 solved[a, c] = precision[missing[a], c] * lower[a, a]
@@ -198,7 +215,7 @@ def leave_out(
                     for k in range(m):
                         rest -= solved[k, u] * solved[k, v]
                     marginal[a, b] = marginal[b, a] = rest
-            _factor(marginal, own, width, lower)
+            _factor(marginal, own, 0, width, lower)
             x = pulls[i, first : first + width]
             for a in range(width):
                 for b in range(a):

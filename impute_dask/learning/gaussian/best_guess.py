@@ -4,10 +4,11 @@ from functools import partial
 
 import numpy as np
 
-from impute_dask.learning.features import Features, rows_with
-from impute_dask.learning.identities import Identity, derive, find_identities, restore
-from impute_dask.learning.linear import Linear, sample_rows
-from impute_dask.learning.logistic import Logistic
+from impute_dask.learning.features import Features, rows_with, sample_rows
+from impute_dask.learning.gaussian.linear import Linear
+from impute_dask.learning.identities.finding import find_identities
+from impute_dask.learning.identities.identity import Identity, derive, restore
+from impute_dask.learning.learners.logistic import Logistic
 from impute_dask.statistics.data import Data
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Fill
@@ -27,7 +28,7 @@ class BestGuess:
         # Sweeps of the sample are cheap, so they go further than the passes must.
         linear = Linear.on_sample(features, values, data.seed, sweeps, tolerance / 5)
         if len(sample) < data.rows and len(features):
-            linear = linear.refined(data, tolerance)
+            linear = linear.refined(data, values, tolerance)
         return cls._classifying(linear, values, data)
 
     def refitted(self, data: Data, sweeps: int, tolerance: float) -> "BestGuess":
@@ -44,21 +45,14 @@ class BestGuess:
             if features[j].levels is not None and not np.isnan(values[j]).all()
         ]
         classifiers = data.spread(partial(_classifier, linear, values, data.seed), categories)
-        identities = find_identities(linear, values)
+        identities = find_identities(linear, values, data)
         return cls(linear, identities, dict(zip(categories, classifiers, strict=True)))
 
     def fills(self, batch: Batch) -> list[Fill]:
         features = self.linear.features
         values, gaps = features.evidence(batch)
-        found = self.estimates(values, gaps)
-        return [features[j].fill(gaps[j], a, uncertainty=u) for j, (a, u) in found.items()]
-
-    def estimates(
-        self, values: np.ndarray, gaps: dict[int, np.ndarray]
-    ) -> dict[int, tuple[np.ndarray, np.ndarray]]:
-        """By feature, its guesses at the given rows and their uncertainty. Overwrites `values`."""
         if not gaps:
-            return {}
+            return []
         derive(self.identities, values)
         rows, position = rows_with(gaps, values.shape[1])
         completed, errors = self.linear.complete_with_errors(values, rows)
@@ -70,17 +64,18 @@ class BestGuess:
                 values[j, was_gap[j]] = self.linear.number(j, completed, was_gap[j])
             restore(self.identities, values, was_gap)
 
-        answers = {}
-        for j, at in ((j, position[wanted]) for j, wanted in gaps.items()):
+        fills = []
+        for j, wanted in gaps.items():
+            feature, at = features[j], position[wanted]
             if j in self.classifiers:
-                answers[j] = self.classifiers[j].likeliest(completed[at])
-            elif (feature := self.linear.features[j]).levels is None:
+                guesses, uncertainty = self.classifiers[j].likeliest(completed[at])
+            elif feature.levels is None:
                 guesses = values[j, at] if j in bound else self.linear.number(j, completed, at)
-                answers[j] = (
-                    guesses,
-                    errors[at, self.linear.spans[j].start] * np.float64(feature.scale),
-                )
-        return answers
+                uncertainty = self.linear.error(j, errors, at)
+            else:
+                continue
+            fills.append(feature.fill(wanted, guesses, uncertainty=uncertainty))
+        return fills
 
 
 def _classifier(linear: Linear, values: np.ndarray, seed: int, feature: int) -> Logistic:

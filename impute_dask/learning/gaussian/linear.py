@@ -1,33 +1,27 @@
 """The linear model of a whole table, and how it is fitted: on a sample, then on every row."""
 
+import operator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from impute_dask.learning.conditional import LEVEL
 from impute_dask.learning.features import Features
-from impute_dask.learning.gaussian import NOTHING, Gaussian, Gram
+from impute_dask.learning.gaussian.kernels import LEVEL
+from impute_dask.learning.gaussian.normal import NOTHING, Gaussian
+from impute_dask.learning.gaussian.ridge import with_ridge
+from impute_dask.learning.gram import Gram
 from impute_dask.statistics.data import Data
 from impute_dask.table.batch import Batch
 from impute_dask.table.stored import stored
 
 MOST_PASSES = 5
-_MOST_LEVELS = 32
-_MOST_LEVEL_DIMENSIONS = 256
 _MOST_JOINT_DIMENSIONS = 384
 _BLOCK_DIMENSIONS = 128
-_ROWS_A_DIMENSION = 500
-"""With so many rows for each dimension, a ridge changes nothing."""
-_RIDGES = (1.0, 0.3, 0.1, 0.03, 0.01, 1e-3, 1e-4)
-_HELD_OUT = 0.15
-
-
-def sample_rows(data: Data) -> int:
-    """A sample on which a sweep takes about the same time at any width."""
-    width = max(len({*data.targets, *data.predictors}), 1)
-    return int(np.clip(1_000_000 // width, 4_000, 50_000))
+_MOST_REPLAYS = 10
+_REPLAY_REACH = 10
+"""Times the tolerance. Of a longer move, replays on a sample would miss more than the tolerance."""
 
 
 @stored("linear")
@@ -43,11 +37,10 @@ class Linear:
     def on_sample(
         cls, features: Features, values: np.ndarray, seed: int, sweeps: int, tolerance: float
     ) -> "Linear":
-        widths = _widths(features)
         model = cls(features, [], np.empty((0, len(features))))
-        for members in _blocks(features, values, widths):
-            start = Gaussian.independent(features, members, widths)
-            model.blocks.append(_with_ridge(start.maximize(start.expect(values)), values, seed))
+        for members in _blocks(features, values):
+            start = Gaussian.independent(features, members, features.widths)
+            model.blocks.append(with_ridge(start.maximize(start.expect(values)), values, seed))
         return model.settled(values, sweeps, tolerance)
 
     def settled(self, values: np.ndarray, sweeps: int, tolerance: float) -> "Linear":
@@ -58,30 +51,39 @@ class Linear:
             if len(path) == 3:
                 leaps = [Gaussian.leap(*steps) for steps in zip(*path, strict=True)]
                 model, path = replace(model, blocks=leaps), []
-            model = model.swept([block.expect(values) for block in model.blocks])
+            model = model.swept(values)
             path.append(model.blocks)
         return model
 
-    def refined(self, data: Data, tolerance: float) -> "Linear":
-        """Sweep over all rows, one pass each, until the coefficients settle."""
+    def refined(self, data: Data, sample: np.ndarray, tolerance: float) -> "Linear":
+        """Sweep over all rows, one pass each, until the coefficients settle.
+
+        Further sweeps would move the model much as they move it on the `sample`, so they are
+        replayed there (a control variate, as in Chen et al., 2018). That spares most passes.
+        """
         model = self
         for passes in range(1, MOST_PASSES + 1):
-            grams = data.reduce(model.expect, _merge, self.features.names)
-            model = replace(model.swept(grams), passes=passes)
-            if model.has_settled(tolerance):
+            start = model
+            grams = data.reduce(start._expect, _merge, self.features.names)
+            model = whole = start._as(list(map(Gaussian.maximize, start.blocks, grams)))
+            if not model.has_settled(tolerance):
+                origins = start.swept(sample).blocks
+                for _ in range(_MOST_REPLAYS):
+                    ends = model.swept(sample).blocks
+                    model = model._as(list(map(Gaussian.moved, whole.blocks, origins, ends)))
+                    if model.has_settled(tolerance / 2):
+                        break
+            model = replace(model, passes=passes)
+            is_near = start._as(model.blocks).has_settled(_REPLAY_REACH * tolerance)
+            is_replayed = not any(map(operator.is_, model.blocks, whole.blocks))
+            if whole.has_settled(tolerance) or (
+                is_replayed and is_near and model.has_settled(tolerance)
+            ):
                 break
         return model
 
-    def expect(self, batch: Batch) -> list[Gram]:
-        values = self.features.matrix(batch)
-        return [block.expect(values) for block in self.blocks]
-
-    def swept(self, grams: list[Gram]) -> "Linear":
-        blocks = [block.maximize(gram) for block, gram in zip(self.blocks, grams, strict=True)]
-        change = np.zeros(len(self.features))
-        for after, before in zip(blocks, self.blocks, strict=True):
-            change[after.features] = after.change_since(before)
-        return replace(self, blocks=blocks, changes=np.vstack([self.changes, change]))
+    def swept(self, values: np.ndarray) -> "Linear":
+        return self._as([block.maximize(block.expect(values)) for block in self.blocks])
 
     def has_settled(self, tolerance: float) -> bool:
         return len(self.changes) > 0 and bool((self.changes[-1] <= tolerance).all())
@@ -135,10 +137,16 @@ class Linear:
         dimension, about = self.spans[feature].start, self.features[feature]
         return (completed[at, dimension] + self.mean[dimension]) * about.scale + about.center
 
-    def level(self, feature: int, completed: np.ndarray, at: np.ndarray) -> np.ndarray:
-        """The code of a category's level with the largest expectation, in some completed rows."""
-        shares = (completed[at, self.spans[feature]] + self.mean[self.spans[feature]]) / LEVEL
-        return np.column_stack([1 - shares.sum(axis=1), shares]).argmax(axis=1)
+    def error(self, feature: int, errors: np.ndarray, at: np.ndarray) -> np.ndarray:
+        """The standard error of a numeric feature in some completed rows, in natural units."""
+        return errors[at, self.spans[feature].start] * np.float64(self.features[feature].scale)
+
+    def shares(self, feature: int, completed: np.ndarray, at: np.ndarray) -> np.ndarray:
+        """The expectation of each of a category's levels, in some completed rows."""
+        span = self.spans[feature]
+        shares = (completed[at, span] + self.mean[span]) / LEVEL
+        shares = np.column_stack([1 - shares.sum(axis=1), shares])
+        return shares[:, : self.features.level_counts[feature]]
 
     def convergence(self, tolerance: float) -> dict[str, Any]:
         return {
@@ -151,6 +159,17 @@ class Linear:
             },
         }
 
+    def _expect(self, batch: Batch) -> list[Gram]:
+        values = self.features.matrix(batch)
+        return [block.expect(values) for block in self.blocks]
+
+    def _as(self, blocks: list[Gaussian]) -> "Linear":
+        """With these blocks, and one more sweep on record."""
+        change = np.zeros(len(self.features))
+        for after, before in zip(blocks, self.blocks, strict=True):
+            change[after.features] = after.change_since(before)
+        return replace(self, blocks=blocks, changes=np.vstack([self.changes, change]))
+
 
 def _joined(parts: list[np.ndarray]) -> np.ndarray:
     return parts[0] if len(parts) == 1 else np.hstack(parts)
@@ -160,19 +179,9 @@ def _merge(parts: list[list[Gram]]) -> list[Gram]:
     return [Gram.merge(grams) for grams in zip(*parts, strict=True)]
 
 
-def _widths(features: Features) -> np.ndarray:
-    """The dimensions of each feature. Categories with the most levels give way first."""
-    wanted = np.array([1 if f.levels is None else len(f.levels) - 1 for f in features.members], int)
-    for most in range(_MOST_LEVELS, 0, -1):
-        widths = np.clip(wanted, 1, most)
-        if np.sum(widths - 1) <= _MOST_LEVEL_DIMENSIONS:
-            break
-    return widths
-
-
-def _blocks(features: Features, values: np.ndarray, widths: np.ndarray) -> list[np.ndarray]:
+def _blocks(features: Features, values: np.ndarray) -> list[np.ndarray]:
     """A row costs the cube of its gaps, so a very wide table is modelled in parts."""
-    everything = np.arange(len(features))
+    everything, widths = np.arange(len(features)), features.widths
     if widths.sum() <= _MOST_JOINT_DIMENSIONS:
         return [everything] if len(features) else []
     rows = np.nan_to_num((values - features.centers[:, None]) / features.scales[:, None])
@@ -189,35 +198,3 @@ def _blocks(features: Features, values: np.ndarray, widths: np.ndarray) -> list[
             pull += affinity[members[-1]]
         found.append(np.sort(members))
     return found
-
-
-def _with_ridge(block: Gaussian, values: np.ndarray, seed: int) -> Gaussian:
-    """Hide some cells, and lower the ridge for as long as they are predicted better."""
-    rows = np.arange(values.shape[1])
-    if len(rows) >= _ROWS_A_DIMENSION * block.dimensions:
-        return block
-    truth = block.complete(values, rows) + block.mean
-    is_hidden = (np.random.default_rng(seed).random(values.shape) < _HELD_OUT) & ~np.isnan(values)
-    holed = np.where(is_hidden, np.nan, values)
-    is_scored = np.repeat(is_hidden[block.features], np.diff(block.starts), axis=0).T
-    baseline = np.sum(((truth - block.mean) * is_scored) ** 2, axis=0)
-    if not (baseline > 0).any():
-        return replace(block, ridge=_RIDGES[-2])
-    weights = (baseline > 0) / np.repeat(np.diff(block.starts), np.diff(block.starts))
-    baseline += 0.01 * is_scored.sum(axis=0) + 1e-30
-
-    trial, best, least = (
-        replace(block, covariance=np.diag(np.diag(block.covariance))),
-        block,
-        np.inf,
-    )
-    for ridge in _RIDGES:
-        trial = replace(trial, ridge=ridge)
-        for _ in range(3 if block.dimensions < _BLOCK_DIMENSIONS else 2):
-            trial = trial.maximize(trial.expect(holed))
-        errors = (trial.complete(holed, rows) + trial.mean - truth) * is_scored
-        loss = weights @ np.sqrt(np.sum(errors**2, axis=0) / baseline)
-        if loss > least:
-            break
-        best, least = trial, loss
-    return best

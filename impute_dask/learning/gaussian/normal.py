@@ -1,14 +1,13 @@
 """Every column's regression on the others, held as one mean and one covariance matrix."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
-from impute_dask.learning.conditional import complete_rows, leave_out
 from impute_dask.learning.features import Features
+from impute_dask.learning.gaussian.kernels import complete_rows, leave_out
+from impute_dask.learning.gram import Gram
 from impute_dask.table.stored import stored
 from impute_dask.threads import blocks, fan_out
 
@@ -17,18 +16,6 @@ _ROWS_A_THREAD = 8 * _ROWS_IN_CACHE
 _LONGEST_LEAP = 32
 NOTHING = np.empty((0, 0))
 _NO_ERRORS = np.empty((0, 0), np.float32)
-
-
-class Gram(NamedTuple):
-    """The sufficient statistics of some rows, about the mean of the model that completed them."""
-
-    rows: int
-    sums: np.ndarray
-    products: np.ndarray
-
-    @classmethod
-    def merge(cls, parts: Sequence["Gram"]) -> "Gram":
-        return cls._make(sum(terms) for terms in zip(*parts, strict=True))
 
 
 @stored("gaussian")
@@ -46,6 +33,8 @@ class Gaussian:
     @classmethod
     def independent(cls, features: Features, members: np.ndarray, widths: np.ndarray) -> "Gaussian":
         """The starting point: no feature says anything about another."""
+        # The widest come first, so that rows share the largest part of their factors.
+        members = members[np.argsort(-widths[members], kind="stable")]
         starts = np.append(0, np.cumsum(widths[members])).astype(np.uint32)
         weights = np.where(features.is_category, 0.0, 1 / features.scales)[members]
         mean, covariance = np.zeros(starts[-1]), np.eye(starts[-1])
@@ -72,7 +61,8 @@ class Gaussian:
         out = np.empty((len(rows), self.dimensions))
 
         def run(part: slice) -> None:
-            self._run(values, rows[part], out[part], NOTHING, errors[part], noise[part])
+            own, results = rows[part], (out[part], NOTHING, errors[part], noise[part])
+            self._run(values, own, self._order(values, own), *results)
 
         fan_out(run, blocks(len(rows), _ROWS_A_THREAD))
         return out
@@ -111,14 +101,15 @@ class Gaussian:
 
         def gram(share: slice) -> Gram:
             rows, d = np.arange(share.start, share.stop), self.dimensions
+            rows = rows[self._order(values, rows)]
             sums, products, hidden = np.zeros(d), np.zeros((d, d)), np.zeros((d, d))
             buffer, ones = np.empty((_ROWS_IN_CACHE, d)), np.ones(_ROWS_IN_CACHE)
             for part in blocks(len(rows), _ROWS_IN_CACHE):
                 out = buffer[: part.stop - part.start]
-                self._run(values, rows[part], out, hidden, _NO_ERRORS, NOTHING)
+                self._run(values, rows[part], np.arange(len(out)), out, hidden, _NO_ERRORS, NOTHING)
                 sums += ones[: len(out)] @ out
                 products += out.T @ out
-            return Gram(len(rows), sums, products + hidden + np.tril(hidden, -1).T)
+            return Gram(len(rows), sums, products + np.triu(hidden) + np.triu(hidden, 1).T)
 
         return Gram.merge(fan_out(gram, blocks(values.shape[1], _ROWS_A_THREAD) or [slice(0, 0)]))
 
@@ -140,6 +131,13 @@ class Gaussian:
             length = (length + 1) / 2
         return third
 
+    def moved(self, start: "Gaussian", end: "Gaussian") -> "Gaussian":
+        """Shifted as far as from `start` to `end`, unless that would make a variance negative."""
+        covariance = self.covariance + end.covariance - start.covariance
+        if np.linalg.eigvalsh(covariance)[0] <= -self.ridge / 2:
+            return self
+        return replace(self, mean=self.mean + end.mean - start.mean, covariance=covariance)
+
     def change_since(self, before: "Gaussian") -> np.ndarray:
         """How far each feature's predictions moved, in standard deviations."""
         now, then = (g.precision / np.diag(g.precision)[:, None] for g in (self, before))
@@ -147,6 +145,15 @@ class Gaussian:
         squares = np.sum(slopes @ self.covariance * slopes, axis=1) + intercepts**2
         return np.sqrt(np.maximum.reduceat(np.abs(squares), self.starts[:-1].astype(np.intp)))
 
-    def _run(self, values: np.ndarray, rows: np.ndarray, *results: np.ndarray) -> None:
+    def _order(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Brings together the rows that lack the same categories, which can share a factor."""
+        patterns = np.zeros(len(rows), np.uint16)
+        for j in self.features[np.diff(self.starts) > 1][:16]:
+            patterns = patterns << 1 | np.isnan(values[j].take(rows))
+        return np.argsort(patterns, kind="stable")
+
+    def _run(
+        self, values: np.ndarray, rows: np.ndarray, order: np.ndarray, *results: np.ndarray
+    ) -> None:
         layout = self.features, self.starts, self.centers, self.weights
-        complete_rows(values, rows, *layout, self.mean, self.precision, *results)
+        complete_rows(values, rows, order, *layout, self.mean, self.precision, *results)

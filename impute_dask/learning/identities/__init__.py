@@ -1,0 +1,1 @@
+"""Exact linear dependencies between columns, such as change = after - before."""
