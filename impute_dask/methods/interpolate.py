@@ -5,7 +5,7 @@ import pyarrow.compute as pc
 from impute_dask.methods.protocol.series import Series
 from impute_dask.statistics.lines import between
 from impute_dask.statistics.series.answers import Answers, Refusal
-from impute_dask.statistics.series.segment import Gaps
+from impute_dask.statistics.series.gaps import Gaps
 from impute_dask.table import numbers
 from impute_dask.table.arrays import plain
 

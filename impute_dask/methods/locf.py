@@ -1,6 +1,6 @@
 from impute_dask.methods.protocol.series import Carried
 from impute_dask.statistics.series.answers import Answers, Refusal
-from impute_dask.statistics.series.segment import Gaps
+from impute_dask.statistics.series.gaps import Gaps
 
 
 class Locf(Carried):
@@ -11,9 +11,6 @@ class Locf(Carried):
     """
 
     name = "locf"
-
-    def carries_forward(self) -> bool:
-        return self.max_gap is None
 
     def reach(self) -> tuple[int, int]:
         return 1, 0

@@ -6,7 +6,7 @@ from pydantic import Field
 from impute_dask.methods.protocol.series import Series
 from impute_dask.statistics.ordering import commonest, ranks
 from impute_dask.statistics.series.answers import Answers, Refusal
-from impute_dask.statistics.series.segment import Gaps
+from impute_dask.statistics.series.gaps import Gaps
 from impute_dask.table import numbers
 from impute_dask.table.arrays import plain
 
@@ -40,7 +40,7 @@ class MovingWindow(Series):
         else:
             codes = ranks(plain(near.values)).reshape(inside.shape)
             values = near.values.take(commonest(codes, inside))
-        return Answers.of(values).only(inside.any(axis=0), Refusal.EMPTY_WINDOW)
+        return Answers.of(values).only(np.any(inside, axis=0), Refusal.EMPTY_WINDOW)
 
 
 def _mean(ticks: np.ndarray, inside: np.ndarray) -> np.ndarray:

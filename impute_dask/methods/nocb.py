@@ -1,6 +1,6 @@
 from impute_dask.methods.protocol.series import Carried
 from impute_dask.statistics.series.answers import Answers, Refusal
-from impute_dask.statistics.series.segment import Gaps
+from impute_dask.statistics.series.gaps import Gaps
 
 
 class Nocb(Carried):

@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from impute_dask.errors import listing
 from impute_dask.methods.protocol.statistical import NO_VALUE
+from impute_dask.pipeline.ledger import GONE, LEFT_ALONE, TallyKey
 from impute_dask.pipeline.model import Model
-from impute_dask.pipeline.sheet import GONE, LEFT_ALONE, TallyKey
 from impute_dask.storage.listing import Listing
 from impute_dask.storage.manifest import ColumnEntry, FileEntry, Outcome, Tally
 from impute_dask.table.changes import Action

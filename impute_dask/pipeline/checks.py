@@ -7,8 +7,8 @@ from impute_dask.errors import listing
 from impute_dask.pipeline import drift
 from impute_dask.pipeline.doubts import doubts
 from impute_dask.pipeline.drift import Seen
+from impute_dask.pipeline.ledger import LEFT_ALONE
 from impute_dask.pipeline.model import Model
-from impute_dask.pipeline.sheet import LEFT_ALONE
 from impute_dask.recipe.schema import Checks
 from impute_dask.storage.manifest import FileEntry, Finding
 from impute_dask.table.changes import Action

@@ -13,10 +13,11 @@ import pyarrow as pa
 from impute_dask.pipeline import accounts, drift
 from impute_dask.pipeline.drift import Reference, Seen
 from impute_dask.pipeline.glimpses import Glimpse, Glimpser
+from impute_dask.pipeline.ledger import TallyKey
 from impute_dask.pipeline.model import fingerprint
 from impute_dask.pipeline.program import Program
 from impute_dask.pipeline.series_digest import SeriesDigest
-from impute_dask.pipeline.sheet import Sheet, TallyKey
+from impute_dask.pipeline.sheet import Sheet
 from impute_dask.storage.audit import AuditFormat
 from impute_dask.storage.checksums import checksum
 from impute_dask.storage.layout import Layout, OpenSplit, Split

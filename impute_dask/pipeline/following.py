@@ -1,17 +1,20 @@
 """Follows a series into an existing output: the old files that new ones need, or change.
 
-A value that is only carried forward needs the last few files, so a night's cost does not grow with
-the history. That window widens while a gap in it finds no earlier value. Any other series is
-followed through all files.
+With one series step a night reads a window of the last few files, so its cost does not grow with
+the history. The window holds the old files whose gaps were waiting for the new rows, and widens
+while a gap in it lacks earlier values. Any other night follows the series through all files.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 
+import numpy as np
+
+from impute_dask.methods.protocol.series import Series
 from impute_dask.pipeline.program import Program
 from impute_dask.pipeline.scope import Scope
-from impute_dask.pipeline.series_digest import SeriesDigest
+from impute_dask.pipeline.series_digest import SeriesDigest, series_name
 from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.sheet import Sheet
 from impute_dask.storage.dataset import Dataset
@@ -26,7 +29,8 @@ Found = dict[str, list[SeriesEntry]]
 
 
 def first_window(session: Session, scope: Scope) -> list[str]:
-    return scope.neighbours[max(_first_affected(session, scope) - _FIRST_LOOK_BACK, 0) :]
+    first = _first_waiting(scope, _first_new(session, scope), set())
+    return scope.neighbours[max(first - _FIRST_LOOK_BACK, 0) :]
 
 
 def follow(
@@ -35,12 +39,20 @@ def follow(
     """Adds to `scope.todo` the unchanged files that would now be filled otherwise."""
     if not scope.neighbours or not session.job.incremental:
         return dataset, program
-    first = _first_affected(session, scope)
+    first = new = _first_new(session, scope)
+    if new:
+        # Naming the new rows' series takes a pass, which few nights need.
+        first = _first_waiting(scope, new, set())
+        if any(entry.get("waiting") for entry in _published(scope, scope.neighbours[:first])):
+            arrived = _series_in(session, dataset.only(scope.neighbours[new:]), program)
+            first = _first_waiting(scope, new, arrived)
     while start := len(scope.neighbours) - len(dataset.files):
-        found, lacks_past = _try_out(session, dataset.only(scope.neighbours[first:]), program)
-        if not lacks_past and _is_in_order(session, scope, found, start, first):
-            break
-        wider = scope.neighbours[max(first - _WIDENING * (first - start), 0) :]
+        if start < first:
+            found, lacks_past = _try_out(session, dataset.only(scope.neighbours[first:]), program)
+            if not lacks_past and _is_in_order(session, scope, found, (start, first, new)):
+                break
+        look_back = max(_WIDENING * (first - start), _FIRST_LOOK_BACK)
+        wider = scope.neighbours[max(first - look_back, 0) :]
         keys = decode_schema(session.output.previous["keys"])
         dataset = session.discover(session.listing.only(wider), None, dataset.layout.schema, keys)
         program = session.obtain_model(dataset, staging)[1]
@@ -53,40 +65,47 @@ def follow(
     return dataset, program
 
 
-def _first_affected(session: Session, scope: Scope) -> int:
-    """The position of the first file whose fills may have changed."""
-    series = [step for step in session.recipe.steps if step.is_series]
+def _first_new(session: Session, scope: Scope) -> int:
+    """The position of the first file that is new or changed, or 0 if no window will do."""
+    step, *others = (step for step in session.recipe.steps if step.is_series)
     previous, usable = session.output.previous, set(scope.neighbours)
     # A file that has left, or is held back in a new version, may have been anyone's donor.
     has_lost = len(scope.kept.keys() - usable) != previous["counts"]["files_gone"]
-    if (
-        has_lost
-        or not session.job.incremental
-        or len(series) > 1
-        or not series[0].carries_forward()
-    ):
+    # So may one that the last run's checks held back, as they came after its fills.
+    has_lost |= any(hold["run"] == previous["run"] for hold in previous["held"].values())
+    if has_lost or not session.job.incremental or others or not isinstance(step, Series):
         return 0
     due = set(scope.todo)
-    return next((i for i, path in enumerate(scope.neighbours) if path in due), len(usable))
+    new = next((i for i, path in enumerate(scope.neighbours) if path in due), len(usable))
+    # Gaps that have their later values are safe from files that follow all, and from no others.
+    is_appended = not scope.kept.keys() & set(scope.neighbours[new:])
+    return new if is_appended or not step.full_reach().after else 0
 
 
-def _is_in_order(session: Session, scope: Scope, found: Found, start: int, first: int) -> bool:
-    """Whether `order_by` agrees that the files outside the window come before those that lend
-    values, and both before the affected ones, as these are now and as they were."""
+def _first_waiting(scope: Scope, new: int, arrived: set[str]) -> int:
+    """The position of the first file with a gap that may be waiting for one of these series."""
+    for i, path in enumerate(scope.neighbours[:new]):
+        for entry in _published(scope, [path]):
+            if (waiting := entry.get("waiting")) is None or arrived.intersection(waiting):
+                return i
+    return new
+
+
+def _published(scope: Scope, paths: Sequence[str]) -> list[SeriesEntry]:
+    return [e for path in paths if path in scope.kept for e in scope.kept[path].get("series", [])]
+
+
+def _is_in_order(session: Session, scope: Scope, found: Found, cuts: tuple[int, int, int]) -> bool:
+    """Whether `order_by` agrees with the order of the files outside the window, those that lend
+    values, those that wait, and the new ones as they are now and as they were."""
     if not any(
         step.references().get("order_by") for step in session.recipe.steps if step.is_series
     ):
         return True
-
-    def published(paths: Sequence[str]) -> list[SeriesEntry]:
-        return [
-            e for path in paths if path in scope.kept for e in scope.kept[path].get("series", [])
-        ]
-
-    paths = scope.neighbours
-    affected = published(paths[first:]) + [entry for own in found.values() for entry in own]
-    ranges = []
-    for entries in (published(paths[:start]), published(paths[start:first]), affected):
+    paths, ranges = scope.neighbours, []
+    for start, end in pairwise((0, *cuts, len(paths))):
+        entries = _published(scope, paths[start:end])
+        entries += [entry for path in paths[start:end] for entry in found.get(path, [])]
         if any(entry["times"] is None for entry in entries):
             return False
         if times := [time for entry in entries for time in entry["times"] or []]:
@@ -94,11 +113,26 @@ def _is_in_order(session: Session, scope: Scope, found: Found, start: int, first
     return all(earlier[1] < later[0] for earlier, later in pairwise(ranges))
 
 
+def _up_to(program: Program, steps: int) -> Program:
+    return replace(program, model=replace(program.model, steps=program.model.steps[:steps]))
+
+
+def _series_in(session: Session, dataset: Dataset, program: Program) -> set[str]:
+    """The series of these files' rows, as the one series step sees them."""
+    ((step, method),) = (pair for pair in program.steps if pair[1].is_series)
+    layout, earlier, by = dataset.layout, _up_to(program, step.number), method.references()["by"]
+
+    def series(task: Sequence[Split]) -> list[np.ndarray]:
+        return [np.unique(Sheet(raw, earlier).batch().groups(by)) for raw in layout.batches(task)]
+
+    found = session.engine.map(series, dataset.tasks, "Following series")
+    return {series_name(group) for task in found for own in task for group in own.tolist()}
+
+
 def _try_out(session: Session, dataset: Dataset, program: Program) -> tuple[Found, bool]:
-    """What the series fills in these files now, and whether some gap found no earlier value."""
+    """What the series fills in these files now, and whether some gap lacked earlier values."""
     last = max(step.number for step, method in program.steps if method.is_series)
-    layout = dataset.layout
-    program = replace(program, model=replace(program.model, steps=program.model.steps[: last + 1]))
+    layout, program = dataset.layout, _up_to(program, last + 1)
 
     def digests(task: Sequence[Split]) -> list[tuple[str, SeriesEntry | None, bool]]:
         results = []

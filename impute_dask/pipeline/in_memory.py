@@ -9,9 +9,10 @@ import pyarrow as pa
 from impute_dask.engine import Engine
 from impute_dask.pipeline import fitting
 from impute_dask.pipeline.keys import check_key
+from impute_dask.pipeline.ledger import LEFT_ALONE
 from impute_dask.pipeline.model import Model
 from impute_dask.pipeline.program import Program
-from impute_dask.pipeline.sheet import LEFT_ALONE, Sheet
+from impute_dask.pipeline.sheet import Sheet
 from impute_dask.pipeline.survey import survey
 from impute_dask.pipeline.view import View
 from impute_dask.pipeline.watcher import Watcher

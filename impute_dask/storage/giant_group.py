@@ -27,6 +27,11 @@ class GiantGroup(ExitStack):
         super().__init__()
         self.rows, self.filled = 0, set[str]()
         self._targets, self._styles = targets, styles
+        # Pieces can be joined only if their pages do not refer to each other.
+        self._piece_styles = {
+            name: Style(own.codec, encoding=own.encoding, checksums=own.checksums)
+            for name, own in styles.items()
+        }
         # A categorical's dictionary page holds the order of its levels, so it is encoded in one go.
         self._held: dict[str, list[pa.Array]] = {
             target.name: []
@@ -49,9 +54,9 @@ class GiantGroup(ExitStack):
         edited.load(self._targets)
 
         def piece(target: Target) -> Unencoded:
-            own = self._styles[target.name]
-            style = Style(own.codec, encoding=own.encoding, checksums=own.checksums)
-            return Unencoded(edited.column(target, rows), target.schema, style)
+            array, styles = edited.column(target, rows), self._piece_styles
+            styles[target.name] = styles[target.name].tuned(array)
+            return Unencoded(array, target.schema, styles[target.name])
 
         streamed = [target for target in self._targets if target.name not in self._held]
         for target, chunks in zip(streamed, encode(piece, streamed, count), strict=True):

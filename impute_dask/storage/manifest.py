@@ -34,6 +34,8 @@ class SeriesEntry(TypedDict):
     digest: str
     times: list[float] | None
     """The lowest and highest value of `order_by`, if that is one column of times or numbers."""
+    waiting: NotRequired[list[str] | None]
+    """The series in which a gap lacks later values. Where they are not listed, any may."""
 
 
 class FileEntry(TypedDict):

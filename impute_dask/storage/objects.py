@@ -161,6 +161,10 @@ class StoredStash(Stash[Any]):
             _loaded.move_to_end(self.path)
             return _loaded[self.path][0]
 
+    def release(self) -> None:
+        with _loading:
+            _loaded.pop(self.path, None)
+
     def _make_room(self) -> None:
         room = _CACHE_BYTES - self.written["size"]
         while _loaded and sum(size for _, size in _loaded.values()) > room:

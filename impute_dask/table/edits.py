@@ -62,9 +62,19 @@ class AddedRows:
     """For each new row, the ordinal of its second parent."""
 
 
+@dataclass(frozen=True)
+class LooseEnds:
+    """Where a series method would have looked further, had there been more rows."""
+
+    lacks_past: bool
+    waiting: np.ndarray
+    """The hashes of the series in which a gap lacks later observations."""
+
+
 @dataclass
 class Edits:
     fills: list[Fill] = field(default_factory=list)
     unfilled: list[Unfilled] = field(default_factory=list)
     dropped_rows: np.ndarray | None = None
     added_rows: AddedRows | None = None
+    loose_ends: LooseEnds | None = None

@@ -83,5 +83,8 @@ class Origins:
         return cls(pa.array(list(firsts), pa.string()), np.array(list(firsts.values()), np.int64))
 
     def locate(self, ordinals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        index = np.searchsorted(self.firsts, ordinals, side="right") - 1
-        return index.astype(np.int32), ordinals - self.firsts[index]
+        ends = ordinals.min(initial=2**62), ordinals.max(initial=0)
+        low, high = np.searchsorted(self.firsts, ends, side="right") - 1
+        # Donors are mostly of one file or two, among which a search is quicker than among all.
+        index = low + np.searchsorted(self.firsts[low + 1 : high + 1], ordinals, side="right")
+        return index.astype(np.int32), ordinals - self.firsts.take(index)

@@ -32,3 +32,7 @@ class Stash(ABC, Generic[T]):
 
     @abstractmethod
     def load(self) -> T: ...
+
+    def release(self) -> None:
+        """Tell this process that it will not need the value again soon."""
+        return

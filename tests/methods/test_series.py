@@ -9,7 +9,7 @@ import pytest
 import impute_dask as imp
 from impute_dask.errors import InputError
 from impute_dask.pipeline.view import View
-from impute_dask.statistics.series import solving
+from impute_dask.statistics.series import shuffling, solving
 from impute_dask.statistics.series.segment import Segment
 from impute_dask.testing import tables
 
@@ -77,7 +77,7 @@ def assert_as_in_pandas(table, filled, answer):
 @pytest.fixture
 def shuffles(monkeypatch):
     """Small data is cut into many partitions and parcels. Gives a list of the shuffles made."""
-    monkeypatch.setattr(solving, "PARTITION_CELLS", 600)
+    monkeypatch.setattr(shuffling, "PARTITION_CELLS", 600)
     monkeypatch.setattr(solving, "PARCEL_GAPS", 400)
     made, shuffle = [], View.shuffle
     monkeypatch.setattr(View, "shuffle", lambda *given: made.append(1) or shuffle(*given))
@@ -106,8 +106,8 @@ def test_more_series_than_the_driver_should_hold_are_shuffled(run, monkeypatch, 
 
 
 def test_one_unordered_series_is_sorted_in_bounded_parts(run, monkeypatch, shuffles):
-    sizes, partition = [], solving.Partition
-    monkeypatch.setattr(solving, "Partition", lambda *a: sizes.append(len(a[0])) or partition(*a))
+    sizes, partition = [], shuffling.Partition
+    monkeypatch.setattr(shuffling, "Partition", lambda *a: sizes.append(len(a[0])) or partition(*a))
     # With only two distinct times, ties must be cut too, and they keep their stored order.
     table = sensors().set_column(1, "at", pa.array(np.arange(1500) % 2))
     ran = run(table[:700], table[700:], method="locf", order_by="at")

@@ -6,6 +6,7 @@ import pyarrow as pa
 import pytest
 
 import impute_dask as imp
+from impute_dask.pipeline import series_digest
 from impute_dask.storage.layout import Layout
 from impute_dask.testing import tables
 from tests.support import command, snapshot, write
@@ -268,6 +269,78 @@ def test_any_nights_of_a_series_end_as_one_run_would(tmp_path, order_by, seed):
             land(int(rng.integers(0, night)))
         house.night()
         house.assert_equals_the_model_on_everything()
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        {"method": "nocb"},
+        {"method": "locf", "max_gap": 2},
+        {"method": "interpolate", "order_by": "at", "max_gap": 3},
+        {"method": "moving_window", "order_by": "at", "window": 6},
+        {"method": "moving_window", "center": False},
+    ],
+    ids=lambda step: " ".join(map(str, step.values())),
+)
+@pytest.mark.parametrize("most_waiting", [1, 64])
+def test_nights_that_look_ahead_end_as_one_run_would(tmp_path, monkeypatch, step, most_waiting):
+    """Some sensors report seldom, and one day comes late."""
+    monkeypatch.setattr(series_digest, "MOST_WAITING", most_waiting)
+    house, rng = Warehouse(tmp_path), np.random.default_rng(most_waiting)
+
+    def land(day):
+        columns = {"sensor": rng.geometric(0.5, 6), "at": day + np.sort(rng.random(6)) * 1.1}
+        readings = pa.array(rng.normal(size=6), mask=rng.random(6) < 0.3)
+        write(house.source / f"day={day}/part.parquet", columns | {"v": readings})
+
+    for day in range(20):
+        land(day)
+    house.night(recipe={"steps": [step | {"by": "sensor"}], "checks": {"outage": "ignore"}})
+    for day in (20, 21, 23, 24, 22, 25, 26, 27):
+        land(day)
+        house.night()
+        house.assert_equals_the_model_on_everything()
+    imp.run(house.source, tmp_path / "whole", model=house.output / "model")
+    asked = ["file", "row", "action", "reason", "donors"]
+    nightly, whole = (imp.audit(out).select(asked) for out in (house.output, tmp_path / "whole"))
+    assert nightly.to_pylist() == whole.to_pylist()
+
+
+def test_a_night_of_interpolation_reads_back_to_the_gaps_that_wait_for_it(tmp_path, monkeypatch):
+    house, opened, open_split = Warehouse(tmp_path), set(), Layout.open
+
+    def land(day, *readings):
+        sensors, values = zip(*readings, strict=True)
+        columns = {"at": [day] * len(values), "g": sensors, "v": pa.array(values, pa.float64())}
+        write(house.source / f"day={day}/p.parquet", columns)
+
+    for day in range(40):
+        rare = {19: [("rare", 19)], 20: [("rare", None)]}.get(day, [])
+        land(day, ("usual", None if day == 39 else day), *rare)
+    house.night(method="interpolate", by="g", order_by="at")
+    monkeypatch.setattr(
+        Layout, "open", lambda s, split: opened.add(split.file.path) or open_split(s, split)
+    )
+    for day, sensor, written, files in ((40, "usual", [39, 40], 4), (41, "rare", [20, 41], 25)):
+        opened.clear()
+        land(day, (sensor, day))
+        assert (house.written(house.night()), len(opened)) == (written, files)
+    table = tables.read(house.output / "data")
+    assert table["v"].to_pylist() == pytest.approx(table["at"].to_pylist())
+
+
+@pytest.mark.parametrize(("method", "held"), [("nocb", 8), ("locf", 3)])
+def test_a_file_that_was_held_back_is_no_donor_after_the_next_night(tmp_path, method, held):
+    house = Warehouse(tmp_path)
+    for day in (0, 1, 2, 4, 5, 6, 7):
+        values = {4: [None, 4.0], 7: [7.0, None]}.get(day, [day + 0.5] * 2)
+        write(house.source / f"day={day}/p.parquet", {"v": values})
+    house.night(recipe={"steps": [method], "checks": {"max_filled": 0.6}})
+    write(house.source / f"day={held}/p.parquet", {"v": [-1.0, None, None, None, None, None, -1.0]})
+    with pytest.raises(imp.CheckError):
+        house.night()
+    write(house.source / "day=9/p.parquet", {"v": [9.0]})
+    assert -1 not in tables.read(house.night().data)["v"].to_pylist()
 
 
 def test_a_night_of_locf_reads_only_as_far_back_as_it_must(tmp_path, monkeypatch):

@@ -81,10 +81,6 @@ class Method(BaseModel, ABC):
     def applies_to_new_data(self) -> bool:
         return not self.rebalances
 
-    def carries_forward(self) -> bool:
-        """For a series: whether a fill depends on the last observation before it, and no more."""
-        return False
-
     def is_random(self) -> bool:
         """Whether its fills are draws, so that imputations under other seeds differ."""
         return bool(getattr(self, "draw", False))

@@ -14,13 +14,14 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from impute_dask.errors import InputError
 from impute_dask.methods.protocol.method import Grouped
 from impute_dask.statistics.data import Data
-from impute_dask.statistics.series.answers import REASONS, Answers, Refusal
+from impute_dask.statistics.series import solving
+from impute_dask.statistics.series.answers import REASONS, Answers, Refusal, Short
 from impute_dask.statistics.series.edges import Reach
-from impute_dask.statistics.series.segment import Gaps, Neighbours
-from impute_dask.statistics.series.solving import Context, Solver
+from impute_dask.statistics.series.gaps import Gaps, Neighbours
+from impute_dask.statistics.series.question import Question
 from impute_dask.table.arrays import working_type
 from impute_dask.table.batch import Batch
-from impute_dask.table.edits import Edits, Fill, Unfilled
+from impute_dask.table.edits import Edits, Fill, LooseEnds, Unfilled
 from impute_dask.table.literals import Names, as_typed
 
 _SECONDS = {"ms": 1e-3, "s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
@@ -90,20 +91,26 @@ class Series(Grouped):
 
     def prepare(self, model: list[str], data: Data) -> Mapping[int, Any]:
         holed = [name for name, found in data.summaries(data.targets).items() if found.missing]
-        return self._solver(model).prepare(data, holed) if holed else {}
+        return solving.prepare(self._question(model), data, holed) if holed else {}
 
-    def apply(self, model: list[str], batch: Batch, context: Context) -> Edits:
-        edits = Edits()
-        # A later refusal overrides this one, which is left to the rows that have no place.
-        for column, rows in batch.gaps.items() if self.order_by else ():
-            edits.unfilled.append(Unfilled(column, rows, "its `order_by` value is missing"))
-        for column, (rows, answers) in self._solver(model).answers(batch, context).items():
-            donors = answers.donors if answers.donors.size else None
+    def apply(self, model: list[str], batch: Batch, context: solving.Context) -> Edits:
+        question, edits, gaps = self._question(model), Edits(), batch.gaps
+        if not (placed := question.is_placed(batch)).all():
+            reason = "its `order_by` value is missing"
+            edits.unfilled += [Unfilled(c, rows[~placed[rows]], reason) for c, rows in gaps.items()]
+            gaps = {c: own for c, rows in gaps.items() if len(own := rows[placed[rows]])}
+        shorts = np.zeros(len(batch), np.int8)
+        for column, answers in solving.answers(question, batch, gaps, context).items():
+            rows, donors = gaps[column], answers.donors if answers.donors.size else None
             fill = Fill(column, rows, answers.values, donors=donors)
             edits.fills.append(fill.subset(answers.refusals == Refusal.NONE))
             for refusal in map(Refusal, np.unique(answers.refusals[answers.refusals > 0])):
                 refused = rows[answers.refusals == refusal]
                 edits.unfilled.append(Unfilled(column, refused, REASONS[refusal]))
+            short = np.flatnonzero(answers.shorts != 0)
+            shorts[rows[short]] |= answers.shorts[short]
+        waiting = batch.groups(self.by, np.flatnonzero(shorts & Short.AFTER.value != 0))
+        edits.loose_ends = LooseEnds(bool((shorts & Short.BEFORE.value).any()), np.unique(waiting))
         return edits
 
     def references(self) -> dict[str, list[str]]:
@@ -112,10 +119,13 @@ class Series(Grouped):
     def passes(self, data_rows: int) -> tuple[int, int]:
         return 1, 3 if self.by or self.order_by else 1
 
-    def _solver(self, numeric: list[str]) -> Solver:
+    def full_reach(self) -> Reach:
+        """With what `max_gap` looks at."""
         before, after = self.reach()
-        reach = Reach(max(before, 1), max(after, 1), True) if self.max_gap else Reach(before, after)
-        return Solver(self.by, self.order_by, reach, partial(self._answer, numeric))
+        return Reach(max(before, 1), max(after, 1), True) if self.max_gap else Reach(before, after)
+
+    def _question(self, numeric: list[str]) -> Question:
+        return Question(self.by, self.order_by, self.full_reach(), partial(self._answer, numeric))
 
     def _answer(self, numeric: list[str], gaps: Gaps) -> Answers:
         answers = self.answer(gaps, gaps.column in numeric)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from impute_dask.statistics.ordering import sort_order
+from impute_dask.statistics.ordering import sort_order, stable_order
 from impute_dask.statistics.series.segment import Beyond, Extents, Points, Segment
 from impute_dask.table.arrays import find, plain, run_starts
 
@@ -27,7 +27,8 @@ class Edges:
     keys: list[pa.Array]
     """Of the first and the last row of each run in turn."""
     points: dict[str, Points]
-    has_gaps: dict[str, np.ndarray]
+    needs: dict[str, np.ndarray]
+    """For each column and run: whether a gap looks beyond its start, and beyond its end."""
 
     @classmethod
     def of(
@@ -35,16 +36,23 @@ class Edges:
     ) -> "Edges":
         starts, ends = segment.starts[runs], segment.ends[runs]
         rows = segment.order[np.column_stack([starts, ends - 1]).ravel()]
-        points, has_gaps = {}, {}
+        points, needs = {}, {}
         for column in columns:
-            observed = segment.observed(column)
+            observed = np.flatnonzero(segment.is_observed(column))
             first, end = np.searchsorted(observed, starts), np.searchsorted(observed, ends)
             head = np.minimum(first + reach.after, end)
             at, _ = _outer(first, head, np.maximum(end - reach.before, head), end)
             points[column] = segment.points(column, observed[at])
-            has_gaps[column] = end - first < ends - starts
+            # No gap looks beyond an end at which a run has enough observations in a row.
+            early, late = (np.minimum(side, ends - starts) for side in reach[:2])
+            needs[column] = np.column_stack(
+                [
+                    np.searchsorted(observed, starts + early) - first < early,
+                    end - np.searchsorted(observed, ends - late) < late,
+                ]
+            )
         keys = [plain(key.take(rows)) for key in segment.keys]
-        return cls(segment.extents(runs), keys, points, has_gaps)
+        return cls(segment.extents(runs), keys, points, needs)
 
 
 def exchange(edges: Sequence[Edges], reach: Reach) -> list[Beyond] | None:
@@ -82,10 +90,11 @@ def exchange(edges: Sequence[Edges], reach: Reach) -> list[Beyond] | None:
     for column in edges[0].points:
         points = _on_line(edges, lines, column)
         for part, own, found in zip(edges, lines, beyond, strict=True):
-            own = own[part.has_gaps[column]]
+            is_needy = part.needs[column].any(axis=1)
+            own, (before, after) = own[is_needy], (part.needs[column][is_needy] * reach[:2]).T
             lowest, low, high, highest = np.searchsorted(points.ranks, own).T
-            lowest = np.maximum(low - reach.before, lowest)
-            at, run = _outer(lowest, low, high, np.minimum(high + reach.after, highest))
+            lowest, highest = np.maximum(low - before, lowest), np.minimum(high + after, highest)
+            at, run = _outer(lowest, low, high, highest)
             if len(at):
                 near = points.take(at)
                 found.points[column] = replace(near, ranks=near.ranks - own[run, 1])
@@ -99,7 +108,7 @@ def _on_line(edges: Sequence[Edges], lines: Sequence[np.ndarray], column: str) -
         own = part.points[column]
         parts.append(replace(own, ranks=own.ranks + line[find(part.runs.groups, own.groups), 1]))
     points = Points.join(parts)
-    return points.take(np.argsort(points.ranks))
+    return points.take(stable_order(points.ranks))
 
 
 def _outer(

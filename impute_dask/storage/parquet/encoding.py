@@ -47,16 +47,15 @@ def encode(make: Callable[[T], Unencoded], items: Sequence[T], rows: int) -> lis
 
 
 def _encode_bundle(columns: Sequence[Unencoded]) -> list[list[Chunk]]:
-    alike: dict[tuple[Style, int | None, bool], dict[str, Unencoded]] = {}
+    alike: dict[tuple[Style, bool], dict[str, Unencoded]] = {}
     for i, column in enumerate(columns):
         # Page statistics cannot be corrected afterwards, so a column that needs that gets none.
         is_ordered = all(map(_sorts_natively, column.schema.leaves))
-        settings = column.style, column.style.level(column.array), is_ordered
-        alike.setdefault(settings, {})[str(i)] = column
+        alike.setdefault((column.style.tuned(column.array), is_ordered), {})[str(i)] = column
 
     chunks: dict[str, list[Chunk]] = {}
-    for (style, level, is_ordered), named in alike.items():
-        file = _write(named, style, level, is_ordered)
+    for (style, is_ordered), named in alike.items():
+        file = _write(named, style, is_ordered)
         (group,) = FileMetaData.decode_known(footer_bytes(file)).row_groups
         written = iter(group.columns)
         for name, (array, schema, _) in named.items():
@@ -69,9 +68,7 @@ def _encode_bundle(columns: Sequence[Unencoded]) -> list[list[Chunk]]:
     return [chunks[str(i)] for i in range(len(columns))]
 
 
-def _write(
-    columns: dict[str, Unencoded], style: Style, level: int | None, has_statistics: bool
-) -> pa.NativeFile:
+def _write(columns: dict[str, Unencoded], style: Style, has_statistics: bool) -> pa.NativeFile:
     options: dict[str, Any] = {"use_dictionary": style.dictionary}
     if style.encoding:
         is_encoded = {
@@ -100,7 +97,7 @@ def _write(
         sink,
         schema,
         compression=style.codec,
-        compression_level=level,
+        compression_level=style.level,
         data_page_version="1.0",  # readers mis-decode version 2 under an old `created_by`
         store_schema=False,
         write_statistics=has_statistics,

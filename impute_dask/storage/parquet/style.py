@@ -1,7 +1,8 @@
 """How to encode a column chunk: as its writer did, but without work that buys nothing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
@@ -22,7 +23,7 @@ _LEVELS = {"gzip": 6, "brotli": 4, "zstd": 1}
 """pyarrow's own for gzip and brotli, 9 and 8, take up to twice as long for much the same size."""
 _HASTY_ZSTD = -7
 _HASTY_GROWTH = 1.06
-_TRIAL_BYTES = 2**15
+_TRIAL_STRETCHES, _STRETCH_BYTES = 4, 2**13
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ class Style:
     page_index: bool = False
     bloom_filter: bool = False
     checksums: bool = False
+    level: int | None = None
+    """Of compression. None until it is `tuned`."""
 
     @classmethod
     def like(cls, column: ColumnChunk) -> "Style":
@@ -51,20 +54,27 @@ class Style:
     def new(cls, beside: ColumnChunk) -> "Style":
         return cls(CODECS[beside.meta.codec], dictionary=True)
 
-    def level(self, array: pa.Array) -> int | None:
+    def tuned(self, array: pa.Array) -> "Style":
         """zstd spends most of a run's time on the noise in the last digits of floats, to save a
         twentieth. A trial on a few cells tells whether its hasty level would do about as well."""
+        if self.level is not None or self.codec not in _LEVELS:
+            return self
         is_bare = not (self.dictionary or self.encoding) and types.is_floating(array.type)
-        if self.codec == "zstd" and is_bare and array.nbytes > 2 * _TRIAL_BYTES:
-            trial = array[: _TRIAL_BYTES // array.type.byte_width].drop_null()
-            cells = slots(trial, f"u{array.type.byte_width}")
-            hasty, usual = (
-                len(pa.Codec("zstd", level).compress(cells))
-                for level in (_HASTY_ZSTD, _LEVELS["zstd"])
-            )
-            if len(cells) and hasty <= _HASTY_GROWTH * usual:
-                return _HASTY_ZSTD
-        return _LEVELS.get(self.codec)
+        is_hasty = self.codec == "zstd" and is_bare and _haste_pays(array)
+        return replace(self, level=_HASTY_ZSTD if is_hasty else _LEVELS[self.codec])
+
+
+def _haste_pays(array: pa.Array) -> bool:
+    width = array.type.byte_width
+    length, step = _STRETCH_BYTES // width, len(array) // _TRIAL_STRETCHES
+    if step < 2 * length:
+        return False
+    stretches = (array.slice(i * step, length).drop_null() for i in range(_TRIAL_STRETCHES))
+    cells = np.concatenate([slots(stretch, f"u{width}") for stretch in stretches])
+    hasty, usual = (
+        len(pa.Codec("zstd", level).compress(cells)) for level in (_HASTY_ZSTD, _LEVELS["zstd"])
+    )
+    return len(cells) > 0 and hasty <= _HASTY_GROWTH * usual
 
 
 def _dictionary_paid(column: ColumnChunk) -> bool:
