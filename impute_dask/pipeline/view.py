@@ -99,7 +99,7 @@ class View(Data):
         draw = self._drawer(sample_rows, columns) if sample_rows else None
 
         def chunk(batch: Batch) -> tuple[list[Summary], Any]:
-            return [Summary.of(batch[name]) for name in columns], draw and draw(batch)
+            return threads.fan_out(Summary.of, map(batch.read, columns)), draw and draw(batch)
 
         def combine(parts: list[tuple[list[Summary], Any]]) -> tuple[list[Summary], Any]:
             by_column = zip(*(summaries for summaries, _ in parts), strict=True)

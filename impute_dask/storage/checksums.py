@@ -8,7 +8,7 @@ from typing import IO, Any, Self, TypedDict
 import pyarrow as pa
 import xxhash
 
-from impute_dask.storage.location import Location
+from impute_dask.storage.location import REQUEST_BYTES, Location, is_remote
 from impute_dask.threads import blocks
 
 _BLOCK = 2**20
@@ -20,7 +20,7 @@ class Written(TypedDict):
 
 
 def read_range(file: pa.NativeFile, start: int, length: int) -> Iterator[bytes]:
-    for part in blocks(length, _BLOCK):
+    for part in blocks(length, REQUEST_BYTES if is_remote(file) else _BLOCK):
         block = file.read_at(part.stop - part.start, start + part.start)
         if len(block) != part.stop - part.start:
             raise pa.ArrowInvalid("its footer points beyond its end")

@@ -19,7 +19,9 @@ from impute_dask.errors import InputError
 
 T = TypeVar("T")
 
-_FETCH_WHOLE = 32 * 2**20
+REQUEST_BYTES = 16 * 2**20
+"""What to ask of a store at once, so that waiting for its answer is the lesser part."""
+_FETCH_WHOLE = 2 * REQUEST_BYTES
 
 
 class Stamp(NamedTuple):
@@ -27,6 +29,11 @@ class Stamp(NamedTuple):
 
     size: int
     version: str
+
+
+def is_remote(file: pa.NativeFile) -> bool:
+    """Whether each read of a file that `Location.open` gave is a request."""
+    return isinstance(file, pa.PythonFile)
 
 
 def refuse_credentials(url: str) -> None:
@@ -124,6 +131,10 @@ class Location(ABC):
     def remove(self) -> None:
         """Delete the file or the whole folder, if it is there."""
 
+    def flush(self) -> None:
+        """Make a finished file, or a folder's list of names, outlast a power failure."""
+        return
+
     def prune(self, until: Self) -> None:
         """Delete this folder and those above it, below `until`, for as long as they are empty."""
         return
@@ -186,6 +197,13 @@ class Local(Location):
             shutil.rmtree(self.url, ignore_errors=True)
         else:
             self.unlink()
+
+    def flush(self) -> None:
+        descriptor = os.open(self.url, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
     def prune(self, until: Self) -> None:
         folder = self

@@ -39,6 +39,12 @@ def move_all(moves: Sequence[Move], mapper: Mapper | None = None) -> None:
         list(pool.map(_move, moves))
 
 
+def flush_all(files: Sequence[Location]) -> None:
+    """The files and their folders. A disk joins the flushes that wait at the same time."""
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        list(pool.map(lambda place: place.flush(), [*files, *{file.parent for file in files}]))
+
+
 def _move(move: Move) -> None:
     source, target = move
     with suppress(FileNotFoundError):

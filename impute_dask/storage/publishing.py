@@ -15,7 +15,7 @@ from impute_dask.storage import manifest
 from impute_dask.storage.lease import Lease
 from impute_dask.storage.listing import CONTROL, Listing
 from impute_dask.storage.location import Local, Location, Stamp
-from impute_dask.storage.moving import Move, move_all
+from impute_dask.storage.moving import Move, flush_all, move_all
 from impute_dask.threads import Mapper
 
 
@@ -154,10 +154,14 @@ class Output:
                 f"The staged files of {listing(lost)} are not in {area}. Workers must see the "
                 "output at the same place as this process. Nothing was published."
             )
-        content = json.dumps(journal).encode()
-        created = retried(lambda: (self._journals / f"{number}.json").create(content))
+        # Such an output outlives its input, so a power failure could take the only copy of a row.
+        is_only_copy = document.get("incremental")
+        flush_all([*staged.values(), described] if is_only_copy else [])
+        content, record = json.dumps(journal).encode(), self._journals / f"{number}.json"
+        created = retried(lambda: record.create(content))
         if not created or self._last_journal() != number:
             raise ImputeError(f"Another run committed to {self.folder} first. Run again.")
+        flush_all([record] if is_only_copy else [])
         # A worker may act late, so it gets only files whose names no later run can use again.
         unique = staged.keys() - document["other_files"].keys()
         litter = present - {location.url for location in (*staged.values(), described)}

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 import impute_dask as imp
@@ -32,3 +34,17 @@ def test_the_driver_finishes_the_moves_of_workers_that_fail(tmp_path, monkeypatc
     assert {p: (folder / p).read() for p in folder.files()} == {
         f"new/{n}": n.encode() for n in "abcde"
     }
+
+
+def test_an_incremental_output_is_on_the_disk_before_it_is_committed(tmp_path, monkeypatch):
+    flushed, fsync, output = {}, os.fsync, tmp_path / "out"
+
+    def recording(descriptor):
+        flushed[os.fstat(descriptor).st_ino] = any(output.glob(".impute-dask/journal/*"))
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", recording)
+    source = tables.write(tables.mixed_table(), tmp_path / "in", cut_seed=3)
+    imp.run(source, output, method="mean", incremental=True)
+    is_late = {p.name: flushed[p.stat().st_ino] for p in output.rglob("*") if p.is_file()}
+    assert [name for name in is_late if is_late[name]] == ["1.json"]

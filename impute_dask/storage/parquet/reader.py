@@ -12,10 +12,12 @@ from pyarrow import types
 from impute_dask import threads
 from impute_dask.errors import InputError
 from impute_dask.retrying import is_passing
+from impute_dask.storage.location import REQUEST_BYTES, is_remote
 from impute_dask.storage.parquet.footer import open_reader
 from impute_dask.table.arrays import concat, value_type, whole
 
 _STREAM_BUFFER = 1 << 16
+_REMOTE_BUFFERS = 64 * 2**20
 _STREAM_ROWS = 1 << 14
 
 
@@ -117,7 +119,7 @@ class SpanReader:
     def decode(self, span: Span, name: str) -> None:
         """Read a column and keep nothing. In pieces, a long one stays in the processor's cache."""
         if span.skip is None and span.rows > _STREAM_ROWS:
-            self.stream(name, span.groups).skip(span.rows)
+            Stream(self._whole, span.groups, self._leaves[name]).skip(span.rows)
         else:
             self.read(span, [name])
 
@@ -135,7 +137,10 @@ class SpanReader:
 
     @cached_property
     def _streaming(self) -> pq.ParquetReader:
-        return open_reader(self._file, self._metadata, self._dictionaries, _STREAM_BUFFER)
+        # Each stream has a buffer of its own, and from a store each refill is a request.
+        share = min(_REMOTE_BUFFERS // max(self._metadata.num_columns, 1), REQUEST_BYTES)
+        buffer = max(share, _STREAM_BUFFER) if is_remote(self._file) else _STREAM_BUFFER
+        return open_reader(self._file, self._metadata, self._dictionaries, buffer)
 
 
 def declared_dictionaries(schema: pa.Schema) -> list[str]:
