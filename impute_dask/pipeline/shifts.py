@@ -31,8 +31,14 @@ def shifts(data: View, step: FittedStep) -> dict[str, dict[str, Any]]:
     ]
     tested = [name for rule in model.recipe.columns.values() for name in rule.where]
     names = list(dict.fromkeys([*measured, *step.targets, *step.inputs, *tested]))
-    sample = data.sample(max(_SAMPLE_CELLS // max(len(names), 1), 4_000), names)
-    table = pa.table({name: sample[name] for name in names})
+    # The same rows are drawn each time, and only the columns that the survey left cost a pass.
+    rows = max(_SAMPLE_CELLS // max(len(names), 1), 4_000)
+    surveyed = [name for name in names if name in data.known.sampled]
+    sample = {}
+    for part in filter(None, (surveyed, [name for name in names if name not in surveyed])):
+        drawn = data.sample(rows, part)
+        sample |= {name: drawn[name] for name in part}
+    table = pa.table(sample)
     types = {name: data.columns[name].type for name in names}
     program = Program(
         replace(model, steps=[step]), types, data.program.origins, is_fitted_data=True
@@ -41,7 +47,7 @@ def shifts(data: View, step: FittedStep) -> dict[str, dict[str, Any]]:
 
     found: dict[str, dict[str, Any]] = {}
     for name in measured:
-        old, new = (rows[name].filter(numbers.is_finite(rows[name])) for rows in (sample, after))
+        old, new = (own.filter(numbers.is_finite(own)) for own in (sample[name], after[name]))
         if not len(new):
             continue
         if data.columns[name].is_numeric:

@@ -51,6 +51,7 @@ _FIELDS = {
 }
 _ENTRIES_AT_ONCE = 1_000_000
 """Records, their donors and their cells. Encoding takes some 50 bytes for each."""
+_TRIAL_VALUES, _MOST_DISTINCT = 2048, 0.9
 _STYLES = {
     "row": Style("none", encoding="DELTA_BINARY_PACKED"),
     "value_float": Style("lz4"),
@@ -158,9 +159,8 @@ class AuditWriter:
                 chunks[name] = [encode_runs(runs, leaf) for leaf in schemas[name].leaves]
 
         def column(name: str) -> Unencoded:
-            return Unencoded(
-                _joined(columns[name], lengths), schemas[name], _STYLES.get(name, Style())
-            )
+            array = _joined(columns[name], lengths)
+            return Unencoded(array, schemas[name], _style(name, array))
 
         varied = [name for name in columns if name not in chunks]
         chunks |= zip(varied, encode(column, varied, len(rows)), strict=True)
@@ -182,6 +182,15 @@ class AuditWriter:
     def finish(self, even_if_empty: bool = False) -> None:
         if self._assembler.groups or even_if_empty:
             self._assembler.finish()
+
+
+def _style(name: str, array: pa.Array) -> Style:
+    """Values that were copied or rounded repeat, and a model's estimates do not."""
+    if name in ("value_float", "value_int") and len(array) > _TRIAL_VALUES:
+        trial = array.take(np.arange(_TRIAL_VALUES) * (len(array) // _TRIAL_VALUES)).drop_null()
+        if len(trial.unique()) < _MOST_DISTINCT * len(trial):
+            return Style("lz4", dictionary=True)
+    return _STYLES.get(name, Style())
 
 
 def _joined(parts: Sequence[Cells], lengths: Sequence[int]) -> pa.Array:

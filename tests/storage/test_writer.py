@@ -202,6 +202,30 @@ def test_a_bloom_filter_of_booleans_is_left_out_of_a_filled_chunk(tmp_path):
     assert pq.read_table(tmp_path / "out/data/a.parquet")["b"].to_pylist() == [True] * 3
 
 
+@pytest.mark.parametrize("dictionary", [False, True])
+def test_long_chunks_have_the_statistics_and_the_bits_that_pyarrow_writes(tmp_path, dictionary):
+    steps = [None, *(i % 101 for i in range(5000))]
+    columns = {
+        str(t): array_of(t, [s if s is None else make(s) for s in steps]) for t, make in TYPES
+    }
+    odd = {"low": [0.0, 1.0], "high": [-0.0, -np.inf], "zeros": [0.0, -0.0]}
+    columns |= {name: [None, *pair * 2500] for name, pair in odd.items()}
+    source = write(tmp_path / "a.parquet", columns, use_dictionary=dictionary)
+    imp.run(source, tmp_path / "out", method="nocb", columns=list(columns))
+    written = tmp_path / "out/data/a.parquet"
+    again = write(tmp_path / "again.parquet", pq.read_table(written), use_dictionary=dictionary)
+
+    def statistics(path):
+        (group,) = Footer.read(pa.BufferReader(path.read_bytes())).meta.row_groups
+        found = (column.meta.statistics for column in group.columns)
+        return [(s.min, s.max, s.old_min, s.old_max, s.null_count) for s in found]
+
+    assert statistics(written) == statistics(again)
+    assert pq.read_table(written)[1:].equals(pq.read_table(source)[1:])
+    zeros = duckdb.sql(f"SELECT zeros FROM '{written}'").fetchnumpy()["zeros"]
+    assert np.signbit(zeros[1:]).tolist() == [False, True] * 2500
+
+
 def test_a_bound_of_zero_is_not_called_exact(run):
     written = run({"x": [0.0, None, 2.0]}, method="mean").output / "data/part-0.parquet"
     asked = f"SELECT min_is_exact, max_is_exact FROM parquet_metadata('{written}')"

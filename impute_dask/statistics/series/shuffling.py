@@ -133,16 +133,13 @@ def _records(
     question: Question, names: Sequence[str], splitters: pa.Table, batch: Batch
 ) -> dict[str, pa.Table]:
     batch = _placed(question, batch, names)
-    places, partition = _places(question, batch), np.zeros(len(batch) + len(splitters), np.uint64)
-    if len(splitters):
-        order = _in_order(pa.concat_tables([places, splitters]))
-        partition[order] = np.cumsum(order >= len(batch))
-    columns = [
-        partition[: len(batch)],
-        places[0],
-        batch.ordinals,
-        *(plain(batch[n]) for n in names),
-    ]
+    places = _places(question, batch)
+    order = _in_order(pa.concat_tables([places, splitters]) if len(splitters) else places)
+    is_splitter = order >= len(batch)
+    partition, rows = np.cumsum(is_splitter, dtype=np.uint64)[~is_splitter], order[~is_splitter]
+    # Sorted here, in the cache, the rows are later moved in runs and not one by one.
+    cells = (plain(batch[name].take(rows)) for name in names)
+    columns = [partition, places[0].take(rows), batch.ordinals.take(rows), *cells]
     return {"series": pa.table(columns, ["hash", "group", "ordinal", *map(str, range(len(names)))])}
 
 

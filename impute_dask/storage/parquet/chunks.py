@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from impute_dask.storage.parquet import physical
+from impute_dask.storage.parquet import statistics
 from impute_dask.storage.parquet.footer import Leaf
-from impute_dask.storage.parquet.format import ColumnChunk, PageHeader, Statistics
+from impute_dask.storage.parquet.format import ColumnChunk, PageHeader
 
 _HEADER_START = 32
 """Enough bytes for a page header's type, two sizes and checksum."""
@@ -45,21 +45,9 @@ def join(pieces: Sequence[Chunk], leaf: Leaf) -> Chunk:
         uncompressed_size=sum(meta.uncompressed_size for meta in metas),
         compressed_size=sum(meta.compressed_size for meta in metas),
         data_page_offset=pieces[0].ranges[0][0],
-        statistics=None,
+        statistics=statistics.merge(metas, leaf),
         encoding_stats=None,
         size_statistics=None,
     )
-    if all(m.statistics and m.statistics.null_count is not None for m in metas):
-        parts = [(m.statistics, m.num_values) for m in metas if m.statistics]
-        meta.statistics = Statistics().but(null_count=sum(s.null_count or 0 for s, _ in parts))
-        if all(s.nan_count is not None for s, _ in parts):
-            meta.statistics.nan_count = sum(s.nan_count or 0 for s, _ in parts)
-        valued = [s for s, values in parts if (s.null_count or 0) + (s.nan_count or 0) < values]
-        lows, highs = (
-            [s.min for s in valued if s.min is not None],
-            [s.max for s in valued if s.max is not None],
-        )
-        if (key := physical.sort_key(leaf.element)) and len(lows) == len(highs) == len(valued) > 0:
-            meta.statistics.min, meta.statistics.max = min(lows, key=key), max(highs, key=key)
     ranges = [span for piece in pieces for span in piece.ranges]
     return Chunk(ColumnChunk().but(file_offset=0, meta=meta), pieces[0].file, ranges)

@@ -3,24 +3,20 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import types
 
-from impute_dask.storage.parquet import physical
+from impute_dask.storage.parquet import statistics
 from impute_dask.storage.parquet.chunks import Chunk
-from impute_dask.storage.parquet.footer import ColumnSchema, Leaf, footer_bytes
+from impute_dask.storage.parquet.footer import ColumnSchema, footer_bytes
 from impute_dask.storage.parquet.format import (
-    ColumnChunk,
     FileMetaData,
     Repetition,
     Statistics,
     Type,
 )
 from impute_dask.storage.parquet.style import Style
-from impute_dask.table import numbers
-from impute_dask.table.arrays import is_present
 from impute_dask.threads import blocks, fan_out
 
 T = TypeVar("T")
@@ -28,6 +24,8 @@ T = TypeVar("T")
 _CELLS_AT_ONCE = 100_000
 """Short columns share a writer, whose start costs as much as some thousand cells. A long one is
 made and encoded by itself, while it is still in the cache."""
+_LEAST_FOR_NUMPY = 4096
+"""The rows from which NumPy finds a column's bounds sooner than pyarrow's writer does."""
 _PAGE_ROWS = 2**16
 """Unless the pages are indexed: then pyarrow's shorter ones let readers skip more."""
 
@@ -48,24 +46,43 @@ def encode(make: Callable[[T], Unencoded], items: Sequence[T], rows: int) -> lis
 
 def _encode_bundle(columns: Sequence[Unencoded]) -> list[list[Chunk]]:
     alike: dict[tuple[Style, bool], dict[str, Unencoded]] = {}
-    for i, column in enumerate(columns):
+    own = list(map(_own_statistics, columns))
+    for i, (array, schema, style) in enumerate(columns):
         # Page statistics cannot be corrected afterwards, so a column that needs that gets none.
-        is_ordered = all(map(_sorts_natively, column.schema.leaves))
-        alike.setdefault((column.style.tuned(column.array), is_ordered), {})[str(i)] = column
+        has_statistics = own[i] is None and all(map(statistics.sorts_natively, schema.leaves))
+        style = style.tuned(array)
+        if own[i] is not None and types.is_floating(array.type) and style.dictionary:
+            array = array.view(
+                pa.int64() if array.type == pa.float64() else pa.int32()
+            )  # hashes faster
+        alike.setdefault((style, has_statistics), {})[str(i)] = Unencoded(array, schema, style)
 
-    chunks: dict[str, list[Chunk]] = {}
-    for (style, is_ordered), named in alike.items():
-        file = _write(named, style, is_ordered)
+    chunks: list[list[Chunk]] = [[] for _ in columns]
+    for (style, has_statistics), named in alike.items():
+        file = _write(named, style, has_statistics)
         (group,) = FileMetaData.decode_known(footer_bytes(file)).row_groups
         written = iter(group.columns)
-        for name, (array, schema, _) in named.items():
-            chunks[name] = []
+        for i in map(int, named):
+            array, schema, _ = columns[i]
             for leaf, chunk in zip(schema.leaves, written, strict=False):
-                chunk.meta.path, chunk.meta.type = leaf.path, leaf.element.type
-                if schema.is_flat:
-                    _mend_statistics(chunk, array, leaf, is_ordered)
-                chunks[name].append(Chunk.within(file, chunk))
-    return [chunks[str(i)] for i in range(len(columns))]
+                meta = chunk.meta
+                meta.path, meta.type = leaf.path, leaf.element.type
+                meta.statistics = own[i] or meta.statistics
+                if schema.is_flat and types.is_floating(array.type) and meta.statistics:
+                    statistics.complete_for_floats(meta.statistics, array)
+                chunks[i].append(Chunk.within(file, chunk))
+    return chunks
+
+
+def _own_statistics(column: Unencoded) -> Statistics | None:
+    """Where pyarrow's would be wrong, or slower."""
+    array, schema, style = column
+    if not schema.is_flat:
+        return None
+    if not statistics.sorts_natively(schema.leaves[0]):
+        return statistics.of_values(array, schema.leaves[0])
+    is_worth = len(array) >= _LEAST_FOR_NUMPY and not style.page_index
+    return statistics.of_numbers(array) if is_worth else None
 
 
 def _write(columns: dict[str, Unencoded], style: Style, has_statistics: bool) -> pa.NativeFile:
@@ -109,27 +126,3 @@ def _write(columns: dict[str, Unencoded], style: Style, has_statistics: bool) ->
     ) as writer:
         writer.write_table(table, len(table))
     return pa.BufferReader(sink.getvalue())
-
-
-def _sorts_natively(leaf: Leaf) -> bool:
-    element = leaf.element
-    as_bytes = element.type in (Type.BYTE_ARRAY, Type.FIXED) and physical.is_decimal(element)
-    if as_bytes and not types.is_decimal(physical.physical_type(element)):
-        return False
-    return physical.sort_key(element) is not None
-
-
-def _mend_statistics(column: ColumnChunk, array: pa.Array, leaf: Leaf, is_ordered: bool) -> None:
-    if not is_ordered:
-        statistics = column.meta.statistics = Statistics().but(null_count=array.null_count)
-        if key := physical.sort_key(leaf.element):
-            values = array.drop_null().unique().to_pylist()
-            statistics.min, statistics.max = (f(values, key=key, default=None) for f in (min, max))
-    elif types.is_floating(array.type) and (found := column.meta.statistics):
-        is_nan = np.isnan(numbers.ticks(array))
-        found.nan_count = int(np.count_nonzero(is_nan & is_present(array))) if is_nan.any() else 0
-        # A bound of zero has the outer sign, which in IEEE 754's total order no cell need have.
-        if found.min == bytes(array.type.byte_width - 1) + b"\x80":
-            found.is_min_exact = False
-        if found.max == bytes(array.type.byte_width):
-            found.is_max_exact = False

@@ -111,6 +111,8 @@ def physical_nulls(column: ColumnSchema, rows: int) -> pa.Array:
 def to_physical(array: pa.Array, element: SchemaElement) -> pa.Array:
     """A flat column's working values, as `element` stores them."""
     type_ = physical_type(element)
+    if array.type == type_:
+        return array
     if types.is_null(array.type):
         return pa.nulls(len(array), type_)
     if types.is_dictionary(array.type):
