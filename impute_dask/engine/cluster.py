@@ -14,7 +14,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from dask.task_spec import GraphNode, Task, TaskRef
-from distributed import Client, Future, KilledWorker
+from distributed import Client, Future, KilledWorker, Reschedule, get_worker
 from distributed.protocol.pickle import dumps
 
 from impute_dask.engine.base import Engine, Progress
@@ -97,7 +97,7 @@ class ClusterEngine(Engine):
     def _run(self, work: Work, runs: Sequence[Sequence[Any]], label: str) -> Sequence[list[Any]]:
         graph = Graph.build(label, runs, reduces=work.combine is not None)
         guarded = partial(_on_version, __version__, work.function)
-        tasks = _portable(graph, replace(work, function=guarded))
+        tasks = _portable(graph, replace(work, function=guarded, give_up=_give_up))
         keys = list(dict.fromkeys([*graph.leaves, *graph.results]))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
@@ -192,6 +192,13 @@ def _on_version(wanted: str, function: Callable[[Any], Any], item: Any) -> Any:
     if __version__ != wanted:
         raise _other_version("A worker", __version__, wanted)
     return function(item)
+
+
+def _give_up() -> None:
+    """Dask lets a cancelled task run on. Should it be wanted after all, it starts again."""
+    worker = get_worker()
+    if worker.state.tasks[worker.get_current_task()].state == "cancelled":
+        raise Reschedule
 
 
 def _other_version(worker: str, found: str | None, wanted: str) -> InputError:

@@ -22,6 +22,8 @@ class Work:
     function: Callable[[Any], Any]
     combine: Callable[[list[Any]], Any] | None
     threads: int
+    give_up: Callable[[], None] | None = None
+    """Called before each item. It raises if nobody waits for the task any more."""
 
 
 def tree(items: Sequence[T], leaf: Callable[[T], R], join: Callable[[list[R]], R]) -> R:
@@ -43,6 +45,8 @@ def perform(work: Work, items: Sequence[Any]) -> list[Any]:
     """One task: a result for each item, or the one result of combining them."""
 
     def result(item: Any) -> Any:
+        if work.give_up:
+            work.give_up()
         return retried(partial(work.function, item))
 
     token = threads.allowed.set(work.threads)

@@ -5,8 +5,10 @@ GIL. With thousands of small files it is Python that does, and then the workers 
 """
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Executor, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
+from threading import Event
 from typing import Any
 
 from impute_dask.engine.base import Engine, Progress
@@ -59,7 +61,7 @@ class LocalEngine(Engine):
                 waiting.remove(key)
                 self.progress(label, len(runs) - len(waiting), len(runs))
 
-        with self._pool() as pool:
+        with self._pool(work) as (pool, work):
             return list(
                 get_async(
                     pool.submit,
@@ -72,11 +74,20 @@ class LocalEngine(Engine):
             )
 
     @contextmanager
-    def _pool(self) -> Iterator[Executor]:
+    def _pool(self, work: Work) -> Iterator[tuple[Executor, Work]]:
         """No task is left running when it ends, so none writes after a failed run."""
         if not self._uses_processes:
+            ended = Event()
+
+            def give_up() -> None:
+                if ended.is_set():
+                    raise CancelledError
+
             with ThreadPoolExecutor(self.workers, "impute-dask") as threads:
-                yield threads
+                try:
+                    yield threads, replace(work, give_up=give_up)
+                finally:
+                    ended.set()
             return
         # Unlike multiprocessing, loky does not run the caller's script again in each process.
         from loky import BrokenProcessPool, get_reusable_executor
@@ -84,7 +95,7 @@ class LocalEngine(Engine):
         settings = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
         processes = get_reusable_executor(self.workers, timeout=_IDLE_SECONDS, env=settings)
         try:
-            yield processes
+            yield processes, work
         except BrokenProcessPool as error:
             raise ImputeError("A worker process was killed. Run again to resume.") from error
         except BaseException:

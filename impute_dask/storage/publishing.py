@@ -197,13 +197,16 @@ class Output:
         move_all([Move(location, None) for location in deleted])
         for folder in {location.parent for location in deleted}:
             folder.prune(self.folder)
-        last, shared = moves.pop(manifest.NAME), [moves.pop(path) for path in for_workers]
+        last, shared = moves.pop(manifest.NAME), [moves[path] for path in for_workers]
         move_all([*shared, *(Move(location, None) for location in litter)], mapper)
-        move_all(list(moves.values()))
+        # A worker takes a file that it cannot see for moved, so the driver looks for itself.
+        staging = self.control / "staging"
+        left = {staging / path for path in retried(staging.files)}
+        move_all([move for move in moves.values() if move.source in left])
         for name in journal["folders"]:
             retried((self.folder / name).remove)
         move_all([last])
-        retried((self.control / "staging").remove)
+        retried(staging.remove)
         for number in self._journal_numbers():
             if number < journal["commit"]:
                 retried((self._journals / f"{number}.json").remove)

@@ -1,6 +1,9 @@
+import time
+
 import pytest
 
 from impute_dask.engine import EngineOptions, base, open_engine
+from tests import servers
 
 
 def compute(verb, *arguments, scheduler=None):
@@ -25,3 +28,28 @@ def test_a_cluster_gets_few_tasks_however_many_items_there_are(scheduler):
     found, (tasks,) = compute("map", abs, range(100_000), scheduler=scheduler)
     assert found == list(range(100_000))
     assert 128 <= tasks <= 1_024
+
+
+@pytest.mark.parametrize("is_local", [True, False])
+def test_after_a_failure_no_task_goes_on_through_its_items(
+    scheduler, tmp_path, monkeypatch, is_local
+):
+    def touch(item):
+        if item == 0:
+            while not any(tmp_path.iterdir()):
+                time.sleep(0.01)
+            raise ZeroDivisionError
+        (tmp_path / str(item)).touch()
+        time.sleep(0.05)
+
+    def is_still():
+        before = len(list(tmp_path.iterdir()))
+        time.sleep(0.5)
+        return before == len(list(tmp_path.iterdir()))
+
+    monkeypatch.setattr(base, "FEW_TASKS", 2)
+    monkeypatch.setattr(base, "TASKS_A_WORKER", 1)
+    with pytest.raises(ZeroDivisionError):
+        compute("map", touch, range(1024), scheduler=None if is_local else scheduler)
+    servers.wait_until(is_still)
+    assert 0 < len(list(tmp_path.iterdir())) < 512

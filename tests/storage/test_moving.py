@@ -3,7 +3,7 @@ import os
 import pytest
 
 import impute_dask as imp
-from impute_dask.storage import moving
+from impute_dask.storage import moving, publishing
 from impute_dask.storage.location import locate
 from impute_dask.testing import tables
 
@@ -48,3 +48,11 @@ def test_an_incremental_output_is_on_the_disk_before_it_is_committed(tmp_path, m
     imp.run(source, output, method="mean", incremental=True)
     is_late = {p.name: flushed[p.stat().st_ino] for p in output.rglob("*") if p.is_file()}
     assert [name for name in is_late if is_late[name]] == ["1.json"]
+
+
+def test_no_file_is_lost_to_workers_that_cannot_see_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        publishing, "move_all", lambda moves, mapper=None: mapper or moving.move_all(moves)
+    )
+    source = tables.write(tables.mixed_table(), tmp_path / "in", cut_seed=3)
+    assert imp.verify(imp.run(source, tmp_path / "out", method="mean").output).problems == []
