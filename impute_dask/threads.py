@@ -1,6 +1,6 @@
 """Lets a task use the cores that no other task needs, as when a dataset is one small file."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -38,14 +38,21 @@ def blocks(length: int, size: int) -> list[slice]:
 def bundles(
     items: Iterable[T], size: Callable[[T], int], most_size: int, most_items: int | None = None
 ) -> list[list[T]]:
+    return list(bundled(items, size, most_size, most_items))
+
+
+def bundled(
+    items: Iterable[T], size: Callable[[T], int], most_size: int, most_items: int | None = None
+) -> Iterator[list[T]]:
     """Consecutive items, in runs within both limits. An item over the size stands alone."""
-    runs: list[list[T]] = []
+    run: list[T] = []
     total = 0
     for item in items:
         own = size(item)
-        if not runs or total + own > most_size or len(runs[-1]) == most_items:
-            runs.append([])
-            total = 0
-        runs[-1].append(item)
+        if run and (total + own > most_size or len(run) == most_items):
+            yield run
+            run, total = [], 0
+        run.append(item)
         total += own
-    return runs
+    if run:
+        yield run

@@ -34,7 +34,7 @@ def shifts(data: View, step: FittedStep) -> dict[str, dict[str, Any]]:
     # The same rows are drawn each time, and only the columns that the survey left cost a pass.
     rows = max(_SAMPLE_CELLS // max(len(names), 1), 4_000)
     surveyed = [name for name in names if name in data.known.sampled]
-    sample = {}
+    sample: dict[str, pa.Array] = {}
     for part in filter(None, (surveyed, [name for name in names if name not in surveyed])):
         drawn = data.sample(rows, part)
         sample |= {name: drawn[name] for name in part}

@@ -1,6 +1,8 @@
 """Brings records together by hash: through the driver if they are few, else through storage."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from math import ceil, log2
 from typing import Any, TypeAlias, TypeVar
 
@@ -9,6 +11,7 @@ import pyarrow as pa
 from impute_dask.engine import Engine
 from impute_dask.storage.location import Location
 from impute_dask.storage.spill import Spill, bucket
+from impute_dask.threads import bundled
 
 T = TypeVar("T")
 
@@ -27,56 +30,16 @@ def shuffle(
     scratch: Location | None,
     label: str,
 ) -> dict[str, list[T]]:
-    count, share_bytes = len(tasks), SHARE_BYTES
-
-    def scatter(task: Any) -> list[tuple[str, Part]]:
-        parts: list[tuple[str, Part]] = []
-        held: dict[str, list[pa.Table]] = {}
-        size = 0
-
-        def flush(spill: bool) -> None:
-            for name, tables in held.items():
-                table = pa.concat_tables(tables)
-                bits = min(
-                    _bits(4 * table.nbytes * count * (len(parts) // len(held) + 1), share_bytes),
-                    _MOST_BITS,
-                )
-                spills = spill and scratch is not None and len(table)
-                parts.append(
-                    (
-                        name,
-                        Spill.write(scratch, table, max(bits, 1)) if spills and scratch else table,
-                    )
-                )
-            held.clear()
-
-        for chunk in produce(task):
-            for name, table in chunk.items():
-                held.setdefault(name, []).append(table)
-                size += table.nbytes
-            if size > share_bytes:
-                flush(spill=True)
-                size = 0
-        flush(spill=size > share_bytes / count)
-        return parts
-
+    scatter = partial(_scatter, produce, scratch, len(tasks), SHARE_BYTES)
     named: dict[str, list[Part]] = {}
     for parts in engine.map(scatter, tasks, label):
         for name, part in parts:
             named.setdefault(name, []).append(part)
-    bits = {
-        name: _bits(sum(part.nbytes for part in parts), share_bytes)
-        for name, parts in named.items()
-    }
+    bits = {name: _bits(sum(p.nbytes for p in parts), SHARE_BYTES) for name, parts in named.items()}
 
     def gather(item: tuple[str, int]) -> list[T]:
         name, share = item
-        tables = []
-        for part in named[name]:
-            table = part.read(share, bits[name]) if isinstance(part, Spill) else part
-            is_exact = not bits[name] or (isinstance(part, Spill) and part.bits >= bits[name])
-            tables.append(table if is_exact else table.filter(bucket(table, bits[name]) == share))
-        records = pa.concat_tables(tables)
+        records = pa.concat_tables(_share_of(part, share, bits[name]) for part in named[name])
         return [finish(name, records)] if len(records) else []
 
     items = [(name, share) for name in named for share in range(1 << bits[name])]
@@ -84,6 +47,44 @@ def shuffle(
     for (name, _), found in zip(items, engine.map(gather, items, label), strict=True):
         results[name] += found
     return results
+
+
+def _scatter(
+    produce: Callable[[Any], Iterable[dict[str, pa.Table]]],
+    scratch: Location | None,
+    tasks: int,
+    share_bytes: int,
+    task: Any,
+) -> list[tuple[str, Part]]:
+    """One task's records. It spills them if all tasks' together would be too many to return."""
+    parts: list[tuple[str, Part]] = []
+    produced = Counter[str]()
+    for chunks in bundled(produce(task), _size, share_bytes):
+        names = dict.fromkeys(name for chunk in chunks for name in chunk)
+        tables = {n: pa.concat_tables(chunk[n] for chunk in chunks if n in chunk) for n in names}
+        produced.update({name: table.nbytes for name, table in tables.items()})
+        folder = scratch if produced.total() * tasks > share_bytes else None
+        for name in names:
+            # Buckets are finer than shares will be, even if this task has less than the others.
+            bits = min(max(_bits(4 * produced[name] * tasks, share_bytes), 1), _MOST_BITS)
+            parts.append((name, _set_aside(tables.pop(name), folder, bits)))
+        chunks.clear()  # or they would be held while the next are made
+    return parts
+
+
+def _set_aside(table: pa.Table, folder: Location | None, bits: int) -> Part:
+    return Spill.write(folder, table, bits) if folder and len(table) else table
+
+
+def _size(chunk: dict[str, pa.Table]) -> int:
+    return sum(table.nbytes for table in chunk.values())
+
+
+def _share_of(part: Part, share: int, bits: int) -> pa.Table:
+    """One of 2^bits shares."""
+    table = part.read(share, bits) if isinstance(part, Spill) else part
+    is_exact = not bits or (isinstance(part, Spill) and part.bits >= bits)
+    return table if is_exact else table.filter(bucket(table, bits) == share)
 
 
 def _bits(size: int, share_bytes: int) -> int:
