@@ -20,6 +20,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.svm import LinearSVC
+from threadpoolctl import threadpool_limits
 
 from impute_dask.errors import InputError
 from impute_dask.learning.features import Feature, Features
@@ -81,9 +82,11 @@ def compare(
             predictions[test] = model.predict(_matrix(kept, new)[:, informative])
         return predictions
 
-    found = {name: predicted(treat, False, learner) for name, treat in treatments.items()}
-    found["drop rows"] = predicted(None, True, learner)
-    found["no imputation"] = predicted(None, False, "boost")
+    # On a sample, OpenMP's threads gain little, and on a busy machine they spin for minutes.
+    with threadpool_limits(1, "openmp"):
+        found = {name: predicted(treat, False, learner) for name, treat in treatments.items()}
+        found["drop rows"] = predicted(None, True, learner)
+        found["no imputation"] = predicted(None, False, "boost")
     rows = [{"method": name, **_scores(labels, p, is_class)} for name, p in found.items()]
     by = "balanced_accuracy" if is_class else "r2"
     return sorted(rows, key=lambda row: -row.get(by, -np.inf))

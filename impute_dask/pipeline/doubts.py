@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import pyarrow.compute as pc
 from pyarrow import types
 
 from impute_dask.errors import listing
@@ -29,10 +28,13 @@ def mistyped(model: Model) -> dict[str, list[str]]:
         if kinds.by_name(name):
             if summary.missing and summary.observed and column.kind == Kind.NUMBER:
                 found.setdefault("codes stored as floats", []).append(name)
-        elif levels and len(levels.counts) >= _LEAST_LEVELS and types.is_string(levels.values.type):
-            numeric = pc.match_substring_regex(levels.values, _NUMBER).true_count
-            if numeric >= _NEARLY_ALL * len(levels.counts):
-                found.setdefault("numbers stored as text", []).append(name)
+        elif (
+            levels
+            and len(levels.counts) >= _LEAST_LEVELS
+            and types.is_string(levels.values.type)
+            and kinds.share_matching(levels.values, _NUMBER) >= _NEARLY_ALL
+        ):
+            found.setdefault("numbers stored as text", []).append(name)
     return found
 
 

@@ -3,6 +3,7 @@
 import re
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import types
 
 from impute_dask.methods.protocol.statistical import NO_VALUE
@@ -17,6 +18,8 @@ _NEARLY_ALL = 0.9
 _LEAST_TO_TELL = 20
 _IDENTIFIER = re.compile(r"((^|[\W_])(?i:id|uuid|guid)|[a-z\d](Id|ID))\s*$")
 _POSTCODE = re.compile(r"((^|[\W_])(?i:zip)|[a-z]Zip|(?i:(zip|post|postal)[\W_]?code))\s*$")
+_DATE = r"^((19|20)\d\d[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.](19|20)\d\d)([ T]\d|$)"
+_DATES = "dates as text"
 
 _UNSAFE = {
     Kind.IDENTIFIER: "an identifier",
@@ -71,20 +74,24 @@ def may_be_text(column: Column) -> bool:
 
 
 def by_values(column: Column, summary: Summary, is_whole: bool) -> Column:
-    """Tell text from categories. A part of a column can only show that it has too many values."""
+    """Tell text and dates from categories. A part can only show that there are too many values."""
     if not may_be_text(column):
         return column
     kind = Kind.IDENTIFIER if has_ticks(column.type) else Kind.TEXT
     if summary.levels is None or len(summary.levels.counts) > MOST_CATEGORIES:
         return Column(column.name, column.type, kind, f"over {MOST_CATEGORIES:,} values")
-    distinct = len(summary.levels.counts)
-    if (
-        is_whole
-        and summary.observed >= _LEAST_TO_TELL
-        and distinct >= _NEARLY_ALL * summary.observed
-    ):
+    values, distinct = summary.levels.values, len(summary.levels.counts)
+    if not is_whole or not distinct:
+        return column
+    if kind == Kind.TEXT and share_matching(values, _DATE) >= _NEARLY_ALL:
+        return Column(column.name, column.type, kind, _DATES)
+    if summary.observed >= _LEAST_TO_TELL and distinct >= _NEARLY_ALL * summary.observed:
         return Column(column.name, column.type, kind, "nearly all distinct")
     return column
+
+
+def share_matching(texts: pa.Array, pattern: str) -> float:
+    return int(pc.match_substring_regex(texts, pattern).true_count) / len(texts)
 
 
 def why_unsafe(column: Column, recipe: Recipe) -> str | None:
@@ -98,7 +105,9 @@ def why_unsafe(column: Column, recipe: Recipe) -> str | None:
         return "a partition key"
     if rule.fill:
         return None
-    return "part of the key" if column.name in recipe.key else _UNSAFE.get(Kind(column.kind))
+    if column.name in recipe.key:
+        return "part of the key"
+    return _UNSAFE.get(Kind.TIME if column.why == _DATES else Kind(column.kind))
 
 
 def is_predictor(column: Column, recipe: Recipe) -> bool:

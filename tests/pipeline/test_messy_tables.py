@@ -41,6 +41,13 @@ def test_very_many_postcodes_are_left(run):
     assert run({"zip": codes}, method="mean").table["zip"].null_count == codes.null_count
 
 
+@pytest.mark.parametrize("day", ["2026-03-01", "2026-03-01T08:00:00Z", "3/1/2026", "01.03.2026"])
+def test_a_date_in_text_is_not_invented(run, day):
+    ran = run({"opened": [day, day, None], "version": ["1.2.30", "1.2.30", None]}, method="mean")
+    assert (ran["opened"][2], ran["version"][2]) == (None, "1.2.30")
+    assert ran.result.columns["opened"]["left_alone"] == "a date or time"
+
+
 @pytest.fixture
 def messy():
     rng = np.random.default_rng(0)
