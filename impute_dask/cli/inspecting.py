@@ -19,7 +19,7 @@ def audit(
     ] = None,
     column: Annotated[str | None, Option(metavar="NAME", help="One column.")] = None,
     file: Annotated[
-        str | None, Option(metavar="PATH", help="One file, by its relative path.")
+        str | None, Option(metavar="PATH", help="One file or partition, by its relative path.")
     ] = None,
     row: Annotated[
         int | None, Option(metavar="N", min=0, help="One position in a file, from 0.")

@@ -5,5 +5,5 @@ columns:
   wind_gust: {fill: false}   # reported only when there is a gust
 steps:
   - {method: locf, columns: [wind_dir], by: [origin]}   # an angle has no useful average
-  - {method: interpolate, by: [origin], order_by: time_hour, max_gap: 6}
+  - {method: interpolate, by: [origin], order_by: time_hour, max_gap: 7h}
   - {method: mice}   # for longer gaps, of which the hours around them tell little

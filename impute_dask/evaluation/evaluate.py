@@ -11,25 +11,22 @@ import pyarrow as pa
 
 from impute_dask.engine import EngineOptions
 from impute_dask.errors import InputError
-from impute_dask.evaluation import hiding, page
+from impute_dask.evaluation import hiding, page, sampling
 from impute_dask.evaluation.scores import score
 from impute_dask.frames import impute
 from impute_dask.frames.looking import look, name_of
 from impute_dask.learning.features import Feature, Features
-from impute_dask.pipeline import kinds
 from impute_dask.pipeline.job import Choice, RecipeLike
 from impute_dask.pipeline.view import View
 from impute_dask.pipeline.watcher import Watcher
-from impute_dask.recipe import ColumnRule, Recipe
+from impute_dask.recipe import Recipe
 from impute_dask.recipe.checking import check
 from impute_dask.statistics.summary import Summary
 from impute_dask.table import numbers
-from impute_dask.table.arrays import blank, is_present, plain, whole, working
-from impute_dask.table.batch import Batch
+from impute_dask.table.arrays import blank, is_present, whole, working
 from impute_dask.table.column import Kind
 
 USUAL_METHODS = ("mean", "mice", "knn", "auto")
-MOST_CELLS = 100_000_000
 _MOST_CLASSES = 20
 
 
@@ -81,8 +78,8 @@ def evaluate(source: Any, trial: Trial, options: EngineOptions, watcher: Watcher
         for recipe, mistakes in drafts.values():
             check(recipe, view.source.layout.types, view.source.layout.keys, mistakes)
             mistakes.raise_any()
-        recipes = {name: _for_sample(recipe, view) for name, (recipe, _) in drafts.items()}
-        truth = _sample(view, list(recipes.values()), trial.rows)
+        recipes = {name: sampling.for_sample(recipe, view) for name, (recipe, _) in drafts.items()}
+        truth = sampling.sample(view, list(recipes.values()), trial.rows)
 
     model = view.program.model
     scored = [
@@ -161,50 +158,6 @@ def _candidates(trial: Trial) -> dict[str, Choice]:
     return found
 
 
-def _for_sample(recipe: Recipe, view: View) -> Recipe:
-    """In a sample, partition keys are plain columns, and the kinds must stay those of the whole."""
-    rules = dict(recipe.columns)
-    for name in view.source.layout.keys:
-        rules[name] = recipe.rule(name).model_copy(update={"fill": False})
-    for name, column in view.columns.items():
-        if column.kind in (Kind.CATEGORY, Kind.TEXT) and name in view.program.model.summaries:
-            rules[name] = rules.get(name, ColumnRule()).model_copy(
-                update={"kind": str(column.kind)}
-            )
-    # Draws would otherwise learn from the label, and carry it into the downstream model.
-    steps = [
-        step.model_copy(update={"predictors": _predictors(view)})
-        if getattr(step, "draw", False) and getattr(step, "predictors", ()) is None
-        else step
-        for step in recipe.steps
-    ]
-    return recipe.model_copy(update={"columns": rules, "steps": steps})
-
-
-def _predictors(view: View) -> list[str]:
-    recipe = view.program.model.recipe
-    return [name for name, column in view.columns.items() if kinds.is_predictor(column, recipe)]
-
-
-def _sample(view: View, recipes: Sequence[Recipe], rows: int) -> pa.Table:
-    wanted = set(view.program.model.summaries).union(*(recipe.mentioned() for recipe in recipes))
-    names = [name for name in view.columns if name in wanted]
-    if min(rows, view.rows) * len(names) > MOST_CELLS:
-        raise InputError(
-            f"`evaluate` holds its sample in memory, and takes {MOST_CELLS:,} cells at most. "
-            f"Lower --rows to {MOST_CELLS // len(names):,}."
-        )
-    if any(step.is_series for recipe in recipes for step in recipe.steps):
-        # A series needs its rows next to each other, so these are the first ones.
-        view = view.only(partial(_is_among_first, rows), [])
-    batch = view.sample(rows, names)
-    return pa.table({name: plain(batch[name]) for name in names})
-
-
-def _is_among_first(rows: int, batch: Batch) -> np.ndarray:
-    return batch.ordinals < rows
-
-
 def _means(scores: list[dict[str, Any]]) -> dict[str, float | None]:
     means = {}
     for name in ("relative_error", "variance_kept", "distance", "filled"):
@@ -231,7 +184,9 @@ def _downstream(
 
     if not is_present(whole(table[target])).any():
         raise InputError(f"The target {target!r} has no value. Leave --target out.")
-    names = [name for name in _predictors(view) if numbers.is_finite(whole(table[name])).any()]
+    names = [
+        name for name in sampling.predictors(view) if numbers.is_finite(whole(table[name])).any()
+    ]
     treatments = {name: partial(treat, recipe) for name, recipe in recipes.items()}
     features = Features([feature(name) for name in names])
     return compare(table, features, feature(target), treatments, trial.downstream, abs(trial.seed))

@@ -12,7 +12,7 @@ import pyarrow as pa
 from pyarrow import types as arrow_types
 
 from impute_dask.engine import Engine, EngineOptions, open_engine
-from impute_dask.frames.kinds import kind_of, library_of
+from impute_dask.frames.libraries import adapter_of, library_of
 from impute_dask.frames.shapes import Back, as_frame
 from impute_dask.pipeline.in_memory import revise
 from impute_dask.pipeline.program import Program
@@ -55,8 +55,8 @@ def _typed(table: pa.Table, hints: Types) -> pa.Table:
 class Whole(Frame):
     def __init__(self, frame: Any, back: Back, hints: Types) -> None:
         super().__init__(frame, back)
-        self._kind = kind_of(frame)
-        table = self._kind.to_arrow(frame)
+        self._adapter = adapter_of(frame)
+        table = self._adapter.to_arrow(frame)
         # pandas calls a column of nothing but NaN a float, whatever it was meant to hold.
         unfit = {
             f.name: hints[f.name]
@@ -74,9 +74,10 @@ class Whole(Frame):
         )
         revision = revise(batches, program)
         self.left = revision.left | dict.fromkeys(
-            self._kind.passed_over(self._frame, self.source.layout.types), "it mixes Python types"
+            self._adapter.passed_over(self._frame, self.source.layout.types),
+            "it mixes Python types",
         )
-        return self._back(self._kind.revised(self._frame, revision))
+        return self._back(self._adapter.revised(self._frame, revision))
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ class _Partitions:
     def batches(self, task: Sequence[tuple[int, Any]]) -> Iterator[MemoryBatch]:
         for first, frame in task:
             if len(frame):
-                table = _typed(kind_of(frame).to_arrow(frame), self.types)
+                table = _typed(adapter_of(frame).to_arrow(frame), self.types)
                 yield MemoryBatch(
                     table.select(list(self.types)).cast(pa.schema(self.types)), first, self.types
                 )
@@ -137,8 +138,8 @@ class Partitioned(Frame):
 
 
 def _describe(frame: Any) -> tuple[int, pa.Schema]:
-    return len(frame), kind_of(frame).to_arrow(frame).schema
+    return len(frame), adapter_of(frame).to_arrow(frame).schema
 
 
 def _fill_partition(layout: _Partitions, program: Program, frame: Any, first: int) -> Any:
-    return kind_of(frame).revised(frame, revise(layout.batches([(first, frame)]), program))
+    return adapter_of(frame).revised(frame, revise(layout.batches([(first, frame)]), program))

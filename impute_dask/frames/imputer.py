@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from impute_dask.errors import InputError, listing
 from impute_dask.frames import impute
-from impute_dask.frames.kinds import library_of
+from impute_dask.frames.libraries import library_of
 from impute_dask.frames.shapes import array_names
 from impute_dask.pipeline.job import Choice, RecipeLike
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from impute_dask.errors import InputError
-from impute_dask.frames.kinds import library_of
+from impute_dask.frames.libraries import library_of
 
 Back = Callable[[Any], Any]
 

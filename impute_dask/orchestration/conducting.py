@@ -13,13 +13,13 @@ from impute_dask.pipeline.watcher import Watcher
 from impute_dask.retrying import is_passing
 from impute_dask.storage.location import locate
 
-Outcome = Result | Imputations | FitResult
-Attempt = Callable[[Watcher], Outcome]
+AnyResult = Result | Imputations | FitResult
+Attempt = Callable[[Watcher], AnyResult]
 
 logger = logging.getLogger(__name__)
 
 
-def conduct(attempt: Attempt, output: str, retries: int, delay: float) -> State[Outcome]:
+def conduct(attempt: Attempt, output: str, retries: int, delay: float) -> State[AnyResult]:
     """What users can mend ends in a state that says so. Only a bug leaves a traceback."""
     with watching(output) as watcher:
         try:
@@ -64,7 +64,7 @@ logging.getLogger("prefect.flow_runs").addFilter(_is_news)
 logging.getLogger("prefect.task_runs").addFilter(_is_news)
 
 
-def _persist(attempt: Attempt, watcher: FlowWatcher, retries: int, delay: float) -> Outcome:
+def _persist(attempt: Attempt, watcher: FlowWatcher, retries: int, delay: float) -> AnyResult:
     """Prefect's own retries cannot tell a terminal error from a passing one."""
     for retry in range(1, retries + 1):
         try:
@@ -78,7 +78,7 @@ def _persist(attempt: Attempt, watcher: FlowWatcher, retries: int, delay: float)
     return attempt(watcher)
 
 
-def _report(output: str, outcome: Outcome | None, failure: CheckError | None) -> None:
+def _report(output: str, outcome: AnyResult | None, failure: CheckError | None) -> None:
     shown = outcome[0] if isinstance(outcome, Imputations) else outcome
     findings = None
     if failure:

@@ -8,7 +8,7 @@ from prefect import flow
 from prefect.states import State
 
 from impute_dask.orchestration import parameters as p
-from impute_dask.orchestration.conducting import Outcome, conduct
+from impute_dask.orchestration.conducting import AnyResult, conduct
 from impute_dask.orchestration.naming import run_name
 from impute_dask.pipeline import run as pipeline
 from impute_dask.pipeline.imputations import run_job
@@ -38,7 +38,7 @@ def impute(
     engine: EngineSettings = _THIS_MACHINE,
     retries: Retries = 0,
     retry_delay: RetryDelay = 60,
-) -> State[Outcome]:
+) -> State[AnyResult]:
     """Fit, fill and audit one dataset. If a check fails, nothing is published."""
     return _run(run_job, locals())
 
@@ -60,7 +60,7 @@ def nightly(
     engine: EngineSettings = _THIS_MACHINE,
     retries: Retries = 0,
     retry_delay: RetryDelay = 60,
-) -> State[Outcome]:
+) -> State[AnyResult]:
     """Fill new, changed and late partitions under the saved model, and hold back bad ones."""
     return _run(run_job, locals(), incremental=True)
 
@@ -84,7 +84,7 @@ def reprocess(
     engine: EngineSettings = _THIS_MACHINE,
     retries: Retries = 0,
     retry_delay: RetryDelay = 60,
-) -> State[Outcome]:
+) -> State[AnyResult]:
     """Write a range of partitions, or all history, again. Other partitions stay as they are."""
     return _run(run_job, locals(), reprocess=Reprocess(start or None, end or None, refit))
 
@@ -102,15 +102,15 @@ def fit(
     engine: EngineSettings = _THIS_MACHINE,
     retries: Retries = 0,
     retry_delay: RetryDelay = 60,
-) -> State[Outcome]:
+) -> State[AnyResult]:
     """Fit a model and save it, for the `model` of another flow."""
     return _run(pipeline.fit, locals())
 
 
 def _run(
-    action: Callable[[Job, Watcher], Outcome], given: Mapping[str, Any], **mode: Any
-) -> State[Outcome]:
-    def attempt(watcher: Watcher) -> Outcome:
+    action: Callable[[Job, Watcher], AnyResult], given: Mapping[str, Any], **mode: Any
+) -> State[AnyResult]:
+    def attempt(watcher: Watcher) -> AnyResult:
         choice = Choice(
             given["method"] or None,
             given["options"],

@@ -43,6 +43,8 @@ def check_files(
     for partition, files in groups.items():
         rows = _Rows(model, partition, files)
         findings += rows.over_limits(checks)
+        if partition is None or is_incremental:
+            findings += rows.all_dropped()
         # Drift is told for each partition, and for the whole only if there are none.
         if seen is not None and (partition is not None or len(groups) == 1):
             outage = checks.outage or ("fail" if is_incremental else "warn")
@@ -73,6 +75,7 @@ class _Rows:
     def __init__(self, model: Model, partition: str | None, files: Sequence[FileEntry]) -> None:
         self._model, self._partition = model, partition
         self._rows = sum(file["source"]["rows"] for file in files)
+        self._kept = sum(file["rows"] for file in files)
         self._filled, self._left, self._missing = Counter[str](), Counter[str](), Counter[str]()
         expected = {blank.reason for blank in model.blank_groups}
         for column, outcome, _, reason, cells in (t for file in files for t in file["tally"]):
@@ -95,6 +98,15 @@ class _Rows:
                 if limit is not None and count / self._rows > limit:
                     said = f"{count / self._rows:.1%} of {name!r} ({count:,} cells) was {verb}"
                     yield self._finding(check, "fail", name, f"{said}; `{check}` is {limit:g}.")
+
+    def all_dropped(self) -> Iterator[Finding]:
+        if self._rows and not self._kept:
+            most = listing(name for name, gaps in self._missing.most_common(3) if gaps)
+            said = (
+                f"Every row was dropped. Most gaps are in {most}: name other `columns` in the "
+                "step, or put `drop_columns` before it."
+            )
+            yield finding("emptied", "warn", self._partition, None, said)
 
     def drifts(
         self, level: str, outage: str, files: Iterable[Mapping[str, Seen]]

@@ -26,9 +26,13 @@ class Question:
     key: Mapping[str, Any] | Sequence[Any] = ()
     """The values of any columns by name, or those of the recipe's key in its order."""
     file: str | None = None
+    """A file's relative path, or a folder of such files."""
     row: int | None = None
     action: str | None = None
     method: str | None = None
+
+    def covers(self, path: str) -> bool:
+        return self.file is None or f"{path}/".startswith(f"{self.file.rstrip('/')}/")
 
 
 def ask(place: Place, question: Question, limit: int | None) -> pa.Table:
@@ -52,7 +56,7 @@ def ask(place: Place, question: Question, limit: int | None) -> pa.Table:
     for entry, own in files:
         path = audit.audit_path(entry["path"])
         has_column = question.column is None or any(t[0] == question.column for t in entry["tally"])
-        if path in entry["outputs"] and question.file in (None, entry["path"]) and has_column:
+        if path in entry["outputs"] and question.covers(entry["path"]) and has_column:
             for records in audit.scan(output / path, reduce(operator.and_, own) if own else None):
                 found.append(records.sort_by("row"))
                 if limit is not None and (count := count + len(records)) >= limit:
@@ -67,7 +71,7 @@ def why_none(place: Place, question: Question) -> str:
     key, column = _key(question, manifest), manifest["columns"].get(question.column or "")
     if key and not any(rows_with(output, manifest, key)):
         return f"The output has no row with {', '.join(map('='.join, key.items()))}."
-    sizes = (e["source"]["rows"] for e in manifest["files"] if question.file in (None, e["path"]))
+    sizes = (e["source"]["rows"] for e in manifest["files"] if question.covers(e["path"]))
     if question.row is not None and question.row >= (most := max(sizes, default=0)):
         return f"There is no row {question.row}: positions in a file run from 0 to {most - 1}."
     if column and column["left_alone"]:
@@ -78,9 +82,11 @@ def why_none(place: Place, question: Question) -> str:
 
 
 def _tests(question: Question, manifest: Manifest) -> Iterator[pc.Expression]:
+    paths = [entry["path"] for entry in manifest["files"]]
+    if question.file is not None and not any(map(question.covers, paths)):
+        raise InputError(f"There is no file {question.file!r}. {suggest(question.file, paths)}")
     for name, choices in (
         ("column", list(manifest["columns"])),
-        ("file", [entry["path"] for entry in manifest["files"]]),
         ("action", list(Action)),
         ("method", methods.names()),
     ):

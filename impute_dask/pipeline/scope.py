@@ -34,6 +34,11 @@ def choose(session: Session) -> Scope:
         raise InputError(
             f"--accept: there is no partition {partition!r}. {suggest(partition, partitions)}"
         )
+    if previous is None and job.reprocess and job.choice.is_open and not job.reprocess.refit:
+        raise InputError(
+            f"{session.output.folder} holds no output to reprocess. Check the path, or give a "
+            "method, a recipe or a model to start one there."
+        )
     if previous is None or not session.extends:
         _refuse_losing_history(session, previous)
         return Scope(in_range(files, job.reprocess))

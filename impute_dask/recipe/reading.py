@@ -62,7 +62,7 @@ def from_settings(method: str, settings: Sequence[str]) -> Draft:
             raise RecipeError(f"--set {setting}: write OPTION=VALUE, as in --set k=10.")
         option = option.strip().replace("-", "_")
         step[option] = _setting(method, option, text)
-    return from_document({"steps": [step]}, Origin("--method and --set"))
+    return from_document({"steps": [step]}, Origin("the options"))
 
 
 def _setting(method: str, option: str, text: str) -> Any:

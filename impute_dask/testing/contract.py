@@ -44,7 +44,7 @@ def _gaps(table: pa.Table, name: str) -> int:
 
 @_check
 def keeps_the_promises(method: str, folder: Path) -> None:
-    """Promises 1 to 5, on one run."""
+    """What every run promises of its data and its audit."""
     table, step = mixed_table(), method_class(method)
     source = write(table, folder / "in", cut_seed=1)
     untouched = {path: path.read_bytes() for path in source.iterdir()}

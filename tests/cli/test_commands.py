@@ -71,6 +71,7 @@ def test_each_command_prints_one_json_document(source, tmp_path):
         ("run a.parquet out --method knn --set k", "OPTION=VALUE"),
         ("run a.parquet out --method mean --imputations 3", "Nothing in 'mean' is random"),
         ("run a.parquet table.csv", "is a file"),
+        ("reprocess a.parquet out", "holds no output to reprocess"),
         ("verify csvs", "no readable manifest.json"),
         ("methods knnn", "Did you mean 'knn'?"),
     ],

@@ -91,3 +91,8 @@ def test_honest_values_are_not_doubted(run):
         "branch": holed([f"{i % 50:04}" for i in counter]),
     }
     assert warnings(run(columns, method="mean")) == []
+
+
+def test_an_empty_column_that_costs_every_row_is_named(run):
+    (said,) = warnings(run({"x": [1, 2], "fax": pa.nulls(2, pa.string())}, method="drop_rows"))
+    assert said.startswith("Every row was dropped. Most gaps are in 'fax':")

@@ -26,6 +26,7 @@ def test_a_partition_key_narrows_the_question(run, tmp_path):
         ("day=2/a.parquet", 0)
     ]
     assert len(ran.audit(key={"day": 1})) == 2
+    assert ran.audit(file="day=1/") == ran.audit(key={"day": 1})
     with pytest.raises(imp.InputError, match="Did you mean 'Loan ID'"):
         ran.audit(key=["loan_id=7"])
     with pytest.raises(imp.InputError, match="has no `key`"):

@@ -71,10 +71,11 @@ def _checks(manifest: Manifest) -> Iterator[Concern]:
             "Mend the files, or release a partition as it is with",
             f"--accept {next(iter(held))}",
         )
-    alike: dict[tuple[str, str], list[Finding]] = {}
+    alike: dict[tuple[str, str, str], list[Finding]] = {}
     for found in manifest["checks"]:
-        alike.setdefault((found["check"], found["status"]), []).append(found)
-    for (check, status), (first, *others) in alike.items():
+        own = found["message"] if found["check"] == "doubts" else ""  # no two are alike
+        alike.setdefault((found["check"], found["status"], own), []).append(found)
+    for (check, status, _), (first, *others) in alike.items():
         where = f" in {first['partition']}" if first["partition"] else ""
         more = f" And {len(others):,} more like it." if others else ""
         yield Concern(

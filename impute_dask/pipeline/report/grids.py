@@ -41,12 +41,13 @@ def _outcomes(outcomes: list[Outcome], with_method: bool) -> list[str]:
 
 def scores(manifest: Head, step: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """The held-out error of each column that the step filled; after a mere fit, of all."""
-    columns = cast(Manifest, manifest).get("columns")
+    found, columns = step.get("held_out", {}), cast(Manifest, manifest).get("columns")
+    if columns is None:
+        return dict(found)
     return {
-        name: score
-        for name, score in step.get("held_out", {}).items()
-        if columns is None
-        or (name in columns and any(p["method"] == step["method"] for p in columns[name]["fills"]))
+        name: found[name]
+        for name, column in columns.items()
+        if name in found and any(part["method"] == step["method"] for part in column["fills"])
     }
 
 

@@ -20,7 +20,7 @@ _USABLE = (
 )
 
 
-class Kind(NamedTuple):
+class Adapter(NamedTuple):
     to_arrow: Callable[[Any], pa.Table]
     revised: Callable[[Any, Revision], Any]
     passed_over: Callable[[Any, Container[str]], list[str]] = lambda *_: []
@@ -35,11 +35,11 @@ def library_of(frame: Any) -> str:
     return next((cls.__module__.partition(".")[0] for cls in classes), "")
 
 
-def kind_of(frame: Any) -> Kind:
-    if (kind := _KINDS.get(library_of(frame))) is None:
+def adapter_of(frame: Any) -> Adapter:
+    if (adapter := _ADAPTERS.get(library_of(frame))) is None:
         remedy = "Call its collect() first" if hasattr(frame, "collect") else _USABLE
         raise InputError(f"Cannot fill a {type(frame).__name__}. {remedy}.")
-    return kind
+    return adapter
 
 
 def _distinct(names: list[str]) -> list[str]:
@@ -143,8 +143,8 @@ def _polars_revised(frame: Any, revision: Revision) -> Any:
     return result.with_columns(columns).drop(revision.dropped)
 
 
-_KINDS = {
-    "pyarrow": Kind(_from_arrow, _arrow_revised),
-    "pandas": Kind(_from_pandas, _pandas_revised, _mixed),
-    "polars": Kind(lambda frame: frame.to_arrow(), _polars_revised),
+_ADAPTERS = {
+    "pyarrow": Adapter(_from_arrow, _arrow_revised),
+    "pandas": Adapter(_from_pandas, _pandas_revised, _mixed),
+    "polars": Adapter(lambda frame: frame.to_arrow(), _polars_revised),
 }
