@@ -89,7 +89,7 @@ def scan(location: Location, wanted: pc.Expression | None) -> Iterator[pa.Table]
 def value_column(values: pa.Array) -> tuple[str, pa.Array]:
     """Which of the three value columns holds these values exactly, and how."""
     if types.is_floating(values.type):
-        return "value_float", values.cast(pa.float64())
+        return "value_float", values if values.type == pa.float64() else values.cast(pa.float64())
     if types.is_integer(values.type) and values.type != pa.uint64():
         return "value_int", values.cast(pa.int64())
     return "value_text", as_text(values)
@@ -200,10 +200,12 @@ def _joined(parts: Sequence[Cells], lengths: Sequence[int]) -> pa.Array:
 
 def _single(cells: Cells) -> bytes | pa.Array | None:
     """The plain bytes of the one value that the cells repeat, or else the cells."""
+    if cells is None:
+        return None
+    if isinstance(cells, str):
+        return cells.encode()
     if isinstance(cells, int):
         return struct.pack("<i", cells)
-    if not isinstance(cells, pa.Array):
-        return None if cells is None else cells.encode()
     if types.is_dictionary(cells.type) and len(cells.dictionary) == 1:
         return bytes(cells.dictionary[0].as_buffer())
     if numbers.is_number(cells.type) and not cells.null_count:

@@ -128,6 +128,7 @@ def read_arrays(location: Location) -> dict[str, np.ndarray]:
 
 
 _loaded: OrderedDict[str, tuple[Any, int]] = OrderedDict()
+_released: OrderedDict[str, int] = OrderedDict()
 _loading = threading.Lock()
 
 
@@ -161,9 +162,12 @@ class StoredStash(Stash[Any]):
             _loaded.move_to_end(self.path)
             return _loaded[self.path][0]
 
-    def release(self) -> None:
+    def release(self, lingering: int = 0) -> None:
         with _loading:
-            _loaded.pop(self.path, None)
+            _released[self.path] = self.written["size"]
+            _released.move_to_end(self.path)
+            while sum(_released.values()) > lingering:
+                _loaded.pop(_released.popitem(last=False)[0], None)
 
     def _make_room(self) -> None:
         room = _CACHE_BYTES - self.written["size"]
@@ -174,3 +178,4 @@ class StoredStash(Stash[Any]):
 def forget_stashes() -> None:
     with _loading:
         _loaded.clear()
+        _released.clear()

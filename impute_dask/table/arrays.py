@@ -124,7 +124,7 @@ def patch(array: pa.Array, rows: np.ndarray, values: pa.Array) -> pa.Array:
         indices = pc.index_in(used, dictionary).take(values.indices)
         indices = patch(array.indices.cast(pa.int32()), rows, indices)
         return pa.DictionaryArray.from_arrays(indices, dictionary, safe=False)
-    values = plain(values).cast(array.type)
+    values = values if values.type == array.type else plain(values).cast(array.type)
     if _is_fixed_width(array.type):
         patched, present = slots(array, _slot_type(array.type)).copy(), is_present(array)
         patched[rows], present[rows] = slots(values, patched.dtype), is_present(values)

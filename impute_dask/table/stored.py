@@ -33,6 +33,6 @@ class Stash(ABC, Generic[T]):
     @abstractmethod
     def load(self) -> T: ...
 
-    def release(self) -> None:
-        """Tell this process that it will not need the value again soon."""
+    def release(self, lingering: int = 0) -> None:
+        """Let this process forget the value, once those released since exceed so many bytes."""
         return

@@ -11,6 +11,7 @@ from impute_dask.errors import InputError
 from impute_dask.pipeline.view import View
 from impute_dask.statistics.series import shuffling, solving
 from impute_dask.statistics.series.segment import Segment
+from impute_dask.storage import objects
 from impute_dask.testing import tables
 
 _ = None
@@ -115,6 +116,21 @@ def test_one_unordered_series_is_sorted_in_bounded_parts(run, monkeypatch, shuff
     assert max(sizes) < 250
     expected = table.to_pandas().sort_values("at", kind="stable")["v"].ffill().sort_index()
     np.testing.assert_array_equal(ran.table["v"].to_numpy(), expected)
+
+
+def test_shuffled_rows_do_not_pile_up_in_a_workers_cache(run, monkeypatch, tiny_splits, shuffles):
+    monkeypatch.setattr(shuffling, "_LINGERING_BYTES", 20_000)
+    held, unpack = [], shuffling.unpack
+
+    def watched(*given):
+        held.append(sum(size for _, size in objects._loaded.values()))
+        return unpack(*given)
+
+    monkeypatch.setattr(shuffling, "unpack", watched)
+    objects.forget_stashes()
+    table = sensors(6000).take(np.random.default_rng(1).permutation(6000))
+    run(table, method="locf", order_by="at", workers=1)
+    assert 0 < max(held) <= 20_000
 
 
 def test_the_shuffle_runs_on_a_cluster_and_leaves_nothing_behind(run, scheduler):

@@ -23,6 +23,8 @@ from impute_dask.table.stored import Stash, stored
 PARTITION_CELLS = 500_000
 """Small beside a shuffle's share, so that the shares come out about even."""
 _SAMPLED_A_PARTITION = 64
+_LINGERING_BYTES = 140 * 2**20
+"""The parcels of two ranges, which the next batches are likely to need again."""
 
 
 @stored("series-partition")
@@ -85,8 +87,7 @@ def unpack(
         held = parcel.load()
         for column in held.keys() & parts.keys():
             parts[column].append(held[column].between(batch.ordinals[0], batch.ordinals[-1] + 1))
-        if max(solved.ordinals[-1] for solved in held.values()) <= batch.ordinals[-1]:
-            parcel.release()
+        parcel.release(_LINGERING_BYTES)
     answers = {}
     for column, rows in gaps.items():
         solved = Solved.join(parts[column])

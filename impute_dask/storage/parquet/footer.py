@@ -29,7 +29,7 @@ _FOREIGN_SCHEMAS = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Leaf:
     element: SchemaElement
     path: list[str]
@@ -84,14 +84,18 @@ class ColumnSchema:
 class Footer:
     def __init__(self, meta: FileMetaData) -> None:
         self.meta = meta
-        self.columns: dict[str, ColumnSchema] = {}
+
+    @cached_property
+    def columns(self) -> dict[str, ColumnSchema]:
+        columns, elements = {}, self.meta.schema
         start, leaves, unread = 1, 0, 1
-        for end, element in enumerate(meta.schema[1:], 2):
+        for end, element in enumerate(elements[1:], 2):
             unread += (element.num_children or 0) - 1
             if unread == 0:
-                column = ColumnSchema(meta.schema[start:end], leaves)
-                self.columns[column.name] = column
+                column = ColumnSchema(elements[start:end], leaves)
+                columns[column.name] = column
                 start, leaves, unread = end, leaves + len(column.leaves), 1
+        return columns
 
     @classmethod
     def read(cls, file: pa.NativeFile) -> "Footer":

@@ -5,6 +5,7 @@ than writing the data.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import groupby
 from operator import itemgetter
 
@@ -31,7 +32,18 @@ Run = tuple[bytes | None, int]
 
 def encode_runs(runs: Sequence[Run], leaf: Leaf) -> Chunk:
     """For an optional flat column, or for a leaf of a nested one that is all null."""
-    runs = [(value, sum(n for _, n in same)) for value, same in groupby(runs, itemgetter(0))]
+    runs = [(value, sum(map(itemgetter(1), same))) for value, same in groupby(runs, itemgetter(0))]
+    pages, column = _one_run(runs[0], leaf) if len(runs) == 1 else _encode(runs, leaf)
+    return Chunk.within(pa.BufferReader(pages), column)
+
+
+@lru_cache(maxsize=2048)
+def _one_run(run: Run, leaf: Leaf) -> tuple[bytes, ColumnChunk]:
+    """The audits of small files are mostly the same few of these."""
+    return _encode([run], leaf)
+
+
+def _encode(runs: Sequence[Run], leaf: Leaf) -> tuple[bytes, ColumnChunk]:
     rows = sum(length for _, length in runs)
     present = [(value, length) for value, length in runs if value is not None]
     levels = _sized(_rle([(0, rows)], 1)) if leaf.is_repeated else b""
@@ -71,7 +83,7 @@ def encode_runs(runs: Sequence[Run], leaf: Leaf) -> Chunk:
         dictionary_page_offset=1 if present else None,
         statistics=statistics,
     )
-    return Chunk.within(pa.BufferReader(pages), ColumnChunk().but(file_offset=0, meta=meta))
+    return pages, ColumnChunk().but(file_offset=0, meta=meta)
 
 
 def _page(body: bytes, **fields: object) -> bytes:

@@ -18,8 +18,9 @@ _NUMBERS = {pa.int32(), pa.int64(), pa.uint32(), pa.uint64(), pa.float32(), pa.f
 def sorts_natively(leaf: Leaf) -> bool:
     """Whether pyarrow orders the leaf's physical values as the format orders their meanings."""
     element = leaf.element
-    as_bytes = element.type in (Type.BYTE_ARRAY, Type.FIXED) and physical.is_decimal(element)
-    if as_bytes and not types.is_decimal(physical.physical_type(element)):
+    if element.type not in (Type.BYTE_ARRAY, Type.FIXED):
+        return element.type != Type.INT96
+    if physical.is_decimal(element) and not types.is_decimal(physical.physical_type(element)):
         return False
     return physical.sort_key(element) is not None
 

@@ -1,6 +1,7 @@
 """How to encode a column chunk: as its writer did, but without work that buys nothing."""
 
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 import pyarrow as pa
@@ -61,7 +62,12 @@ class Style:
             return self
         is_bare = not (self.dictionary or self.encoding) and types.is_floating(array.type)
         is_hasty = self.codec == "zstd" and is_bare and _haste_pays(array)
-        return replace(self, level=_HASTY_ZSTD if is_hasty else _LEVELS[self.codec])
+        return _at_level(self, _HASTY_ZSTD if is_hasty else _LEVELS[self.codec])
+
+
+@cache
+def _at_level(style: Style, level: int) -> Style:
+    return replace(style, level=level)
 
 
 def _haste_pays(array: pa.Array) -> bool:
