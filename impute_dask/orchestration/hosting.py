@@ -20,6 +20,8 @@ def main(has_ui: bool, ports: list[str]) -> None:
             break
     else:
         return
+    # asyncio sets this only on sockets of its own making. Without it, an answer waits 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     bound = listener.getsockname()[1]
     print(bound, flush=True)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())

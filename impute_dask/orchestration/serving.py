@@ -17,6 +17,8 @@ from impute_dask.errors import InputError
 from impute_dask.orchestration import server
 from impute_dask.orchestration.deploying import deployments
 from impute_dask.pipeline.job import Place
+from impute_dask.storage.listing import list_input
+from impute_dask.storage.location import locate
 
 _SILENCE = timedelta(minutes=1)
 """A deployment that nobody has asked about for so long is no longer served."""
@@ -28,6 +30,10 @@ def serve(path: Place, port: int | None, say: Callable[[str], None]) -> None:
     with server.connected(with_ui=True, port=port) as connection:
         for deployment in made:
             _refuse_namesake(deployment)
+        try:
+            list_input(locate(made[0].parameters["input"]))
+        except (InputError, OSError) as error:  # it may well arrive before the first run
+            say(f"Warning: a run would fail now. {error}")
         # One at a time: the deployments share an output, which takes only one writer.
         runner = Runner(limit=1)
         ids = [runner.add_deployment(deployment) for deployment in made]

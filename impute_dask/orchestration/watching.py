@@ -15,6 +15,7 @@ from prefect.artifacts import (
     update_progress_artifact,
 )
 from prefect.cache_policies import NO_CACHE
+from prefect.context import get_settings_context
 from prefect.runtime import flow_run
 from prefect.settings import temporary_settings
 from prefect.states import Cancelled, Failed, State
@@ -37,13 +38,6 @@ class RunCancelled(BaseException):
     """Like an interrupt, it passes every handler of errors on its way out."""
 
 
-@contextmanager
-def _if_server_answers() -> Iterator[None]:
-    """A server that restarts must neither end hours of work nor hold them up."""
-    with suppress(httpx.HTTPError), temporary_settings({"client.max_retries": 0}):
-        yield
-
-
 class _Relay(logging.Handler):
     """Holds the logger of the current task, because Dask's threads have no run context."""
 
@@ -63,6 +57,14 @@ class FlowWatcher(Watcher):
         self._share = 0.0
         self._failed_checks = 0
         self._before: list[Any] = []
+        with temporary_settings({"client.max_retries": 0}):  # once, as it takes 25 ms
+            self._impatient = get_settings_context()
+
+    @contextmanager
+    def _if_server_answers(self) -> Iterator[None]:
+        """A server that restarts must neither end hours of work nor hold them up."""
+        with suppress(httpx.HTTPError), self._impatient.model_copy():
+            yield
 
     def stage(self, name: str, work: Callable[[], T]) -> T:
         # Results and errors stay in this process. Prefect would search a result, which may be a
@@ -121,13 +123,13 @@ class FlowWatcher(Watcher):
     def show(self, doing: str, share: float | None = None) -> None:
         self._share = self._share if share is None else share
         doing = re.sub(r"[^\w ,:]", " ", doing)  # the UI reads it as Markdown
-        with _if_server_answers():
+        with self._if_server_answers():
             update_progress_artifact(self._bar, round(100 * self._share), doing)
         self._updated = time.monotonic()
 
     def stop_if_cancelled(self) -> None:
         """Only a run that a runner or worker started gets a signal, and that can come late."""
-        with _if_server_answers(), get_client(sync_client=True) as client:
+        with self._if_server_answers(), get_client(sync_client=True) as client:
             state = client.read_flow_run(self._run).state
             if state and (state.is_cancelling() or state.is_cancelled()):
                 raise RunCancelled

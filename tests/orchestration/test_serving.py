@@ -95,3 +95,14 @@ def test_a_job_cannot_take_the_name_of_another_that_is_served(launch, tmp_path):
     (tmp_path / "sales.yaml").write_text("input: in\noutput: out\n")
     with pytest.raises(imp.InputError, match=r"served as reprocess/sales.*`name:`"):
         serve(tmp_path / "sales.yaml", None, pytest.fail)
+
+
+def test_an_input_that_is_not_there_is_told_at_once(launch, tmp_path):
+    from impute_dask.orchestration.serving import serve
+
+    def stop(said):
+        raise InterruptedError(said)
+
+    (tmp_path / "typo.yaml").write_text("input: sprak\noutput: out\n")
+    with pytest.raises(InterruptedError, match=r"Warning: .*sprak does not exist"):
+        serve(tmp_path / "typo.yaml", None, stop)
