@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from impute_dask.recipe import Recipe
 from impute_dask.storage.dataset import Dataset
+from impute_dask.storage.giant_group import HELD_BYTES
 
 _PROCESS = 250 * 2**20
 _COPIES_OF_A_BATCH = 6
@@ -27,6 +28,6 @@ def memory_need(dataset: Dataset, recipe: Recipe) -> Need:
             giants[split.file.path, span.groups] += span.size
     # A streamed column holds its dictionary and a whole page, however few rows a batch has.
     pages = min(columns * _EACH_STREAM, 2 * max(giants.values(), default=0))
-    pages += columns * _EACH_COLUMN
+    pages += columns * _EACH_COLUMN + min(HELD_BYTES, max(giants.values(), default=0))
     models = sum(step.memory(dataset.rows, columns) for step in recipe.steps)
     return Need(_PROCESS + models, _COPIES_OF_A_BATCH * dataset.largest_batch + pages)

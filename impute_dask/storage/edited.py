@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from impute_dask.storage.layout import StoredBatch
 from impute_dask.storage.targets import Target
-from impute_dask.table.arrays import concat, is_present, patch, within
+from impute_dask.table.arrays import compact, concat, is_present, patch, within
 from impute_dask.table.changes import Changes, Records
 
 
@@ -54,7 +54,9 @@ class Edited:
             array = self._patch(target)
             if len(self.batch.span.groups) > 1:
                 self._patched[target.name] = array  # its next row group will ask again
-        return array[rows] if isinstance(rows, slice) else array.take(rows)
+        array = array[rows] if isinstance(rows, slice) else array.take(rows)
+        # A batch's dictionary is that of all its row groups, which each would otherwise repeat.
+        return array if target.is_categorical else compact(array)
 
     def added(self, target: Target, added: Records) -> pa.Array:
         """A column of added rows. Where one has no value of its own it repeats its parent's cell,

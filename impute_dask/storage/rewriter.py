@@ -117,7 +117,7 @@ class Rewriter:
             array = edited.column(target, rows if kept is None else kept)
             return Unencoded(array, target.schema, styles[target.name])
 
-        chunks = encode(column, targets, count) if targets else []
+        chunks = encode(column, targets, count)
         self._add(g, dict(zip(styles, chunks, strict=True)), count, filled)
 
     def _write_slice(self, edited: Edited, g: int, end: int) -> None:
@@ -129,7 +129,7 @@ class Rewriter:
         giant.add(edited)
         if end == total:
             targets = self._to_encode(giant.filled, giant.rows < total) if giant.rows else []
-            self._add(g, {t.name: giant.chunks(t) for t in targets}, giant.rows, giant.filled)
+            self._add(g, giant.chunks(targets), giant.rows, giant.filled)
             self.close()
 
     def _release_untouched(self) -> None:

@@ -33,6 +33,11 @@ class Target:
     def is_copy(self) -> bool:
         return self.schema is self.own
 
+    @property
+    def is_categorical(self) -> bool:
+        """Whether its dictionary page holds the order of its levels, and so must stay whole."""
+        return bool(types.is_dictionary(self.field.type))
+
     def read(self, batch: StoredBatch) -> pa.Array:
         """The column before any fill, ready to be encoded."""
         if self.keeps_type:

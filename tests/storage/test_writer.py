@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import impute_dask as imp
 from impute_dask.methods.drop_rows import DropRows
+from impute_dask.storage import giant_group
 from impute_dask.storage.parquet.footer import Footer
 from impute_dask.storage.parquet.format import OffsetIndex, PageHeader
 from impute_dask.table.edits import Edits
@@ -270,6 +271,27 @@ def test_a_giant_row_group_keeps_the_order_of_a_categorical(run, tiny_splits):
     ran = run({"c": pa.DictionaryArray.from_arrays(indices, levels, ordered=True)}, method="mode")
     assert pq.read_metadata(ran.output / "data/part-0.parquet").num_row_groups == 1
     assert (ran.table["c"].chunk(0).dictionary, ran["c"][5000]) == (levels, "high")
+
+
+@pytest.mark.parametrize("room", [0, 30_000, 10**6])
+def test_a_giant_row_group_keeps_dictionaries_and_indexes_while_there_is_room(
+    run, tmp_path, tiny_splits, monkeypatch, room
+):
+    monkeypatch.setattr(giant_group, "HELD_BYTES", room)
+    n, gaps = np.arange(6000) % 7, np.arange(6000) % 1000 == 999
+    columns = {"n": pa.array(n, mask=gaps), "s": pa.array(n.astype(str), mask=gaps)}
+    ran = run(write(tmp_path / "a.parquet", columns, write_page_index=True), method="locf")
+    assert ran["n"] == list(map(int, ran["s"])) == np.where(gaps, (n - 1) % 7, n).tolist()
+    found = [next(chunks(ran.output / "data/a.parquet", leaf))[0] for leaf in (0, 1)]
+    kept = [room > 50_000, room > 0]
+    assert [c.has_dictionary_page for c in found] == [c.has_offset_index for c in found] == kept
+
+
+def test_small_row_groups_do_not_repeat_each_others_strings(run, tmp_path):
+    words = pa.array([f"word {i // 3}" for i in range(20_000)], mask=np.arange(20_000) % 50 == 1)
+    source = write(tmp_path / "a.parquet", {"s": words}, row_group_size=200)
+    written = run(source, method="locf", columns="s").output / "data/a.parquet"
+    assert written.stat().st_size < 1.1 * source.stat().st_size
 
 
 def test_a_file_without_gaps_is_copied_whole(run):

@@ -39,7 +39,7 @@ class Unencoded(NamedTuple):
 
 def encode(make: Callable[[T], Unencoded], items: Sequence[T], rows: int) -> list[list[Chunk]]:
     """For each item, a chunk for each leaf of the column that `make` gives, which has `rows`."""
-    bundles = blocks(len(items), max(_CELLS_AT_ONCE // rows, 1))
+    bundles = blocks(len(items), max(_CELLS_AT_ONCE // max(rows, 1), 1))
     encoded = fan_out(lambda part: _encode_bundle(list(map(make, items[part]))), bundles)
     return [chunks for bundle in encoded for chunks in bundle]
 
