@@ -11,8 +11,9 @@ from impute_dask.statistics.data import Data
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Fill
 
-_FUZZINESS = (2.0, 1.5, 1.3, 1.15)
-_TRIAL_SWEEPS = 12
+_FUZZINESS = (2.0, 1.5, 1.3, 1.15, 1.08)
+"""The more columns, the lower it must be, or all centres end at the mean."""
+_TRIAL_SWEEPS = 40
 
 
 class FuzzyKmeans(Modelled):
@@ -62,7 +63,7 @@ class FuzzyKmeans(Modelled):
         if fuzziness is None:
             hidden = HiddenCells(points, design.owners, data.seed)
             shown = np.where(is_evidence[:, None], hidden.holed, np.nan)
-            tried = (fit(hidden.holed, value, _TRIAL_SWEEPS, 0) for value in _FUZZINESS)
+            tried = (fit(hidden.holed, value, _TRIAL_SWEEPS, self.tolerance) for value in _FUZZINESS)
             fuzziness = min(tried, key=lambda t: round(hidden.loss(t.complete(shown)), 6)).fuzziness
         return design, fit(points, fuzziness, self.sweeps, self.tolerance)
 
