@@ -2,7 +2,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from impute_dask.learning.blend.fitting import Effort
+from impute_dask.learning.blend.column_fitting import Effort
 from impute_dask.learning.chain.fitting import Plan
 from impute_dask.methods.mice import Mice
 from impute_dask.methods.protocol.blended import Blended

@@ -2,7 +2,7 @@ from functools import partial
 
 from pydantic import Field
 
-from impute_dask.learning.blend.fitting import Effort
+from impute_dask.learning.blend.column_fitting import Effort
 from impute_dask.learning.chain.fitting import Plan
 from impute_dask.learning.chain.trees import boost_trees
 from impute_dask.methods.protocol.blended import Blended

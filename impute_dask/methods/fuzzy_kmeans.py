@@ -63,7 +63,9 @@ class FuzzyKmeans(Modelled):
         if fuzziness is None:
             hidden = HiddenCells(points, design.owners, data.seed)
             shown = np.where(is_evidence[:, None], hidden.holed, np.nan)
-            tried = (fit(hidden.holed, value, _TRIAL_SWEEPS, self.tolerance) for value in _FUZZINESS)
+            tried = (
+                fit(hidden.holed, value, _TRIAL_SWEEPS, self.tolerance) for value in _FUZZINESS
+            )
             fuzziness = min(tried, key=lambda t: round(hidden.loss(t.complete(shown)), 6)).fuzziness
         return design, fit(points, fuzziness, self.sweeps, self.tolerance)
 

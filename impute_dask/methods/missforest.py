@@ -17,8 +17,9 @@ _DRAW_SWEEPS = 3
 class MissForest(Chained):
     """Predict each column with a random forest, and repeat on the fills until they stop settling.
 
-    Stekhoven and Bühlmann (2012), with their stopping rule and out-of-bag error. That error is
-    often too low, since the other columns' fills have seen the cell: trust the held-out error.
+    Stekhoven and Bühlmann (2012). It stops when a sweep moves the fills nine tenths as much as the
+    one before. Its out-of-bag error is often too low, since the other columns' fills have seen the
+    cell: trust the held-out error.
     It is the slowest method to fit, and its saved model can reach a hundred megabytes.
     """
 

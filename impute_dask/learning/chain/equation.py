@@ -142,5 +142,8 @@ def gathered(
     features: Features, inputs: np.ndarray, state: np.ndarray, rows: np.ndarray | None = None
 ) -> np.ndarray:
     """A predictor's inputs, from a matrix in natural units."""
-    cells = state[inputs] if rows is None else state[np.ix_(inputs, rows)]
-    return (cells.T - features.centers[inputs]) / features.scales[inputs]
+    cells = np.empty((len(inputs), state.shape[1] if rows is None else len(rows)))
+    for j, out in zip(inputs, cells, strict=True):
+        np.subtract(state[j] if rows is None else state[j].take(rows), features.centers[j], out=out)
+    cells /= features.scales[inputs, None]
+    return cells.T

@@ -23,6 +23,7 @@ from impute_dask.table.hashing import seed_of
 from impute_dask.threads import fan_out
 
 _PASSES = 3
+_SETTLING = 0.9
 _CELLS_FOR_TASKS = 20_000
 """On fewer, a regression takes less time than to hand it to a worker."""
 
@@ -39,8 +40,8 @@ class Plan(NamedTuple):
     """Best guesses lie closer to the other columns than real values do, so equations that learn
     from them grow too sure. With this, only the final fills are best guesses."""
     stops_early: bool = False
-    """Stekhoven and Buehlmann's rule: end before the first sweep that moves the fills more than
-    the one before it, among both numbers and categories."""
+    """After Stekhoven and Buehlmann's rule: end before the first sweep that moves the fills nearly
+    as much as the one before it, among both numbers and categories. What is left is noise."""
     is_chained: bool = True
     """False: every equation sees the other gaps at their mean or mode, and never a fill."""
 
@@ -87,7 +88,7 @@ def fit_chain(data: Data, plan: Plan) -> Chain | None:
         filled = state.copy()
         after.sweep(filled, is_gap, partial(uniform, sweep=sweep))
         before, moved = moved, _movement(features, state, filled, is_gap)
-        if plan.stops_early and not is_random and (moved >= before).all():
+        if plan.stops_early and not is_random and (moved >= _SETTLING * before).all():
             break
         chain = after
         _record(chain, filled, is_gap)

@@ -10,6 +10,7 @@ from impute_dask.learning.chain.regressions import regress
 from impute_dask.learning.kernel import kernel
 from impute_dask.table.stored import stored
 
+_ROWS_AT_ONCE, _LEVELS_AT_ONCE = 256, 4
 _LEAST_TO_SPLIT = 4
 """Of distinct rows, for a number: about the five of a bootstrap sample in Breiman's forests."""
 
@@ -20,34 +21,56 @@ def _add_leaves(
     roots: np.ndarray,
     tests: np.ndarray,
     values: np.ndarray,
-    rights: np.ndarray,
+    lefts: np.ndarray,
     totals: np.ndarray,
 ) -> None:
-    """Add each tree's number, or its vote. A left child follows its parent; a leaf tests -1."""
+    """Add each tree's number, or its vote.
+
+    Which way a row goes cannot be predicted, so many rows go down together without any branch.
+    """
+    nodes, walking = np.empty(_ROWS_AT_ONCE, np.uint32), np.empty(_ROWS_AT_ONCE, np.uint32)
+    leaves = np.empty(_ROWS_AT_ONCE, np.uint32)
     for root in roots:
-        for i in range(len(inputs)):
-            node = np.int64(root)
-            while tests[node] >= 0:
-                node += 1 if inputs[i, tests[node]] <= values[node] else rights[node]
-            if totals.shape[1] == 1:
-                totals[i, 0] += values[node]
-            else:
-                totals[i, np.int64(values[node])] += 1
+        for first in range(0, len(inputs), _ROWS_AT_ONCE):
+            rows = inputs[first : first + _ROWS_AT_ONCE]
+            count = len(rows)
+            for i in range(count):
+                nodes[i], walking[i] = root, i
+            while count:
+                for _ in range(_LEVELS_AT_ONCE):
+                    for w in range(count):
+                        node = nodes[w]
+                        goes_right = np.uint32(rows[walking[w], tests[node]] > values[node])
+                        nodes[w] = node + lefts[node] + goes_right
+                left = np.uint64(0)
+                for w in range(count):
+                    node, row = nodes[w], walking[w]
+                    leaves[row], nodes[left], walking[left] = node, node, row
+                    left += np.uint64(lefts[node] != 0)
+                count = int(np.int64(left))
+            for i in range(len(rows)):
+                if totals.shape[1] == 1:
+                    totals[first + i, 0] += values[leaves[i]]
+                else:
+                    totals[first + i, np.int64(values[leaves[i]])] += 1
 
 
 @stored("forest")
 class Forest(Predictor):
     roots: np.ndarray
     tests: np.ndarray
+    """A node's input, counting from 1. A leaf tests input 0, which is NaN and sends no row on."""
     values: np.ndarray
     """A node's threshold, or a leaf's answer."""
-    rights: np.ndarray
-    """How far after a node its right child stands."""
+    lefts: np.ndarray
+    """How far after a node its left child stands, or 0. The right child follows it."""
     outputs: int
 
     def predict(self, inputs: np.ndarray) -> np.ndarray:
-        totals, inputs = np.zeros((len(inputs), self.outputs)), single(inputs)
-        _add_leaves(inputs, self.roots, self.tests, self.values, self.rights, totals)
+        totals = np.zeros((len(inputs), self.outputs))
+        cells = np.full((len(inputs), 1 + inputs.shape[1]), np.nan, np.float32)
+        cells[:, 1:] = single(inputs)
+        _add_leaves(cells, self.roots, self.tests, self.values, self.lefts, totals)
         return totals / len(self.roots)
 
 
@@ -87,10 +110,10 @@ def grow_forest(lesson: Lesson, trees: int) -> tuple[Predictor, np.ndarray]:
         totals[counts == 0] += grown[-1].predict(inputs[counts == 0])
         times += counts == 0
     roots = np.cumsum([0] + [len(tree.tests) for tree in grown[:-1]])
-    parts = zip(*((tree.tests, tree.values, tree.rights) for tree in grown), strict=True)
-    tests, values, rights = map(np.concatenate, parts)
+    parts = zip(*((tree.tests, tree.values, tree.lefts) for tree in grown), strict=True)
+    tests, values, lefts = map(np.concatenate, parts)
     guesses = totals.argmax(axis=1) if lesson.classes else totals[:, 0] / np.maximum(times, 1)
-    return Forest(roots, tests, values, rights, outputs), np.where(times > 0, guesses, np.nan)
+    return Forest(roots, tests, values, lefts, outputs), np.where(times > 0, guesses, np.nan)
 
 
 def _grow_tree(lesson: Lesson, inputs: np.ndarray, counts: np.ndarray) -> Forest:
@@ -114,10 +137,13 @@ def _grow_tree(lesson: Lesson, inputs: np.ndarray, counts: np.ndarray) -> Forest
         noise = lesson.rng.exponential(size=shares.shape) if lesson.luck is not None else 1
         answers = model.classes_[np.argmax(shares / noise, axis=1)]
     is_leaf = tree.children_left < 0
+    parents = np.flatnonzero(~is_leaf)
+    order = np.append(0, np.column_stack([tree.children_left, tree.children_right])[parents])
+    places, nodes = np.argsort(order), np.arange(tree.node_count)
     return Forest(
         np.zeros(1, np.int64),
-        np.where(is_leaf, -1, tree.feature).astype(np.int16),
-        np.where(is_leaf, answers, tree.threshold).astype(np.float32),
-        (tree.children_right - np.arange(tree.node_count)).astype(np.int32),
+        np.where(is_leaf, 0, tree.feature + 1)[order].astype(np.uint16),
+        np.where(is_leaf, answers, tree.threshold)[order].astype(np.float32),
+        (places[np.where(is_leaf, nodes, tree.children_left)] - places)[order].astype(np.uint32),
         max(lesson.classes, 1),
     )

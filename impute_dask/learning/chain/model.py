@@ -16,7 +16,8 @@ from impute_dask.table.edits import Fill
 from impute_dask.table.stored import stored
 from impute_dask.threads import blocks, fan_out
 
-_MOST_FILLING_SWEEPS = 5
+_MOST_DRAWING_SWEEPS, _MOST_GUESSING_SWEEPS = 5, 3
+"""Over new rows. Guesses start near their end, at the linear model's."""
 _CELLS_AT_ONCE = 1_000_000
 
 Uniform = Callable[..., np.ndarray]
@@ -128,7 +129,8 @@ class Chain:
         state = np.where(np.isnan(values), state, values)
         # A row's only gap does not depend on earlier sweeps.
         is_entangled = is_gap & (is_gap.sum(axis=0) > 1)
-        for sweep in range(1, min(self.sweeps, _MOST_FILLING_SWEEPS)):
+        most = _MOST_DRAWING_SWEEPS if self.is_draw else _MOST_GUESSING_SWEEPS
+        for sweep in range(1, min(self.sweeps, most)):
             self.sweep(state, is_entangled, partial(uniform, sweep=sweep))
         donors = np.full(state.shape, -1)
         for j, (at, answers) in self.sweep(state, is_gap, partial(uniform, sweep=0)).items():

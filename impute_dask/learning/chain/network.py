@@ -23,7 +23,8 @@ class Network(Predictor):
     def predict(self, inputs: np.ndarray) -> np.ndarray:
         signal = _encoded(inputs, self.levels).astype(float)
         for depth, (weights, biases) in enumerate(zip(self.weights, self.biases, strict=True)):
-            signal = (np.maximum(signal, 0) if depth else signal) @ weights + biases
+            signal = (np.maximum(signal, 0, out=signal) if depth else signal) @ weights
+            signal += biases
         if not self.classes:
             return signal
         return softmax(signal * [0, 1] if self.classes == 2 else signal)
@@ -59,6 +60,7 @@ def train_network(lesson: Lesson, layers: list[int], epochs: int) -> tuple[Predi
         if epoch >= tried[0][1] + _PATIENCE:
             break
     best = tried[0][2]
-    return best, np.full(len(lesson.outcome), np.nan) if lesson.classes else lesson.guesses(
-        best, check
+    guesses = (
+        np.full(len(lesson.outcome), np.nan) if lesson.classes else lesson.guesses(best, check)
     )
+    return best, guesses

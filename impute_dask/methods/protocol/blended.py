@@ -3,8 +3,8 @@
 from abc import abstractmethod
 from typing import Any
 
-from impute_dask.learning.blend.fitting import Effort
-from impute_dask.learning.blend.table import Blend
+from impute_dask.learning.blend.column_fitting import Effort
+from impute_dask.learning.blend.fitting import fit_blend
 from impute_dask.learning.held_out import HeldOut
 from impute_dask.methods.protocol.chained import Chained
 from impute_dask.statistics.data import Data
@@ -24,4 +24,4 @@ class Blended(Chained):
         if self.draw:
             return super().learn_and_try(data)
         rows = self.sample_size(data, 400_000, 3_000, 30_000)
-        return Blend.fit(data, rows, self.effort(data.rows))
+        return fit_blend(data, rows, self.effort(data.rows))
