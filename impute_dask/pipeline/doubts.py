@@ -1,7 +1,8 @@
 """Signs that a table does not mean what it seems to, so that fills would be wrong unnoticed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+import pyarrow as pa
 from pyarrow import types
 
 from impute_dask.errors import listing
@@ -18,21 +19,27 @@ _LEAST_LEVELS, _NEARLY_ALL = 20, 0.9
 _MOST_NAMED = 5
 
 
-def mistyped(model: Model) -> dict[str, list[str]]:
-    """The columns whose type seems an accident of their export, by what befell them."""
+def mistyped(model: Model, texts: Mapping[str, pa.Array]) -> dict[str, list[str]]:
+    """The columns whose type seems an accident of their export, by what befell them.
+
+    `texts` has some values of columns that hold too many for the model to know them.
+    """
     found: dict[str, list[str]] = {}
-    for name, summary in model.summaries.items():
-        column, levels = model.columns[name], summary.levels
+    for name, column in model.columns.items():
         if model.recipe.rule(name).kind or column.is_partition or name in model.recipe.key:
             continue
+        if column.why == kinds.DATES:  # 01.03.2026 has only digits and points too
+            continue
+        summary = model.summaries.get(name)
+        values = summary.levels.values if summary and summary.levels else texts.get(name)
         if kinds.by_name(name):
-            if summary.missing and summary.observed and column.kind == Kind.NUMBER:
+            if summary and summary.missing and summary.observed and column.kind == Kind.NUMBER:
                 found.setdefault("codes stored as floats", []).append(name)
         elif (
-            levels
-            and len(levels.counts) >= _LEAST_LEVELS
-            and types.is_string(levels.values.type)
-            and kinds.share_matching(levels.values, _NUMBER) >= _NEARLY_ALL
+            values is not None
+            and len(values) >= _LEAST_LEVELS
+            and types.is_string(values.type)
+            and kinds.share_matching(values, _NUMBER) >= _NEARLY_ALL
         ):
             found.setdefault("numbers stored as text", []).append(name)
     return found
@@ -52,6 +59,6 @@ def doubts(model: Model) -> Iterator[str]:
             f"{'; '.join(coded[:_MOST_NAMED])}{more}. List them under `missing_values` in a "
             "recipe; `impute-dask profile --write-recipe` writes one."
         )
-    for what, names in mistyped(model).items():
+    for what, names in mistyped(model, {}).items():
         if meant := [name for name in names if model.recipe.rule(name).fill is not False]:
             yield f"There seem to be {what} in {listing(meant)}. {CAST}"

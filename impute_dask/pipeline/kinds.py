@@ -19,7 +19,7 @@ _LEAST_TO_TELL = 20
 _IDENTIFIER = re.compile(r"((^|[\W_])(?i:id|uuid|guid)|[a-z\d](Id|ID))\s*$")
 _POSTCODE = re.compile(r"((^|[\W_])(?i:zip)|[a-z]Zip|(?i:(zip|post|postal)[\W_]?code))\s*$")
 _DATE = r"^((19|20)\d\d[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.](19|20)\d\d)([ T]\d|$)"
-_DATES = "dates as text"
+DATES = "dates as text"
 
 _UNSAFE = {
     Kind.IDENTIFIER: "an identifier",
@@ -84,7 +84,7 @@ def by_values(column: Column, summary: Summary, is_whole: bool) -> Column:
     if not is_whole or not distinct:
         return column
     if kind == Kind.TEXT and share_matching(values, _DATE) >= _NEARLY_ALL:
-        return Column(column.name, column.type, kind, _DATES)
+        return Column(column.name, column.type, kind, DATES)
     if summary.observed >= _LEAST_TO_TELL and distinct >= _NEARLY_ALL * summary.observed:
         return Column(column.name, column.type, kind, "nearly all distinct")
     return column
@@ -107,7 +107,7 @@ def why_unsafe(column: Column, recipe: Recipe) -> str | None:
         return None
     if column.name in recipe.key:
         return "part of the key"
-    return _UNSAFE.get(Kind.TIME if column.why == _DATES else Kind(column.kind))
+    return _UNSAFE.get(Kind.TIME if column.why == DATES else Kind(column.kind))
 
 
 def is_predictor(column: Column, recipe: Recipe) -> bool:

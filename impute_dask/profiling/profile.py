@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from impute_dask.drawing.page import OPENING
 from impute_dask.engine import EngineOptions
@@ -22,8 +23,11 @@ from impute_dask.profiling.systematic import blank_stretches
 from impute_dask.profiling.whereabouts import locate_gaps
 from impute_dask.statistics.summary import FEW_LEVELS
 from impute_dask.storage.location import Location, locate
+from impute_dask.table.arrays import plain
 from impute_dask.table.column import Kind
 from impute_dask.table.literals import as_text
+
+_TEXTS = 1_000
 
 
 @dataclass(frozen=True, repr=False)
@@ -138,11 +142,20 @@ def _measure(view: View, url: str) -> Profile:
         patterns=patterns,
         partitions=partitions,
         missing_together=sets,
-        mistyped=mistyped(model),
+        mistyped=mistyped(model, _some_texts(view)),
         little=test,
         target=_target(view, census),
         given=model.document,
     )
+
+
+def _some_texts(view: View) -> dict[str, pa.Array]:
+    """From the first rows only, since text is the dearest to read."""
+    names = [name for name, column in view.columns.items() if column.kind == Kind.TEXT]
+    if not names or not view.rows:
+        return {}
+    sample = next(view.parts()).sample(_TEXTS, names)
+    return {name: plain(sample[name]).drop_null() for name in names}
 
 
 def _target(view: View, census: Census) -> Target | None:

@@ -5,6 +5,7 @@ import pyarrow as pa
 import pytest
 
 import impute_dask as imp
+from tests.support import write
 
 ROWS = 3_000
 
@@ -69,6 +70,16 @@ def test_a_run_warns_of_undeclared_sentinels_and_accidental_types(run, messy):
     assert "codes stored as floats in 'shop_id'" in floats
     found = [f["columns"] for f in imp.profile(ran.source).findings if f["kind"] == "mistyped"]
     assert found == [["rate"], ["shop_id"]]
+
+
+def test_a_profile_tells_amounts_in_text_from_free_text(tmp_path):
+    columns = {
+        "amount": holed([f"${100 * i:,}.50" for i in range(1, ROWS)]),
+        "email": holed([f"{i}@example.org" for i in range(1, ROWS)]),
+        "day": holed([f"{10 + i % 18}.0{1 + i % 5}.2026" for i in range(1, ROWS)]),
+    }
+    found = imp.profile(write(tmp_path / "a.parquet", columns))
+    assert found.mistyped == {"numbers stored as text": ["amount"]}
 
 
 def test_what_the_recipe_settles_is_not_doubted(run, messy):
