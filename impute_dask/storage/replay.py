@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +25,16 @@ from impute_dask.storage.parquet.reader import (
     declared_dictionaries,
     leaf_positions,
 )
-from impute_dask.table.arrays import concat, is_true, patch, plain, repeat, working, working_type
+from impute_dask.table.arrays import (
+    concat,
+    patch,
+    plain,
+    repeat,
+    run_starts,
+    whole,
+    working,
+    working_type,
+)
 from impute_dask.table.changes import Action, Was
 from impute_dask.table.literals import parse
 from impute_dask.threads import blocks
@@ -92,21 +102,27 @@ class Block:
 
     def written_at(self, records: pa.Table) -> np.ndarray:
         """Where the records' rows stand among the rows that were kept."""
-        return (np.cumsum(self.keep) - 1)[records["row"].to_numpy() - self.rows.start]
+        at = records["row"].to_numpy() - self.rows.start
+        return at if self._written is None else self._written[at]
+
+    @cached_property
+    def _written(self) -> np.ndarray | None:
+        return None if self.keep.all() else np.cumsum(self.keep) - 1
 
 
 def split_by(records: pa.Table, column: str) -> Iterator[tuple[str, pa.Table]]:
-    encoded = pc.dictionary_encode(records[column].combine_chunks())
-    indices = pc.fill_null(encoded.indices, -1).to_numpy()
-    order = np.argsort(indices, kind="stable")
-    starts = np.searchsorted(indices[order], np.arange(len(encoded.dictionary) + 1))
-    for value, start, end in zip(encoded.dictionary.to_pylist(), starts, starts[1:], strict=False):
-        if end > start:
-            yield value, records.take(order[start:end])
+    """Records are written in long runs of one column, action and cause, so nothing is copied."""
+    encoded = pc.dictionary_encode(whole(records[column]))
+    codes = pc.fill_null(encoded.indices, -1).to_numpy()
+    runs: dict[int, list[pa.Table]] = {}
+    for start, end in pairwise([*run_starts(codes).tolist(), len(codes)]):
+        runs.setdefault(int(codes[start]), []).append(records.slice(start, end - start))
+    runs.pop(-1, None)
+    return ((encoded.dictionary[code].as_py(), pa.concat_tables(own)) for code, own in runs.items())
 
 
 def with_action(records: pa.Table, action: Action) -> pa.Table:
-    return records.filter(is_true(pc.equal(records["action"].combine_chunks(), str(action))))
+    return dict(split_by(records, "action")).get(action, records.slice(0, 0))
 
 
 class Replay(ExitStack):
@@ -143,7 +159,12 @@ class Replay(ExitStack):
             keep = np.ones(count, bool)
             keep[with_action(records, Action.DROPPED_ROW)["row"].to_numpy() - rows.start] = False
             block, kept = Block(rows, keep, written, records, {}), int(keep.sum())
-            order = np.argsort(np.concatenate([np.flatnonzero(keep), np.flatnonzero(~keep)]))
+            # Where each row stands among the kept ones followed by the dropped ones.
+            order = (
+                np.where(keep, np.cumsum(keep), kept + np.cumsum(~keep)) - 1
+                if kept < count
+                else None
+            )
             fills = dict(split_by(with_action(records, Action.FILLED), "column"))
             for field in schema:
                 name = field.name
@@ -186,7 +207,8 @@ class Replay(ExitStack):
         ]
         records = self.audit.read_row_groups(groups, _READ, use_threads=False)
         at = records["row"].to_numpy()
-        return records.filter((at >= rows.start) & (at < rows.stop))
+        is_inside = (at >= rows.start) & (at < rows.stop)
+        return records if is_inside.all() else records.take(np.flatnonzero(is_inside))
 
 
 def stood_there(was: str, type_: pa.DataType) -> pa.Array:

@@ -15,7 +15,8 @@ from thrift.protocol.TCompactProtocol import TCompactProtocol, TCompactProtocolA
 from thrift.Thrift import TException, TType
 from thrift.transport.TTransport import TMemoryBuffer
 
-BOOL, I16, I32, I64 = ((kind, None) for kind in (TType.BOOL, TType.I16, TType.I32, TType.I64))
+BOOL, I8 = (TType.BOOL, None), (TType.BYTE, None)
+I16, I32, I64 = ((kind, None) for kind in (TType.I16, TType.I32, TType.I64))
 BYTES, TEXT = (TType.STRING, "BINARY"), (TType.STRING, "UTF8")
 
 _specifications = threading.RLock()

@@ -1,8 +1,11 @@
-"""The parts of parquet.thrift that we read or change. Other fields pass through unnamed."""
+"""The parts of parquet.thrift that we read or change, and those that most files have.
+
+Other fields pass through unnamed, but a process must first learn them, which is slow.
+"""
 
 from enum import IntEnum
 
-from impute_dask.storage.parquet.compact import BOOL, BYTES, I16, I32, I64, TEXT, Struct, field
+from impute_dask.storage.parquet.compact import BOOL, BYTES, I8, I16, I32, I64, TEXT, Struct, field
 
 MAGIC = b"PAR1"
 ENCRYPTED_MAGIC = b"PARE"
@@ -38,11 +41,24 @@ class Marker(Struct):
 
 
 class IntType(Struct):
+    bit_width: int = field(1, I8)
     is_signed: bool = field(2, BOOL)
 
 
 class DecimalType(Struct):
-    pass
+    scale: int = field(1, I32)
+    precision: int = field(2, I32)
+
+
+class TimeUnit(Struct):
+    millis: Marker | None = field(1, Marker)
+    micros: Marker | None = field(2, Marker)
+    nanos: Marker | None = field(3, Marker)
+
+
+class TimeType(Struct):
+    is_utc: bool = field(1, BOOL)
+    unit: TimeUnit = field(2, TimeUnit)
 
 
 class VariantType(Struct):
@@ -51,9 +67,15 @@ class VariantType(Struct):
 
 class LogicalType(Struct):
     string: Marker | None = field(1, Marker)
+    map: Marker | None = field(2, Marker)
+    list: Marker | None = field(3, Marker)
     enum: Marker | None = field(4, Marker)
     decimal: DecimalType | None = field(5, DecimalType)
+    date: Marker | None = field(6, Marker)
+    time: TimeType | None = field(7, TimeType)
+    timestamp: TimeType | None = field(8, TimeType)
     integer: IntType | None = field(10, IntType)
+    always_null: Marker | None = field(11, Marker)
     json: Marker | None = field(12, Marker)
     bson: Marker | None = field(13, Marker)
     uuid: Marker | None = field(14, Marker)
@@ -70,6 +92,7 @@ class SchemaElement(Struct):
     converted_type: int | None = field(6, I32)
     scale: int | None = field(7, I32)
     precision: int | None = field(8, I32)
+    field_id: int | None = field(9, I32)
     logical_type: LogicalType | None = field(10, LogicalType)
 
 
@@ -82,6 +105,7 @@ class Statistics(Struct):
     old_max: bytes | None = field(1, BYTES)
     old_min: bytes | None = field(2, BYTES)
     null_count: int | None = field(3, I64)
+    distinct_count: int | None = field(4, I64)
     max: bytes | None = field(5, BYTES)
     min: bytes | None = field(6, BYTES)
     is_max_exact: bool | None = field(7, BOOL)
@@ -132,6 +156,8 @@ class ColumnChunk(Struct):
 
 class SortingColumn(Struct):
     leaf: int = field(1, I32)
+    is_descending: bool = field(2, BOOL)
+    has_nulls_first: bool = field(3, BOOL)
 
 
 class RowGroup(Struct):
@@ -146,6 +172,7 @@ class RowGroup(Struct):
 
 class ColumnOrder(Struct):
     by_type: Marker | None = field(1, Marker)
+    ieee_754_total: Marker | None = field(2, Marker)
 
 
 class Encryption(Struct):
