@@ -3,13 +3,12 @@
 import errno
 import gc
 import io
-import os
 import sys
 from typing import Annotated
 
 import typer
 
-from impute_dask.cli import commands, evaluating, inspecting, profiling
+from impute_dask.cli import commands, evaluating, inspecting, profiling, startup
 from impute_dask.errors import ImputeError
 from impute_dask.retrying import is_passing
 from impute_dask.version import __version__
@@ -54,8 +53,7 @@ def _options(
 
 
 def main() -> None:
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # tasks are the parallelism
-    gc.set_threshold(100_000, 20, 20)  # footers are many small objects that hold no cycles
+    startup.tune()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -48,7 +48,8 @@ def audit(
         Question(column, key or (), file, row, action, method),
         limit or _RECORDS_SHOWN,
     )
-    found = ask(output, question, limit if json else shown + 1)
+    with terminal.watching():
+        found = ask(output, question, limit if json else shown + 1)
     if json:
         terminal.print_json({"records": records.as_documents(found)}, indent=None)
     elif len(found):

@@ -13,6 +13,7 @@ from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
+from impute_dask.cli.startup import spare_pandas
 from impute_dask.drawing.grid import spell
 from impute_dask.errors import listing
 from impute_dask.pipeline.watcher import Watcher
@@ -125,6 +126,7 @@ class _Bars(Watcher):
 
 @contextmanager
 def watching() -> Iterator[Watcher]:
+    spare_pandas()
     logger, handler = logging.getLogger("impute_dask"), _Log()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)

@@ -14,6 +14,7 @@ from impute_dask.pipeline.ledger import GONE, LEFT_ALONE, TallyKey
 from impute_dask.pipeline.model import Model
 from impute_dask.storage.listing import Listing
 from impute_dask.storage.manifest import ColumnEntry, FileEntry, Outcome, Tally
+from impute_dask.table.arrays import working_type
 from impute_dask.table.changes import Action
 from impute_dask.table.column import Kind
 
@@ -109,7 +110,10 @@ def _advice(model: Model, name: str, left: list[Outcome]) -> str | None:
     # The commonest address or identifier is somebody's own, and must not be handed to others.
     is_personal = column.kind in (Kind.IDENTIFIER, Kind.TEXT, Kind.BINARY)
     if is_personal or (name in model.summaries and not model.summaries[name].observed):
-        return f"{{method: constant, {columns}, value: ...}}"
+        is_string = pa.types.is_string(
+            working_type(column.type)
+        )  # it would take the dots as they are
+        return f"{{method: constant, {columns}, value: {'unknown' if is_string else '...'}}}"
     if name not in model.filled_columns:
         is_ordered = column.kind in (Kind.TIME, Kind.NUMBER)
         return f"{{method: {'median' if is_ordered else 'mode'}, {columns}}}"

@@ -1,13 +1,15 @@
 """The checks that stand between the staged files and the commit."""
 
+import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 
 from impute_dask.errors import listing
-from impute_dask.pipeline import drift
+from impute_dask.pipeline import accounts, drift
 from impute_dask.pipeline.doubts import doubts
-from impute_dask.pipeline.drift import Seen
-from impute_dask.pipeline.ledger import LEFT_ALONE
+from impute_dask.pipeline.drift import Packed, Seen
+from impute_dask.pipeline.ledger import LEFT_ALONE, TallyKey
 from impute_dask.pipeline.model import Model
 from impute_dask.recipe.schema import Checks
 from impute_dask.storage.manifest import FileEntry, Finding
@@ -29,7 +31,7 @@ def check_files(
     checks: Checks,
     model: Model,
     entries: Sequence[FileEntry],
-    seen: Mapping[str, Mapping[str, Seen]] | None,
+    seen: Mapping[str, Sequence[Packed]] | None,
     is_incremental: bool,
 ) -> list[Finding]:
     """`seen` holds each file's distributions, unless the model was fitted on these files."""
@@ -48,7 +50,9 @@ def check_files(
         # Drift is told for each partition, and for the whole only if there are none.
         if seen is not None and (partition is not None or len(groups) == 1):
             outage = checks.outage or ("fail" if is_incremental else "warn")
-            findings += rows.drifts(checks.drift, outage, [seen.get(f["path"], {}) for f in files])
+            findings += rows.drifts(
+                checks.drift, outage, (p for f in files for p in seen.get(f["path"], ()))
+            )
     return findings
 
 
@@ -76,21 +80,30 @@ class _Rows:
         self._model, self._partition = model, partition
         self._rows = sum(file["source"]["rows"] for file in files)
         self._kept = sum(file["rows"] for file in files)
-        self._filled, self._left, self._missing = Counter[str](), Counter[str](), Counter[str]()
-        expected = {blank.reason for blank in model.blank_groups}
-        for column, outcome, _, reason, cells in (t for file in files for t in file["tally"]):
+        self._files = files
+
+    @cached_property
+    def _tally(self) -> Counter[TallyKey]:
+        return accounts.total(self._files)
+
+    def _cells(self, outcomes: Container[str] | None, but: Container[str] = ()) -> Counter[str]:
+        """Each column's gaps that had one of the outcomes, or any, but for some reasons."""
+        found = Counter[str]()
+        for (column, outcome, _, reason), cells in self._tally.items():
             if column is not None:
-                self._filled[column] += cells * (outcome == Action.FILLED)
-                self._left[column] += cells * (outcome in (Action.UNFILLED, LEFT_ALONE))
-                self._missing[column] += cells * (reason not in expected)
+                counts = (outcomes is None or outcome in outcomes) and reason not in but
+                found[column] += cells * counts
+        return found
 
     def over_limits(self, checks: Checks) -> Iterator[Finding]:
         recipe = self._model.recipe
-        for check, limits, cells, verb in (
-            ("max_filled", checks.max_filled, self._filled, "filled"),
-            ("max_unfilled", checks.max_unfilled, self._left, "left missing"),
+        for check, limits, outcomes, verb in (
+            ("max_filled", checks.max_filled, [Action.FILLED], "filled"),
+            ("max_unfilled", checks.max_unfilled, [Action.UNFILLED, LEFT_ALONE], "left missing"),
         ):
-            for name, count in cells.items():
+            if limits is None:
+                continue
+            for name, count in self._cells(outcomes).items():
                 is_meant = name == recipe.target or recipe.rule(name).fill is False
                 limit = (
                     limits.get(name) if isinstance(limits, dict) else None if is_meant else limits
@@ -101,18 +114,17 @@ class _Rows:
 
     def all_dropped(self) -> Iterator[Finding]:
         if self._rows and not self._kept:
-            most = listing(name for name, gaps in self._missing.most_common(3) if gaps)
+            most = listing(name for name, gaps in self._cells(None).most_common(3) if gaps)
             said = (
                 f"Every row was dropped. Most gaps are in {most}: name other `columns` in the "
                 "step, or put `drop_columns` before it."
             )
             yield finding("emptied", "warn", self._partition, None, said)
 
-    def drifts(
-        self, level: str, outage: str, files: Iterable[Mapping[str, Seen]]
-    ) -> Iterator[Finding]:
+    def drifts(self, level: str, outage: str, splits: Iterable[Packed]) -> Iterator[Finding]:
         model, blanked = self._model, set()
-        for name, missing in self._missing.items():
+        expected = {blank.reason for blank in model.blank_groups}
+        for name, missing in self._cells(None, but=expected).items():
             summary = model.summaries.get(name)
             if not summary or not summary.rows or name == model.recipe.target:
                 continue
@@ -131,8 +143,8 @@ class _Rows:
                 yield self._finding("missing_rate", level, name, said)
 
         total: dict[str, Seen] = {}
-        for seen in files if level != "ignore" else ():
-            drift.merge(total, seen)
+        for packed in splits if level != "ignore" else ():
+            drift.merge(total, json.loads(packed))
         for name, own in total.items():
             if own["new"]:
                 examples = listing(own["examples"])

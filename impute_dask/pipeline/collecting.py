@@ -7,8 +7,8 @@ from uuid import uuid4
 import pyarrow as pa
 
 from impute_dask.engine import Engine
-from impute_dask.pipeline import accounts, drift
-from impute_dask.pipeline.drift import Seen
+from impute_dask.pipeline import accounts
+from impute_dask.pipeline.drift import Packed
 from impute_dask.pipeline.filling import Filler, Receipt
 from impute_dask.pipeline.glimpses import Glimpse, Glimpser
 from impute_dask.storage.checksums import Sink, checksum
@@ -24,7 +24,7 @@ class Filled:
     entries: list[FileEntry]
     staged: dict[str, Location]
     source_schemas: dict[str, str]
-    seen: dict[str, dict[str, Seen]]
+    seen: dict[str, list[Packed]]
     """For each file, its columns' distributions, if the model was fitted on other data."""
     glimpses: dict[str, list[Glimpse]]
 
@@ -39,7 +39,7 @@ def fill(dataset: Dataset, filler: Filler, engine: Engine, model_id: str) -> Fil
             by_file.setdefault(split.file.path, []).append(receipt)
     outputs = _joined(by_file, staging / "files", engine)
 
-    entries, schemas, seen = [], dict[str, str](), dict[str, dict[str, Seen]]()
+    entries, schemas = [], dict[str, str]()
     for file in dataset.files:
         receipts = by_file[file.path]
         entry: FileEntry = {
@@ -66,11 +66,10 @@ def fill(dataset: Dataset, filler: Filler, engine: Engine, model_id: str) -> Fil
             schemas[entry["source_schema"]] = schema
         if series := [receipt["series"] for receipt in receipts if receipt["series"]]:
             entry["series"] = series
-        for receipt in receipts:
-            drift.merge(seen.setdefault(file.path, {}), receipt["seen"])
         entries.append(entry)
     locations = {path: staging / f"files/{name}" for path, (name, _) in outputs.items()}
     glimpses = {path: [g for r in own for g in r["glimpses"]] for path, own in by_file.items()}
+    seen = {path: [receipt["seen"] for receipt in own] for path, own in by_file.items()}
     return Filled(entries, locations, schemas, seen, glimpses)
 
 

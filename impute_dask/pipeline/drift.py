@@ -1,5 +1,6 @@
 """Compares new rows with the rows that a model was fitted on, column by column."""
 
+import operator
 from collections.abc import Mapping
 from typing import TypedDict
 
@@ -25,6 +26,10 @@ class Seen(TypedDict):
     new: int
     examples: list[str]
     """The cells whose category the model never saw, and a few such categories."""
+
+
+Packed = str
+"""The `Seen` of each column, as JSON, since the driver holds one for each split."""
 
 
 @stored("reference")
@@ -80,7 +85,7 @@ def merge(total: dict[str, Seen], more: Mapping[str, Seen]) -> None:
     for name, seen in more.items():
         if before := total.get(name):
             seen = {
-                "bins": np.add(before["bins"], seen["bins"]).tolist(),
+                "bins": list(map(operator.add, before["bins"], seen["bins"])),
                 "new": before["new"] + seen["new"],
                 "examples": list(dict.fromkeys(before["examples"] + seen["examples"]))[:_EXAMPLES],
             }

@@ -11,7 +11,7 @@ from typing import TypedDict
 import pyarrow as pa
 
 from impute_dask.pipeline import accounts, drift
-from impute_dask.pipeline.drift import Reference, Seen
+from impute_dask.pipeline.drift import Packed, Reference, Seen
 from impute_dask.pipeline.glimpses import Glimpse, Glimpser
 from impute_dask.pipeline.ledger import TallyKey
 from impute_dask.pipeline.model import fingerprint
@@ -37,7 +37,7 @@ class Receipt(TypedDict):
     source_schema: str | None
     run: str
     series: SeriesEntry | None
-    seen: dict[str, Seen]
+    seen: Packed
     glimpses: list[Glimpse]
 
 
@@ -128,6 +128,6 @@ class Filler:
             "source_schema": schema,
             "run": self.run,
             "series": series.entry,
-            "seen": seen,
+            "seen": json.dumps(seen, separators=(",", ":")),
             "glimpses": glimpses,
         }

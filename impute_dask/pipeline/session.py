@@ -204,10 +204,10 @@ class Session:
         else:
             return
         option = "--refit" if self.job.reprocess else "--overwrite"
-        raise InputError(
-            f"{self.output.folder} holds {other}. Add {option} to replace it, or choose another "
-            "folder."
-        )
+        remedy = f"Add {option} to replace it, or choose another folder."
+        if previous.get("incremental") and not self.extends and kind == "run":
+            remedy = f"It was built with --incremental: add that to go on with it. {remedy}"
+        raise InputError(f"{self.output.folder} holds {other}. {remedy}")
 
     def head(
         self, kind: str, model: str, steps: list[dict[str, Any]], notes: list[str]

@@ -4,6 +4,7 @@ import pty
 import subprocess
 import sys
 
+import pyarrow as pa
 import pytest
 
 from impute_dask import methods
@@ -116,3 +117,20 @@ def test_the_demo_replaces_no_output_of_a_user(run):
     before, done = snapshot(ran.output), command("demo", ran.output)
     assert (done.returncode, snapshot(ran.output)) == (2, before)
     assert "another run" in done.stderr
+
+
+def test_commands_leave_pandas_unimported_and_take_nanoseconds_without_it(tmp_path):
+    times = pa.array([1, 2, 3], pa.timestamp("ns"))
+    columns = {"at": times, "end": times.take([0, None, 2]), "x": [1.0, None, 3.0]}
+    source, output = write(tmp_path / "a.parquet", columns), tmp_path / "out"
+    (tmp_path / "r.yaml").write_text("key: at\nsteps: [{method: median, columns: [end, x]}]")
+    watched = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    for arguments in (
+        ["profile", source],
+        ["run", source, output, "--recipe", tmp_path / "r.yaml"],
+        ["verify", output],
+        ["audit", output, "--json"],
+    ):
+        done = command(*arguments, env=watched)
+        assert (done.returncode, "pandas.core" in done.stderr) == (0, False), arguments
+    assert json.loads(done.stdout)["records"][0]["value"].endswith("00:00:00.000000002")
