@@ -49,7 +49,7 @@ class Knn(Modelled):
     )
     max_donors: Annotated[int, Field(ge=1)] | Literal["all"] | None = Field(
         None,
-        description="Sample so many donors, or `all`. Default: 1,000,000, or 24 million cells' "
+        description="Sample about so many donors, or `all`. Default: 1,000,000, or 24 million cells' "
         "worth in a table of more than 24 columns and category levels.",
     )
 

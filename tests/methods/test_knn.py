@@ -115,6 +115,20 @@ def test_sharded_donors_give_the_fills_of_one_shard(run, monkeypatch):
     assert again.table == sharded.table
 
 
+def test_many_donors_are_gathered_file_by_file_to_the_same_fills(run, monkeypatch):
+    table = as_table(factor_data(900)[1])
+    sampled = run(table[:400], table[400:], method="knn")
+    monkeypatch.setattr(donors, "_SAMPLE_CELLS", 0)
+    assert run(table[:400], table[400:], method="knn").table == sampled.table
+
+
+def test_exact_search_counts_shared_columns_beyond_one_word(run):
+    rng = np.random.default_rng(0)
+    holed = np.where(rng.random((200, 70)) < 0.4, np.nan, rng.normal(size=(200, 70)))
+    found = as_values(run(as_table(holed), **EXACT).table)
+    assert np.mean(np.abs(found - KNNImputer().fit_transform(holed)) < 1e-4) >= 0.999
+
+
 def test_max_donors_bounds_the_real_rows_in_the_model(run):
     ran = run(as_table(factor_data(1000)[1]), method="knn", max_donors=50)
     assert len({donor["row"] for record in ran.audit() for donor in record["donors"] or []}) <= 50

@@ -12,7 +12,11 @@ def loss(predictions: np.ndarray, outcome: np.ndarray) -> np.ndarray:
 
 
 def mixed(members: list[np.ndarray], weights: np.ndarray) -> np.ndarray:
-    return np.sum([weight * member for weight, member in zip(weights, members, strict=True)], 0)
+    total = np.zeros(members[0].shape)
+    for weight, member in zip(weights, members, strict=True):
+        if weight:
+            total += weight * member
+    return total
 
 
 def best_weights(members: list[np.ndarray], outcome: np.ndarray) -> np.ndarray:

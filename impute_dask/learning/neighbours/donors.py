@@ -1,6 +1,7 @@
 """The rows that lend their values, in shards of bounded size, and the search across the shards."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,11 @@ from impute_dask.table.hashing import mix, uniform
 from impute_dask.table.stored import Stash, stored
 
 SHARD_CELLS = 24_000_000
+_SAMPLE_CELLS = 4_000_000
+"""`Data.sample` gives an exact count of rows, but holds several copies of them on the way."""
+
+_Rows = tuple[np.ndarray, np.ndarray]
+"""A matrix, and the ordinals of its rows."""
 
 
 @stored("donors")
@@ -43,25 +49,45 @@ class Nearest(NamedTuple):
 
 
 def collect(data: Data, space: Space, most: int) -> list[Stash[Shard]]:
-    """Index a seeded sample of so many rows. Workers build the shards of a large one."""
+    """Index a seeded sample of about so many rows. Workers build the shards of a large one."""
     features, keep, seed, share = space.features, data.keep, data.seed, most / max(data.rows, 1)
-    if min(most, data.rows) * len(features) <= SHARD_CELLS:
-        sample = data.sample(most, features.names)
-        values, ordinals = features.matrix(sample), sample.ordinals
-        del sample
-        pa.default_memory_pool().release_unused()  # Arrow would keep it, and NumPy cannot use it
-        return [keep(Shard(values, ordinals, space.index(values)))]
+    cells = min(most, data.rows) * len(features)
+
+    def shard(values: np.ndarray, ordinals: np.ndarray) -> Stash[Shard]:
+        pa.default_memory_pool().release_unused()  # Arrow would keep what reading took
+        return keep(Shard(values, ordinals, space.index(values)))
+
+    def draw(batch: Batch) -> list[_Rows]:
+        batch = batch.take(np.flatnonzero(uniform(batch.ordinals, seed) < share), features.names)
+        return [(features.matrix(batch), batch.ordinals)]
 
     def chunk(batch: Batch) -> dict[str, pa.Table]:
-        batch = batch.take(np.flatnonzero(uniform(batch.ordinals, seed) < share), features.names)
-        columns = [mix(batch.ordinals), batch.ordinals, *features.matrix(batch)]
-        return {"donors": pa.table(columns, ["hash", "ordinal", *map(str, range(len(features)))])}
+        ((values, ordinals),) = draw(batch)
+        names = ["hash", "ordinal", *map(str, range(len(features)))]
+        return {"donors": pa.table([mix(ordinals), ordinals, *values], names)}
 
     def finish(_: str, records: pa.Table) -> Stash[Shard]:
         values = np.stack([column.to_numpy() for column in records.columns[2:]])
-        return keep(Shard(values, records["ordinal"].to_numpy(), space.index(values)))
+        return shard(values, records["ordinal"].to_numpy())
 
+    if cells <= min(_SAMPLE_CELLS, SHARD_CELLS):
+        sample = data.sample(most, features.names)
+        return [shard(features.matrix(sample), sample.ordinals)]
+    if cells <= SHARD_CELLS:
+        parts = data.reduce(draw, lambda lists: list(chain(*lists)), features.names)
+        return [shard(*_joined(parts))]
     return data.shuffle(chunk, finish, features.names)["donors"]
+
+
+def _joined(parts: list[_Rows]) -> _Rows:
+    """Empties the list as it goes, so that the rows are never held twice."""
+    ordinals = np.concatenate([own for _, own in parts])
+    values, end = np.empty((len(parts[0][0]), len(ordinals))), len(ordinals)
+    while parts:
+        own = parts.pop()[0]
+        values[:, end - own.shape[1] : end] = own
+        end -= own.shape[1]
+    return values, ordinals
 
 
 def search(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from impute_dask.learning.kernel import aligned
 from impute_dask.learning.neighbours import kernels
 from impute_dask.table.stored import stored
 from impute_dask.threads import blocks, fan_out
@@ -61,6 +62,18 @@ def _partition(points: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return axes, cuts, places
 
 
+def _tiles(rows: np.ndarray, width: int) -> np.ndarray:
+    tiles = aligned(rows.size).view(rows.dtype).reshape(-1, rows.shape[1], width)
+    tiles[:] = rows.reshape(-1, width, rows.shape[1]).transpose(0, 2, 1)
+    return tiles
+
+
+def _presence(points: np.ndarray) -> np.ndarray:
+    """A bit for each coordinate, in words of 32: whether it is there."""
+    is_present = np.pad(points == points, ((0, 0), (0, -points.shape[1] % 32)))
+    return np.packbits(is_present, axis=1).view(np.uint32)
+
+
 def _by_node(combine: np.ufunc, by_leaf: np.ndarray) -> np.ndarray:
     """A row for each node of a tree, combined from those of its leaves. Row 0 is unused."""
     levels = [by_leaf]
@@ -72,21 +85,22 @@ def _by_node(combine: np.ufunc, by_leaf: np.ndarray) -> np.ndarray:
 @stored("exact-index")
 class Exact(Index):
     tiles: np.ndarray
-    caps: np.ndarray
+    bits: np.ndarray
+    is_category: np.ndarray
     observed: np.ndarray
 
     @classmethod
     def build(cls, points: np.ndarray, is_category: np.ndarray, observed: np.ndarray) -> "Exact":
         width = max(_TILE_CELLS // points.shape[1] // kernels.LANES, 1) * kernels.LANES
         padded = np.pad(points, ((0, -len(points) % width), (0, 0)), constant_values=np.nan)
-        caps = np.where(is_category, 1, np.inf).astype(np.float32)
-        tiles = padded.reshape(-1, width, points.shape[1]).transpose(0, 2, 1)
-        return cls(np.ascontiguousarray(tiles), caps, np.ascontiguousarray(observed))
+        bits = _tiles(_presence(padded), width)
+        return cls(_tiles(padded, width), bits, is_category, np.ascontiguousarray(observed))
 
     def search(self, queries: Queries, cells: np.ndarray, found: Found) -> None:
         def run(part: slice) -> None:
-            layout = self.tiles, self.caps, self.observed
-            kernels.search_exact(queries.points[part], cells[part], *layout, *found)
+            points = queries.points[part]
+            layout = self.tiles, self.bits, self.is_category, self.observed
+            kernels.search_exact(points, _presence(points), cells[part], *layout, *found)
 
         fan_out(run, blocks(len(queries.points), _QUERIES_A_THREAD))
 
@@ -110,7 +124,7 @@ class Tree(Index):
         """`candidates` is how many donors a search should compare at least."""
         axes, cuts, places = _partition(points)
         leaves, width = places.shape
-        tiles = np.empty((leaves, points.shape[1], width), np.float32)
+        tiles = aligned(places.size * points.shape[1]).reshape(leaves, points.shape[1], width)
         for part in blocks(leaves, _LEAVES_AT_ONCE):
             own = points.take(places[part], axis=0)
             own[places[part] < 0] = np.nan

@@ -7,10 +7,10 @@ inner loop run over donors in vector registers. `cells[q, c]` is the row of `dis
 
 import numpy as np
 
-from impute_dask.learning.kernel import inlined, kernel
+from impute_dask.learning.kernel import aligned, inlined, kernel
 
 LANES = 64
-"""Tiles are a multiple of this wide, and are tested against the k-th distance so many at a time."""
+"""Tiles are a multiple of this wide, which leaves no remainder to the vector loops."""
 _QUERIES_A_TILE = 128
 _MOST_DEALT = 10
 """Times k."""
@@ -53,51 +53,58 @@ def _offer(
     return limit
 
 
+@inlined
+def _ones(word: np.uint32) -> np.int32:
+    """How many bits are set. The compiler knows this form, and makes it one instruction."""
+    u = np.uint32
+    word = u(word - u(u(word >> u(1)) & u(0x55555555)))
+    word = u(u(word & u(0x33333333)) + u(u(word >> u(2)) & u(0x33333333)))
+    word = u(u(word + u(word >> u(4))) & u(0x0F0F0F0F))
+    return np.int32(u(word * u(0x01010101)) >> u(24))
+
+
 @kernel
 def search_exact(
     queries: np.ndarray,
+    query_bits: np.ndarray,
     cells: np.ndarray,
     tiles: np.ndarray,
-    caps: np.ndarray,
+    tile_bits: np.ndarray,
+    is_category: np.ndarray,
     observed: np.ndarray,
     distances: np.ndarray,
     donors: np.ndarray,
 ) -> None:
     """Compare each query with every donor, by the mean square over the dimensions both have.
 
-    A square is capped at `caps`: 1 for the codes of a category, which gives Hamming distance.
-    Two rows share at most the query's dimensions, so most donors are ruled out by their sum of
-    squares, and the shared dimensions are counted only in the lanes that are left.
+    The codes of a category count by Hamming distance. The `bits` are laid out like the points, with
+    a word for each 32 dimensions, and tell which of them are present.
     """
     dimensions, width, zero, one = tiles.shape[1], tiles.shape[2], np.float32(0), np.float32(1)
-    sums, shared = np.empty(width, np.float32), np.empty(width, np.float32)
+    sums, shared = aligned(width), aligned(width)
     room = cells.shape[1] + 1
     features, rows = np.empty(room, np.uint32), np.empty(room, np.uint32)
     # Each query's numbers, padded to a multiple of four with NaN, and then its categories.
     axes = np.zeros((_QUERIES_A_TILE, dimensions + 4), np.uint32)
     points = np.empty((_QUERIES_A_TILE, dimensions + 4), np.float32)
     numbers, ends = np.empty(_QUERIES_A_TILE, np.int64), np.empty(_QUERIES_A_TILE, np.int64)
-    limits, known = np.empty(_QUERIES_A_TILE, np.float32), np.empty(_QUERIES_A_TILE, np.float32)
+    limits = np.empty(_QUERIES_A_TILE, np.float32)
     for first in range(0, len(queries), _QUERIES_A_TILE):
         size = min(_QUERIES_A_TILE, len(queries) - first)
         for q in range(size):
-            n, known[q], limits[q] = 0, zero, np.inf
-            for is_category in (False, True):
+            n, limits[q] = 0, np.inf
+            for are_categories in (False, True):
                 numbers[q] = n
                 for j in range(dimensions):
-                    x = queries[first + q, j]
-                    if x == x and (caps[j] == 1) == is_category:
-                        axes[q, n], points[q, n] = j, x
-                        n, known[q] = n + 1, known[q] + one
-                while n % 4 and not is_category:
+                    axes[q, n], points[q, n] = j, queries[first + q, j]
+                    n += points[q, n] == points[q, n] and is_category[j] == are_categories
+                while n % 4 and not are_categories:
                     points[q, n] = np.nan
                     n += 1
             ends[q] = n
 
         for t in range(len(tiles)):
             for q in range(size):
-                for i in range(width):
-                    sums[i] = zero
                 for j in range(0, numbers[q], 4):
                     a, b, c, d = axes[q, j], axes[q, j + 1], axes[q, j + 2], axes[q, j + 3]
                     xa, xb = points[q, j], points[q, j + 1]
@@ -115,35 +122,28 @@ def search_exact(
                 for j in range(numbers[q], ends[q]):
                     a, x = axes[q, j], points[q, j]
                     for i in range(width):
-                        sums[i] += one if abs(x - tiles[t, a, i]) > 0.5 else zero
+                        sums[i] += one if abs(x - tiles[t, a, i]) > np.float32(0.5) else zero
+                for j in range(tile_bits.shape[1]):
+                    word = query_bits[first + q, j]
+                    for i in range(width):
+                        shared[i] += np.float32(_ones(np.uint32(word & tile_bits[t, j, i])))
 
-                for start in range(0, width, LANES):
-                    lane, near = np.uint64(start), np.int32(0)
-                    stop, bound = lane + np.uint64(LANES), limits[q] * known[q]
-                    for i in range(lane, stop):
-                        near = np.int32(near | (sums[i] < bound))
-                    if not near:
-                        continue
-                    for i in range(lane, stop):
-                        shared[i] = zero
-                    for j in range(ends[q]):
-                        a, x = axes[q, j], points[q, j]
-                        for i in range(lane, stop):
-                            gap = x - tiles[t, a, i]
-                            shared[i] += one if gap == gap else zero
-                    limit, near = limits[q], np.int32(0)
-                    for i in range(lane, stop):
-                        sums[i] /= shared[i]
-                        near = np.int32(near | (sums[i] < limit))
-                    if near:
-                        count = _wanted(cells, first + q, features, rows)
-                        for i in range(start, start + LANES):
-                            if sums[i] < limit:
-                                limit = _offer(
-                                    sums[i], t * width + i, count, features, rows,
-                                    observed, distances, donors,
-                                )  # fmt: skip
-                        limits[q] = limit
+                limit, start, end = limits[q], np.int32(width), np.int32(0)
+                for i in range(width):
+                    is_near = sums[i] < limit * shared[i]
+                    start = min(start, np.int32(i) if is_near else np.int32(width))
+                    end = max(end, np.int32(i) if is_near else np.int32(0))
+                if start <= end:
+                    count = _wanted(cells, first + q, features, rows)
+                    for i in range(start, end + 1):
+                        if sums[i] < limit * shared[i]:
+                            limit = _offer(
+                                sums[i] / shared[i], t * width + i, count, features, rows,
+                                observed, distances, donors,
+                            )  # fmt: skip
+                    limits[q] = limit
+                for i in range(width):
+                    sums[i] = shared[i] = zero
 
 
 @kernel
@@ -247,7 +247,7 @@ def search_tree(
     """
     leaves, dimensions, width = tiles.shape
     k, probes = distances.shape[1], min(probes, leaves)
-    sums, held = np.empty((probes, width), np.float32), np.empty(probes, np.int64)
+    sums, held = aligned(probes * width).reshape(probes, width), np.empty(probes, np.int64)
     bits, least = sums.view(np.uint32), np.empty(probes, np.uint64)
     room = cells.shape[1] + 1
     features, rows = np.empty(room, np.uint32), np.empty(room, np.uint32)
