@@ -49,8 +49,8 @@ class Knn(Modelled):
     )
     max_donors: Annotated[int, Field(ge=1)] | Literal["all"] | None = Field(
         None,
-        description="Sample about so many donors, or `all`. Default: 1,000,000, or 24 million cells' "
-        "worth in a table of more than 24 columns and category levels.",
+        description="Sample about so many donors, or `all`. Default: 1,000,000, or 24 million "
+        "cells' worth in a table of more than 24 columns and category levels.",
     )
 
     def learn(self, data: Data) -> Neighbourhood | None:
