@@ -59,7 +59,9 @@ class Classes:
         found, lots = found[rows], np.empty(len(rows), np.int64)
         order = np.argsort(found.astype(np.int16), kind="stable")
         parts = np.split(order, np.cumsum(np.bincount(found))[:-1])
-        for code, own in enumerate(parts):
+        for code, own in enumerate(parts if len(rows) else []):
+            if before[code] + len(own) > self.sizes[code]:  # `permuted` might never end
+                raise InputError(f"The target {self.label!r} changed during the run. Run again.")
             if len(own):
                 ranks = before[code] + np.arange(len(own))
                 lots[own] = permuted(ranks, int(self.sizes[code]), seed_of(batch.seed, code))

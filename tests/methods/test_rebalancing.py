@@ -15,8 +15,9 @@ from sklearn.neighbors import NearestNeighbors
 import impute_dask as imp
 from impute_dask.errors import InputError
 from impute_dask.methods.protocol import rebalancing
-from impute_dask.statistics.classes import permuted
+from impute_dask.statistics.classes import Classes, permuted
 from impute_dask.storage import audit, rewriter
+from impute_dask.table.batch import Batch
 from impute_dask.testing import tables
 from tests.support import write
 
@@ -45,6 +46,13 @@ def test_class_counts_are_those_of_imbalanced_learn(run, method, sizes, ratio):
     assert Counter(ran["label"]) == expected
     reported = ran.result.manifest["steps"][0]["classes"]
     assert {int(label): counts["after"] for label, counts in reported.items()} == expected
+
+
+def test_more_rows_of_a_class_than_were_counted_are_refused():
+    classes = Classes("label", pa.array([7]), np.array([3]))
+    batch = Batch.of({"label": pa.array([7, 7])}, np.arange(2))
+    with pytest.raises(InputError, match="changed during the run"):
+        classes.lots(batch, np.array([2]), np.array([True]))
 
 
 def test_smote_rows_lie_between_a_row_and_one_of_its_nearest_classmates(run):

@@ -111,8 +111,12 @@ def test_every_flat_type_can_be_filled_when_named(run, method, tmp_path):
         }
     ),
     drops=st.booleans(),
+    room=st.sampled_from([0, 5000, 10**6]),
 )
-def test_types_encodings_and_layouts(tmp_path_factory, tiny_splits, kind, seed, options, drops):
+def test_types_encodings_and_layouts(
+    tmp_path_factory, tiny_splits, monkeypatch, kind, seed, options, drops, room
+):
+    monkeypatch.setattr(giant_group, "HELD_BYTES", room)
     (type_, make), rng, folder = kind, np.random.default_rng(seed), tmp_path_factory.mktemp("w")
     steps = np.where(rng.random(1000) < 0.2, 70, rng.integers(0, 101, 1000)).tolist()
     gaps = (rng.random(1000) < 0.1) & (np.arange(1000) >= rng.integers(0, 600))
@@ -292,6 +296,18 @@ def test_small_row_groups_do_not_repeat_each_others_strings(run, tmp_path):
     source = write(tmp_path / "a.parquet", {"s": words}, row_group_size=200)
     written = run(source, method="locf", columns="s").output / "data/a.parquet"
     assert written.stat().st_size < 1.1 * source.stat().st_size
+
+
+@pytest.mark.parametrize("method", ["interpolate", "smote"])
+def test_a_long_audit_reads_alike_everywhere(run, method):
+    rng = np.random.default_rng(0)
+    x = pa.array(rng.normal(size=30_000).round(1), mask=rng.random(30_000) < 0.3)
+    table = pa.table({"x": x, "label": rng.random(30_000) < 0.1})
+    ran = run(table[:20_000], table[20_000:], method=method, target="label")
+    path = max((ran.output / "audit").iterdir(), key=lambda path: path.stat().st_size)
+    first, *others = (read(path).to_pylist() for read in READERS.values())
+    assert len(first) > 5000
+    assert others == [first, first]
 
 
 def test_a_file_without_gaps_is_copied_whole(run):
