@@ -61,6 +61,7 @@ SCENARIOS = {
     "capped-normal": Scenario(depending_on_z, 50_000, _NORMAL | {"max_rows": 500}),
     "dependent-boost": Scenario(depending_on_z, 500, {"method": "boost"}),
     "dependent-missforest": Scenario(depending_on_z, 500, {"method": "missforest", "trees": 10}),
+    "dependent-neural": Scenario(depending_on_z, 500, {"method": "neural"}),
 }
 
 

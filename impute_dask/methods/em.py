@@ -73,6 +73,8 @@ class Em(Modelled):
                 fills.append(feature.fill(wanted, model.number(j, completed, at), None, spread))
                 continue
             shares = model.shares(j, completed, at)
+            if shares.shape[1] < len(feature.levels):
+                shares = shares[:, :-1]  # all the rare levels together are no one level
             chance = shares.max(axis=1).clip(0.01, 0.99)
             fills.append(feature.fill(wanted, shares.round(9).argmax(axis=1), None, chance))
         return fills

@@ -17,7 +17,7 @@ METHODS = {
 
 def holed(truth, rng):
     gaps = rng.random((len(truth), 600)) < 0.2
-    gaps[0, gaps.all(axis=0)] = False
+    gaps[:, 0] = True
     return {n: pa.array(cells, mask=g) for (n, cells), g in zip(truth.items(), gaps, strict=True)}
 
 

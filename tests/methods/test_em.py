@@ -68,6 +68,13 @@ def test_few_rows_for_each_column_get_a_ridge(run):
     assert misses.std() < 1.15  # the noise alone is 1
 
 
+def test_many_rare_levels_do_not_outvote_the_commonest(run):
+    rng = np.random.default_rng(0)
+    town = np.where(rng.random(3000) < 0.2, 0, rng.integers(1, 200, 3000)).astype(str)
+    table = {"town": pa.array(town, mask=np.arange(3000) < 100), "x": rng.normal(size=3000)}
+    assert set(run(table, method="em")["town"][:100]) == {"0"}
+
+
 def test_a_table_that_is_too_wide_is_refused(run, monkeypatch):
     monkeypatch.setattr(features, "_MOST_DIMENSIONS", 3)
     with pytest.raises(InputError, match="up to 3 numbers"):

@@ -29,7 +29,8 @@ class Blend:
 
     def fills(self, batch: Batch) -> list[Fill]:
         features = self.linear.features
-        values, gaps = features.evidence(batch)
+        # Each column's own mean would break an identity in a row with nothing to go on.
+        values, gaps = features.evidence(batch, keep_blank=bool(self.identities))
         gaps = {j: wanted for j, wanted in gaps.items() if j in self.columns}
         rows, position = rows_with(gaps, len(batch))
         places = {j: position[wanted] for j, wanted in gaps.items()}

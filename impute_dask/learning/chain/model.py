@@ -40,7 +40,8 @@ class Chain:
     def fills(self, batch: Batch) -> list[Fill]:
         features = self.linear.features
         # A row with nothing to go on still needs a draw: its mean would shrink the variance.
-        values, gaps = features.evidence(batch, keep_blank=self.is_draw)
+        # Each column's own mean would also break an identity.
+        values, gaps = features.evidence(batch, keep_blank=self.is_draw or bool(self.identities))
         gaps = {j: wanted for j, wanted in gaps.items() if j in self.equations}
         rows = rows_with(gaps, len(batch))[0]
         is_wanted = np.zeros(values.shape, bool)

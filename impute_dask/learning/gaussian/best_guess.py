@@ -50,7 +50,8 @@ class BestGuess:
 
     def fills(self, batch: Batch) -> list[Fill]:
         features = self.linear.features
-        values, gaps = features.evidence(batch)
+        # Each column's own mean would break an identity in a row with nothing to go on.
+        values, gaps = features.evidence(batch, keep_blank=bool(self.identities))
         if not gaps:
             return []
         derive(self.identities, values)
