@@ -19,7 +19,8 @@ import pyarrow.parquet as pq
 import impute_dask as imp
 from impute_dask.table.numbers import is_number
 
-METHODS = ["auto", "boost", "missforest", "neural", "vote", "mice", "regression", "knn"]
+METHODS = ["auto", "boost", "mice", "em", "knn", "regression", "soft_impute", "iterative_svd"]
+METHODS += ["fuzzy_kmeans", "missforest", "neural", "vote"]
 _ROWS, _LEVELS, _HIDDEN = 10_000, 50, 0.2
 
 

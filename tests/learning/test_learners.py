@@ -8,6 +8,7 @@ from sklearn.tree import DecisionTreeRegressor
 from impute_dask.learning.chain import forest
 from impute_dask.learning.chain.equation import Pool
 from impute_dask.learning.chain.lesson import Lesson
+from impute_dask.learning.chain.network import Network, train_network
 from impute_dask.learning.chain.regressions import regress
 from impute_dask.learning.chain.voters import NaiveBayes, Neighbours
 from impute_dask.learning.learners.mixing import best_weights
@@ -80,3 +81,11 @@ def test_blend_weights_are_the_constrained_least_squares():
         constraints={"type": "eq", "fun": lambda w: w.sum() - 1},
     )
     assert best_weights(list(members[:, :, None]), outcome) == pytest.approx(found.x, abs=0.005)
+
+
+def test_a_network_draws_only_where_it_clearly_beats_a_line():
+    rng = np.random.default_rng(0)
+    x, noise, luck = rng.normal(size=(3, 600))
+    for outcome, is_network in ((x + noise, False), (np.abs(x) + 0.1 * noise, True)):
+        lesson = Lesson(x[:, None], np.zeros(1, int), outcome, 0, luck, rng)
+        assert isinstance(train_network(lesson, [16], 30)[0], Network) == is_network

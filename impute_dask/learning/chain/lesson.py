@@ -10,6 +10,7 @@ from statistics import NormalDist
 import numpy as np
 
 from impute_dask.learning.features import MOST_INDICATORS
+from impute_dask.learning.learners.mixing import loss
 
 _LEAST_TO_CHECK = 25
 _POISSON_STEPS = [
@@ -65,6 +66,12 @@ class Lesson:
         guesses = np.full(len(self.outcome), np.nan)
         guesses[rows] = predictor.predict(self.inputs[rows])[:, 0]
         return guesses
+
+    def prefers(self, rival: Predictor, regression: Predictor, check: np.ndarray) -> bool:
+        """A rival leaves only the `check` rows as donors, so it must gain clearly on them."""
+        inputs, outcome = self.inputs[check], self.outcome[check]
+        gains = loss(regression.predict(inputs), outcome) - loss(rival.predict(inputs), outcome)
+        return bool(gains.mean() > 2 * gains.std() / np.sqrt(len(gains)))
 
     def seed(self) -> int:
         return int(self.rng.integers(2**31))

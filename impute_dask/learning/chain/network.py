@@ -3,6 +3,7 @@
 import numpy as np
 
 from impute_dask.learning.chain.lesson import Lesson, Predictor, design
+from impute_dask.learning.chain.regressions import regress
 from impute_dask.learning.learners.logistic import softmax
 from impute_dask.learning.learners.mixing import loss
 from impute_dask.table.stored import stored
@@ -60,6 +61,9 @@ def train_network(lesson: Lesson, layers: list[int], epochs: int) -> tuple[Predi
         if epoch >= tried[0][1] + _PATIENCE:
             break
     best = tried[0][2]
+    # Donors that are matched on a network's noisy guesses weaken straight relations.
+    if lesson.luck is not None and not lesson.prefers(best, (line := regress(lesson))[0], check):
+        return line
     guesses = (
         np.full(len(lesson.outcome), np.nan) if lesson.classes else lesson.guesses(best, check)
     )

@@ -6,7 +6,6 @@ from impute_dask.learning.chain.lesson import Lesson, Predictor, single
 from impute_dask.learning.chain.regressions import regress
 from impute_dask.learning.learners.boosting import Boosted, Examples
 from impute_dask.learning.learners.logistic import softmax
-from impute_dask.learning.learners.mixing import loss
 from impute_dask.table.stored import stored
 
 
@@ -39,9 +38,6 @@ def boost_trees(lesson: Lesson, rounds: int, rate: float) -> tuple[Predictor, np
         examples.take(train), examples.take(check), categories, rounds, rate, lesson.seed()
     )
     corrected = Corrected(regression, trees)
-    # Trees leave only the check rows as donors, so they must gain enough to make up for that.
-    inputs, outcome = lesson.inputs[check], lesson.outcome[check]
-    gains = loss(regression.predict(inputs), outcome) - loss(corrected.predict(inputs), outcome)
-    if gains.mean() <= 2 * gains.std() / np.sqrt(len(gains)):
+    if not lesson.prefers(corrected, regression, check):
         return regression, guesses
     return corrected, guesses if lesson.classes else lesson.guesses(corrected, check)
