@@ -13,6 +13,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 FAN_IN = 8
+_LAST_KEY = 999_999
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,8 @@ class Graph:
 
         name = f"{label.replace(' ', '_')}-{uuid4().hex}"
         work = TaskRef(f"work-{name}")
-        leaves: list[Any] = [(name, i) for i in range(len(runs))]
+        # Of equal tasks, Dask starts the one whose key is last in alphabetical order.
+        leaves: list[Any] = [(name, _LAST_KEY - i) for i in range(len(runs))]
         tasks = {k: Task(k, perform, work, run) for k, run in zip(leaves, runs, strict=True)}
 
         def join(below: list[Any]) -> Any:

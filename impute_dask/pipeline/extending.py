@@ -22,8 +22,9 @@ def discover(session: Session, scope: Scope) -> tuple[Dataset, list[Finding]]:
     previous: Manifest = session.output.previous
     found, known = session.listing, decode_schema(previous["schema"])
     inspected = inspect_files(found.only(scope.todo), session.engine.map)
-    findings = list({str(f): f for f in _schema_findings(session, inspected, known)}.values())
-    failed = {f["partition"] for f in findings if f["status"] == "failed"}
+    findings = list(_schema_findings(session, inspected, known))
+    failed = {f["partition"] for f in findings + scope.findings if f["status"] == "failed"}
+    failed -= session.accepted
     scope.todo = [path for path in scope.todo if partition_of(path) not in failed]
 
     unfit = failed | scope.holds.keys()

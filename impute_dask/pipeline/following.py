@@ -71,7 +71,7 @@ def _first_new(session: Session, scope: Scope) -> int:
     previous, usable = session.output.previous, set(scope.neighbours)
     # A file that has left, or is held back in a new version, may have been anyone's donor.
     has_lost = len(scope.kept.keys() - usable) != previous["counts"]["files_gone"]
-    # So may one that the last run's checks held back, as they came after its fills.
+    # So may one that a first night held back, since that night fits and fills all files as one.
     has_lost |= any(hold["run"] == previous["run"] for hold in previous["held"].values())
     if has_lost or not session.job.incremental or others or not isinstance(step, Series):
         return 0

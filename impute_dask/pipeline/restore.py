@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from uuid import uuid4
 
 from impute_dask.engine import EngineOptions, open_engine
-from impute_dask.errors import CheckError, InputError
+from impute_dask.errors import CheckError, ImputeError, InputError, listing
 from impute_dask.pipeline.job import Place
 from impute_dask.pipeline.verify import bundles, file_problems
 from impute_dask.pipeline.watcher import Watcher
@@ -13,6 +14,7 @@ from impute_dask.retrying import retried
 from impute_dask.storage.checksums import Sink, copy_file
 from impute_dask.storage.location import Location, locate
 from impute_dask.storage.manifest import FileEntry, read_manifest
+from impute_dask.storage.moving import Move, move_all
 from impute_dask.storage.parquet.assembler import Assembler
 from impute_dask.storage.parquet.encoding import Unencoded, encode
 from impute_dask.storage.parquet.style import Style
@@ -46,8 +48,12 @@ def restore(place: Place, destination: Place, options: EngineOptions, watcher: W
     try:
         with open_engine(options, watcher.progress) as engine:
             done = engine.map(work, bundles(manifest["files"]), "Restoring")
-        for path, staged in (pair for pairs in done for pair in pairs):
-            retried(partial(staged.move, folder / path))
+            move_all([Move(file, folder / path) for path, file in chain(*done)], engine.map)
+        if lost := {entry["path"] for entry in manifest["files"]} - retried(folder.files).keys():
+            raise ImputeError(
+                f"{listing(sorted(lost))} did not arrive in {folder}. Workers must see it at the "
+                "same place as this process. Empty it, and restore again."
+            )
     finally:
         staging.remove()
     return Restored(folder.url, len(manifest["files"]), manifest["counts"]["rows_in"])

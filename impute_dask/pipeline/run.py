@@ -1,6 +1,7 @@
 """`run` and `fit`, from the input to the commit."""
 
 import logging
+from dataclasses import replace
 
 from impute_dask.errors import CheckError, InputError
 from impute_dask.pipeline import accounts, checks, extending, following, scope
@@ -35,6 +36,9 @@ def run(job: Job, watcher: Watcher) -> Result:
         else:
             with session.working():
                 work = _stage(session, due)
+                while job.incremental and (findings := _failed_lenders(work)):
+                    logger.info("Filling the series again, without what is held back")
+                    work = _stage(session, replace(scope.choose(session), findings=findings))
                 findings = work.findings
                 if work.failed and not job.incremental:
                     raise _failure(findings, None)
@@ -101,11 +105,20 @@ def _stage(session: Session, due: Scope) -> Work:
         found = checks.check_files(
             session.checks, saved.model, entries, seen, session.job.incremental
         )
-        found = _with_acceptances(session, due.findings + findings + found)
+        distinct = {str(each): each for each in due.findings + findings + found}
+        found = _with_acceptances(session, list(distinct.values()))
         watcher.checked(found)
         return found
 
     return Work(due, saved, filler, filled, watcher.stage("Check", check), attempted)
+
+
+def _failed_lenders(work: Work) -> list[Finding]:
+    """What was found of the failed partitions, if one may have lent its values to a series."""
+    failed = {found["partition"] for found in work.failed}
+    filled = {checks.partition_of(entry["path"]) for entry in work.filled.entries}
+    has_lent = work.scope.neighbours and filled & failed and filled - failed
+    return [found for found in work.findings if found["partition"] in failed] if has_lent else []
 
 
 def _with_acceptances(session: Session, findings: list[Finding]) -> list[Finding]:

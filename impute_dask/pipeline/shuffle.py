@@ -73,7 +73,8 @@ def _scatter(
 
 
 def _set_aside(table: pa.Table, folder: Location | None, bits: int) -> Part:
-    return Spill.write(folder, table, bits) if folder and len(table) else table
+    # Every batch adds a chunk, which costs more to send than the few records that it may hold.
+    return Spill.write(folder, table, bits) if folder and len(table) else table.combine_chunks()
 
 
 def _size(chunk: dict[str, pa.Table]) -> int:

@@ -330,15 +330,16 @@ def test_a_night_of_interpolation_reads_back_to_the_gaps_that_wait_for_it(tmp_pa
 
 
 @pytest.mark.parametrize(("method", "held"), [("nocb", 8), ("locf", 3)])
-def test_a_file_that_was_held_back_is_no_donor_after_the_next_night(tmp_path, method, held):
+def test_a_file_that_was_held_back_is_no_donor(tmp_path, method, held):
     house = Warehouse(tmp_path)
     for day in (0, 1, 2, 4, 5, 6, 7):
         values = {4: [None, 4.0], 7: [7.0, None]}.get(day, [day + 0.5] * 2)
         write(house.source / f"day={day}/p.parquet", {"v": values})
     house.night(recipe={"steps": [method], "checks": {"max_filled": 0.6}})
     write(house.source / f"day={held}/p.parquet", {"v": [-1.0, None, None, None, None, None, -1.0]})
-    with pytest.raises(imp.CheckError):
+    with pytest.raises(imp.CheckError, match=f"A check failed:\n  day={held}"):
         house.night()
+    assert -1 not in tables.read(house.output / "data")["v"].to_pylist()
     write(house.source / "day=9/p.parquet", {"v": [9.0]})
     assert -1 not in tables.read(house.night().data)["v"].to_pylist()
 

@@ -9,6 +9,7 @@ from functools import cached_property
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from impute_dask.storage.location import is_remote
 from impute_dask.storage.parquet.format import (
     MAGIC,
     ColumnOrder,
@@ -171,7 +172,7 @@ def open_reader(
         metadata=metadata,
         read_dictionary=dictionaries,
         buffer_size=buffer_size,
-        pre_buffer=False,
+        pre_buffer=is_remote(file) and not buffer_size,  # one request for neighbouring chunks
         coerce_int96_timestamp_unit="us",  # nanoseconds would wrap around outside 1677-2262
         page_checksum_verification=True,
         arrow_extensions_enabled=True,
