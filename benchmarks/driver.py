@@ -32,7 +32,7 @@ LOOPBACK = "127.0.0.1"
 DRIVER = """
 import json, resource, sys, time
 import impute_dask as imp
-from impute_dask.storage import dataset
+from impute_dask.storage.reading import dataset
 
 dataset.TASK_FILES = 1
 source, output, method, scheduler = sys.argv[1:]

@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from impute_dask.engine import EngineOptions
 from impute_dask.errors import InputError
-from impute_dask.pipeline import questions
-from impute_dask.pipeline import restore as restoring
 from impute_dask.pipeline import run as pipeline
-from impute_dask.pipeline import verify as verifying
+from impute_dask.pipeline.auditing import questions
+from impute_dask.pipeline.auditing import restore as restoring
+from impute_dask.pipeline.auditing import verify as verifying
 from impute_dask.pipeline.dry_run import plan
 from impute_dask.pipeline.imputations import run_job
 from impute_dask.pipeline.job import Choice, Job, Place, RecipeLike, Reprocess

@@ -10,8 +10,8 @@ os.environ.update(
 import pytest
 from hypothesis import HealthCheck, settings
 
-from impute_dask.pipeline import shuffle
-from impute_dask.storage import dataset, inspection
+from impute_dask.pipeline.fitting import shuffle
+from impute_dask.storage.reading import dataset, inspection
 from tests import servers
 from tests.support import Runner
 

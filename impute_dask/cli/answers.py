@@ -10,7 +10,7 @@ from impute_dask.drawing.figures import counted
 
 if TYPE_CHECKING:
     from impute_dask.methods.protocol.reference import MethodHelp
-    from impute_dask.pipeline.verify import Verdict
+    from impute_dask.pipeline.auditing.verify import Verdict
 
 _MOST_PROBLEMS = 30
 

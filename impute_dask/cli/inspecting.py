@@ -42,7 +42,7 @@ def audit(
 ) -> None:
     """Show what was filled, with what, how, and from which donors."""
     from impute_dask.cli import records, terminal
-    from impute_dask.pipeline.questions import Question, ask, why_none
+    from impute_dask.pipeline.auditing.questions import Question, ask, why_none
 
     question, shown = (
         Question(column, key or (), file, row, action, method),
@@ -69,7 +69,7 @@ def verify(
     """Check that data, audit and manifest agree, and match the input. Exit 3 if not."""
     from impute_dask.cli import answers, terminal
     from impute_dask.engine import EngineOptions
-    from impute_dask.pipeline import verify as pipeline
+    from impute_dask.pipeline.auditing import verify as pipeline
 
     engine = EngineOptions(workers, scheduler=scheduler)
     with terminal.watching() as watcher:
@@ -88,7 +88,7 @@ def restore(
     """Write the input's values, order and schema again, from OUTPUT alone."""
     from impute_dask.cli import terminal
     from impute_dask.engine import EngineOptions
-    from impute_dask.pipeline import restore as pipeline
+    from impute_dask.pipeline.auditing import restore as pipeline
 
     with terminal.watching() as watcher:
         done = pipeline.restore(

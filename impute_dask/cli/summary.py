@@ -9,10 +9,10 @@ from impute_dask.cli.terminal import line, table, text, without_gaps
 from impute_dask.drawing.figures import counted
 from impute_dask.engine.memory import spell_size
 from impute_dask.errors import listing
-from impute_dask.pipeline.report import grids
-from impute_dask.pipeline.report.pictures import step_title
+from impute_dask.pipeline.publishing.report import grids
+from impute_dask.pipeline.publishing.report.pictures import step_title
 from impute_dask.pipeline.result import FitResult, Imputations, Result
-from impute_dask.storage.manifest import Manifest
+from impute_dask.storage.output.manifest import Manifest
 
 if TYPE_CHECKING:
     from impute_dask.pipeline.dry_run import Plan

@@ -16,8 +16,8 @@ from impute_dask.evaluation.scores import score
 from impute_dask.frames import impute
 from impute_dask.frames.looking import look, name_of
 from impute_dask.learning.features import Feature, Features
+from impute_dask.pipeline.fitting.view import View
 from impute_dask.pipeline.job import Choice, RecipeLike
-from impute_dask.pipeline.view import View
 from impute_dask.pipeline.watcher import Watcher
 from impute_dask.recipe import Recipe
 from impute_dask.recipe.checking import check

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from impute_dask.errors import InputError
-from impute_dask.pipeline import kinds
-from impute_dask.pipeline.view import View
+from impute_dask.pipeline.fitting import kinds
+from impute_dask.pipeline.fitting.view import View
 from impute_dask.recipe import ColumnRule, Recipe
 from impute_dask.table.arrays import plain
 from impute_dask.table.batch import Batch

@@ -14,8 +14,8 @@ from pyarrow import types as arrow_types
 from impute_dask.engine import Engine, EngineOptions, open_engine
 from impute_dask.frames.libraries import adapter_of, library_of
 from impute_dask.frames.shapes import Back, as_frame
+from impute_dask.pipeline.fitted.program import Program
 from impute_dask.pipeline.in_memory import revise
-from impute_dask.pipeline.program import Program
 from impute_dask.storage.schemas import is_compatible, unify
 from impute_dask.table.memory import MemoryBatch, MemorySource
 from impute_dask.table.source import Origins, Source

@@ -7,11 +7,11 @@ from typing import Any
 from impute_dask.errors import listing
 from impute_dask.frames.held import Frame, hold
 from impute_dask.pipeline import in_memory
-from impute_dask.pipeline.accounts import left_alone
-from impute_dask.pipeline.doubts import doubts
+from impute_dask.pipeline.checking.doubts import doubts
+from impute_dask.pipeline.filling.accounts import left_alone
+from impute_dask.pipeline.fitted.model import Model, SavedModel
+from impute_dask.pipeline.fitted.program import Program
 from impute_dask.pipeline.job import Choice, Place, RecipeLike
-from impute_dask.pipeline.model import Model, SavedModel
-from impute_dask.pipeline.program import Program
 from impute_dask.storage.location import locate
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from typing import Any
 from impute_dask.engine import EngineOptions
 from impute_dask.frames.held import hold
 from impute_dask.pipeline import in_memory, looking
-from impute_dask.pipeline.view import View
+from impute_dask.pipeline.fitting.view import View
 from impute_dask.pipeline.watcher import Watcher
 from impute_dask.recipe.reading import Draft
 from impute_dask.storage.location import locate

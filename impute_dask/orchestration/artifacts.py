@@ -14,9 +14,9 @@ from prefect.artifacts import create_markdown_artifact, create_table_artifact
 
 from impute_dask.drawing.figures import counted
 from impute_dask.orchestration.naming import artifact_key
-from impute_dask.pipeline.report import grids
+from impute_dask.pipeline.publishing.report import grids
 from impute_dask.pipeline.result import FitResult, Imputations, Result
-from impute_dask.storage.manifest import Finding, Head, Manifest
+from impute_dask.storage.output.manifest import Finding, Head, Manifest
 from impute_dask.table.changes import Action
 
 Rows = list[dict[str, Any]]

@@ -6,10 +6,10 @@ from typing import Any
 
 from prefect.events import emit_event
 
-from impute_dask.pipeline.checks import spell
+from impute_dask.pipeline.checking.checks import spell
 from impute_dask.pipeline.result import FitResult, Result
 from impute_dask.storage.location import Location
-from impute_dask.storage.manifest import Finding
+from impute_dask.storage.output.manifest import Finding
 
 _MOST_LISTED = 50
 

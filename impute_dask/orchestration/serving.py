@@ -17,8 +17,8 @@ from impute_dask.errors import InputError
 from impute_dask.orchestration import server
 from impute_dask.orchestration.deploying import deployments
 from impute_dask.pipeline.job import Place
-from impute_dask.storage.listing import list_input
 from impute_dask.storage.location import locate
+from impute_dask.storage.reading.listing import list_input
 
 _SILENCE = timedelta(minutes=1)
 """A deployment that nobody has asked about for so long is no longer served."""

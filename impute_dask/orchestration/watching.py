@@ -21,9 +21,9 @@ from prefect.settings import temporary_settings
 from prefect.states import Cancelled, Failed, State
 
 from impute_dask.orchestration.naming import artifact_key
-from impute_dask.pipeline.checks import spell
+from impute_dask.pipeline.checking.checks import spell
 from impute_dask.pipeline.watcher import Watcher
-from impute_dask.storage.manifest import Finding
+from impute_dask.storage.output.manifest import Finding
 
 T = TypeVar("T")
 

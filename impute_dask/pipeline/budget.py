@@ -4,8 +4,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from impute_dask.recipe import Recipe
-from impute_dask.storage.dataset import Dataset
-from impute_dask.storage.giant_group import HELD_BYTES
+from impute_dask.storage.reading.dataset import Dataset
+from impute_dask.storage.writing.giant_group import HELD_BYTES
 
 _PROCESS = 250 * 2**20
 _COPIES_OF_A_BATCH = 6

@@ -3,17 +3,18 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from impute_dask.pipeline import accounts, scope
 from impute_dask.pipeline.budget import memory_need
-from impute_dask.pipeline.fitting import for_step, with_columns_of
+from impute_dask.pipeline.filling import accounts
+from impute_dask.pipeline.fitted.model import FittedStep, Model
+from impute_dask.pipeline.fitting.steps import for_step, with_columns_of
 from impute_dask.pipeline.job import Job
-from impute_dask.pipeline.model import FittedStep, Model
 from impute_dask.pipeline.run import discover
+from impute_dask.pipeline.scoping import scope
 from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.watcher import Watcher
-from impute_dask.storage.dataset import Dataset
 from impute_dask.storage.location import locate
-from impute_dask.storage.manifest import imputation_folder
+from impute_dask.storage.output.manifest import imputation_folder
+from impute_dask.storage.reading.dataset import Dataset
 
 
 @dataclass(frozen=True)

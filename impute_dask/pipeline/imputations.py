@@ -7,7 +7,7 @@ from impute_dask.pipeline.result import Imputations, Result
 from impute_dask.pipeline.run import run
 from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.watcher import Watcher
-from impute_dask.storage.manifest import imputation_folder
+from impute_dask.storage.output.manifest import imputation_folder
 
 
 def run_job(job: Job, watcher: Watcher) -> Result | Imputations:

@@ -7,14 +7,14 @@ import numpy as np
 import pyarrow as pa
 
 from impute_dask.engine import Engine
-from impute_dask.pipeline import fitting
-from impute_dask.pipeline.keys import check_key
-from impute_dask.pipeline.ledger import LEFT_ALONE
-from impute_dask.pipeline.model import Model
-from impute_dask.pipeline.program import Program
-from impute_dask.pipeline.sheet import Sheet
-from impute_dask.pipeline.survey import survey
-from impute_dask.pipeline.view import View
+from impute_dask.pipeline.editing.ledger import LEFT_ALONE
+from impute_dask.pipeline.editing.sheet import Sheet
+from impute_dask.pipeline.fitted.model import Model
+from impute_dask.pipeline.fitted.program import Program
+from impute_dask.pipeline.fitting import steps
+from impute_dask.pipeline.fitting.keys import check_key
+from impute_dask.pipeline.fitting.survey import survey
+from impute_dask.pipeline.fitting.view import View
 from impute_dask.pipeline.watcher import Watcher
 from impute_dask.recipe.checking import check
 from impute_dask.recipe.reading import Draft
@@ -50,12 +50,12 @@ def fit(source: Source, draft: Draft, seed: int, engine: Engine) -> Program:
     (recipe, mistakes), view = draft, surveyed(source, draft, seed, engine)
     if recipe.key:
         check_key(view, recipe.key)
-    return fitting.fit(view, Watcher(), mistakes.origin)
+    return steps.fit(view, Watcher(), mistakes.origin)
 
 
 def bind(source: Source, model: Model, engine: Engine) -> Program:
-    fitting.check_model(model, source.layout)
-    return fitting.bind(fitting.view_of(source, model, engine, None, is_fitted_data=False), model)
+    steps.check_model(model, source.layout)
+    return steps.bind(steps.view_of(source, model, engine, None, is_fitted_data=False), model)
 
 
 def revise(batches: Iterable[RawBatch], program: Program) -> Revision:

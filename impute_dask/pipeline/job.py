@@ -12,7 +12,7 @@ from impute_dask.methods import DEFAULT
 from impute_dask.recipe import Recipe
 from impute_dask.recipe.reading import Draft
 from impute_dask.storage.location import Location, locate
-from impute_dask.storage.manifest import imputation_folder
+from impute_dask.storage.output.manifest import imputation_folder
 from impute_dask.table.hashing import seed_of
 
 Place = str | os.PathLike[str]

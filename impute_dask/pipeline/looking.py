@@ -5,15 +5,15 @@ from contextlib import contextmanager
 
 from impute_dask.engine import EngineOptions, open_engine
 from impute_dask.pipeline.budget import memory_need
+from impute_dask.pipeline.fitting.survey import survey
+from impute_dask.pipeline.fitting.view import View
 from impute_dask.pipeline.job import Place
-from impute_dask.pipeline.survey import survey
-from impute_dask.pipeline.view import View
 from impute_dask.pipeline.watcher import Watcher
 from impute_dask.recipe.checking import check
 from impute_dask.recipe.reading import Draft
-from impute_dask.storage.dataset import Dataset, inspect_files
-from impute_dask.storage.listing import list_input
 from impute_dask.storage.location import locate
+from impute_dask.storage.reading.dataset import Dataset, inspect_files
+from impute_dask.storage.reading.listing import list_input
 
 
 @contextmanager

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from impute_dask.pipeline.report import page
-from impute_dask.pipeline.report.pictures import main_pictures
-from impute_dask.storage.manifest import REPORT, ColumnEntry, Head, Manifest
+from impute_dask.pipeline.publishing.report import page
+from impute_dask.pipeline.publishing.report.pictures import main_pictures
+from impute_dask.storage.output.manifest import REPORT, ColumnEntry, Head, Manifest
 
 _BULK = ("files", "other_files", "source_schemas", "schema", "keys", "effects")
 

@@ -4,18 +4,20 @@ import logging
 from dataclasses import replace
 
 from impute_dask.errors import CheckError, InputError
-from impute_dask.pipeline import accounts, checks, extending, following, scope
-from impute_dask.pipeline.collecting import fill
-from impute_dask.pipeline.filling import Filler
+from impute_dask.pipeline.checking import checks
+from impute_dask.pipeline.filling import accounts
+from impute_dask.pipeline.filling.driver import fill
+from impute_dask.pipeline.filling.worker import Filler
+from impute_dask.pipeline.fitted.model import SavedModel
 from impute_dask.pipeline.job import Job
-from impute_dask.pipeline.model import SavedModel
-from impute_dask.pipeline.publish import Work, publish, refuse_other_columns
+from impute_dask.pipeline.publishing.publish import Work, publish, refuse_other_columns
 from impute_dask.pipeline.result import FitResult, Result
-from impute_dask.pipeline.scope import Scope
+from impute_dask.pipeline.scoping import extending, following, scope
+from impute_dask.pipeline.scoping.scope import Scope
 from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.watcher import Watcher
-from impute_dask.storage.dataset import Dataset
-from impute_dask.storage.manifest import Finding
+from impute_dask.storage.output.manifest import Finding
+from impute_dask.storage.reading.dataset import Dataset
 
 _FAILURES_SHOWN = 20
 
@@ -45,7 +47,7 @@ def run(job: Job, watcher: Watcher) -> Result:
                 manifest = watcher.stage("Publish", lambda: publish(session, work))
             result = Result(output.folder.url, manifest, changed=True)
         if session.writes_delta:
-            from impute_dask.storage import delta
+            from impute_dask.storage.output import delta
 
             watcher.stage("Commit to Delta", lambda: delta.mirror(output.folder, result.manifest))
     if any(found["status"] == "failed" for found in findings):
@@ -90,7 +92,7 @@ def _stage(session: Session, due: Scope) -> Work:
 
     filler = Filler(dataset.layout, program, staging, session.run)
     if session.writes_delta:
-        from impute_dask.storage import delta
+        from impute_dask.storage.output import delta
 
         delta.table_schema(filler.schema, dataset.layout.keys)
     filled = watcher.stage(

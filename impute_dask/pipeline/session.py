@@ -15,26 +15,26 @@ import pyarrow as pa
 from impute_dask.drawing.figures import counted
 from impute_dask.engine import Engine, open_engine
 from impute_dask.errors import ImputeError, InputError, listing
-from impute_dask.pipeline import fitting
 from impute_dask.pipeline.budget import memory_need
+from impute_dask.pipeline.fitted.model import DOCUMENT, SavedModel, fingerprint
+from impute_dask.pipeline.fitted.program import Program
+from impute_dask.pipeline.fitting import steps
+from impute_dask.pipeline.fitting.keys import check_key
+from impute_dask.pipeline.fitting.survey import survey
+from impute_dask.pipeline.fitting.view import View
 from impute_dask.pipeline.job import Job
-from impute_dask.pipeline.keys import check_key
-from impute_dask.pipeline.model import DOCUMENT, SavedModel, fingerprint
-from impute_dask.pipeline.program import Program
-from impute_dask.pipeline.survey import survey
-from impute_dask.pipeline.view import View
 from impute_dask.pipeline.watcher import Watcher
 from impute_dask.recipe import Recipe
 from impute_dask.recipe.checking import check
 from impute_dask.recipe.mistakes import Mistakes
 from impute_dask.retrying import retried
-from impute_dask.storage import manifest
-from impute_dask.storage.dataset import Dataset, inspect_files
-from impute_dask.storage.inspection import Inspected
-from impute_dask.storage.listing import Listing, list_input
 from impute_dask.storage.location import Location, locate
-from impute_dask.storage.objects import forget_stashes
-from impute_dask.storage.publishing import Output
+from impute_dask.storage.output import manifest
+from impute_dask.storage.output.objects import forget_stashes
+from impute_dask.storage.output.publishing import Output
+from impute_dask.storage.reading.dataset import Dataset, inspect_files
+from impute_dask.storage.reading.inspection import Inspected
+from impute_dask.storage.reading.listing import Listing, list_input
 from impute_dask.version import __version__
 
 _KINDS = {"run": "the output of a run", "model": "a saved model", "imputations": "imputations"}
@@ -134,7 +134,7 @@ class Session:
         footers = inspect_files(found, self.engine.map) if footers is None else footers
         dataset = Dataset.of(found, footers, known, hints, known_keys)
         if model:
-            fitting.check_model(model, dataset.layout)
+            steps.check_model(model, dataset.layout)
         else:
             check(self.recipe, dataset.layout.types, dataset.layout.keys, self.mistakes)
             self.mistakes.raise_any()
@@ -159,7 +159,7 @@ class Session:
         if saved is not None:
             return saved, self.watcher.stage("Prepare", lambda: self._bind(saved, dataset, staging))
         view = self.watcher.stage("Profile", lambda: self.profile(dataset, staging))
-        program = fitting.fit(view, self.watcher, self.mistakes.origin)
+        program = steps.fit(view, self.watcher, self.mistakes.origin)
         self.refuse_changed_input()
         return SavedModel.save(program.model, staging / "model"), program
 
@@ -171,10 +171,10 @@ class Session:
 
     def _bind(self, saved: SavedModel, dataset: Dataset, staging: Location) -> Program:
         model = saved.model
-        view = fitting.view_of(dataset, model, self.engine, staging, self.given is None)
+        view = steps.view_of(dataset, model, self.engine, staging, self.given is None)
         if self.given and model.recipe.key:
             check_key(replace(view, label="Checking the key"), model.recipe.key)
-        return fitting.bind(view, model)
+        return steps.bind(view, model)
 
     def refuse_changed_input(self) -> None:
         """Files that arrived meanwhile are left to the next run; those we read must stand."""

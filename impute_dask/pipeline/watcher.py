@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
-    from impute_dask.storage.manifest import Finding
+    from impute_dask.storage.output.manifest import Finding
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from impute_dask.pipeline.view import View
+from impute_dask.pipeline.fitting.view import View
 from impute_dask.statistics import sentinels
 from impute_dask.statistics.sentinels import Sentinel, Tally
 from impute_dask.statistics.summary import Counts

@@ -7,7 +7,7 @@ import numpy as np
 
 from impute_dask.drawing.figures import counted, percent
 from impute_dask.errors import listing
-from impute_dask.pipeline.doubts import CAST
+from impute_dask.pipeline.checking.doubts import CAST
 from impute_dask.profiling import chance
 from impute_dask.profiling.census import MOST_STUDIED
 from impute_dask.profiling.facts import ColumnProfile, Facts

@@ -9,7 +9,7 @@ from scipy.special import chdtrc, ndtri
 
 from impute_dask.learning.features import Feature, Features
 from impute_dask.learning.gaussian import Gaussian
-from impute_dask.pipeline.view import View
+from impute_dask.pipeline.fitting.view import View
 from impute_dask.profiling import chance
 from impute_dask.profiling.census import Census
 from impute_dask.profiling.relations import Predictor

@@ -11,9 +11,9 @@ from impute_dask.drawing.page import OPENING
 from impute_dask.engine import EngineOptions
 from impute_dask.errors import InputError
 from impute_dask.frames.looking import look, name_of
-from impute_dask.pipeline.doubts import mistyped
+from impute_dask.pipeline.checking.doubts import mistyped
+from impute_dask.pipeline.fitting.view import View
 from impute_dask.pipeline.job import Choice, Place
-from impute_dask.pipeline.view import View
 from impute_dask.pipeline.watcher import Watcher
 from impute_dask.profiling import conclusions, findings, little, page, relations
 from impute_dask.profiling.census import Census, take_census

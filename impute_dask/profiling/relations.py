@@ -9,7 +9,7 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from scipy.special import chdtrc
 
-from impute_dask.pipeline.view import View
+from impute_dask.pipeline.fitting.view import View
 from impute_dask.profiling import chance
 from impute_dask.profiling.census import Census
 from impute_dask.statistics.summary import FEW_LEVELS, Counts

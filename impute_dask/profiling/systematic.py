@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from impute_dask.pipeline.view import View
+from impute_dask.pipeline.fitting.view import View
 from impute_dask.profiling import chance
 from impute_dask.profiling.census import Census
 from impute_dask.statistics import structural

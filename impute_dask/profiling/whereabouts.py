@@ -5,8 +5,8 @@ from typing import TypedDict
 
 import numpy as np
 
-from impute_dask.pipeline.checks import partition_of
-from impute_dask.pipeline.view import View
+from impute_dask.pipeline.checking.checks import partition_of
+from impute_dask.pipeline.fitting.view import View
 from impute_dask.profiling.census import Census
 from impute_dask.table.arrays import find, run_starts
 from impute_dask.table.batch import Batch

@@ -5,7 +5,7 @@ from sklearn.impute import KNNImputer
 
 import impute_dask as imp
 from impute_dask.learning.neighbours import donors
-from impute_dask.pipeline import shuffle
+from impute_dask.pipeline.fitting import shuffle
 from tests.synthetic import as_table, as_values, factor_data, rmse
 
 EXACT = {"method": "knn", "search": "exact", "scale": False}

@@ -16,7 +16,7 @@ import impute_dask as imp
 from impute_dask.errors import InputError
 from impute_dask.methods.protocol import rebalancing
 from impute_dask.statistics.classes import Classes, permuted
-from impute_dask.storage import audit, rewriter
+from impute_dask.storage.writing import audit, rewriter
 from impute_dask.table.batch import Batch
 from impute_dask.testing import tables
 from tests.support import write

@@ -8,10 +8,10 @@ import pytest
 
 import impute_dask as imp
 from impute_dask.errors import InputError
-from impute_dask.pipeline.view import View
+from impute_dask.pipeline.fitting.view import View
 from impute_dask.statistics.series import shuffling, solving
 from impute_dask.statistics.series.segment import Segment
-from impute_dask.storage import objects
+from impute_dask.storage.output import objects
 from impute_dask.testing import tables
 
 _ = None

@@ -13,9 +13,11 @@ import pytest
 import impute_dask as imp
 from impute_dask import retrying
 from impute_dask.methods.median import Median
-from impute_dask.pipeline import filling
-from impute_dask.storage import checksums, dataset, lease
+from impute_dask.pipeline.filling import worker as filling
+from impute_dask.storage import checksums
 from impute_dask.storage.location import locate
+from impute_dask.storage.output import lease
+from impute_dask.storage.reading import dataset
 from impute_dask.testing import tables
 from tests import servers
 from tests.support import ROOT, command, snapshot
@@ -68,17 +70,17 @@ def scene(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("where", "call", "is_committed"),
     [
-        ("storage.dataset:inspect", 3, False),
+        ("storage.reading.dataset:inspect", 3, False),
         ("statistics.summary:Summary.of", 40, False),
         ("methods.median:Median.fit", 1, False),
         ("storage.location:Local.write", 1, False),
         ("storage.checksums:Sink.write", 200, False),
-        ("pipeline.checks:check_files", 1, False),
+        ("pipeline.checking.checks:check_files", 1, False),
         ("storage.location:Local.create", 2, False),
-        ("storage.publishing:Output._roll_forward", 1, True),
+        ("storage.output.publishing:Output._roll_forward", 1, True),
         ("storage.location:Local.move", 1, True),
         ("storage.location:Local.move", 12, True),
-        ("storage.lease:Lease.release", 1, None),
+        ("storage.output.lease:Lease.release", 1, None),
     ],
 )
 def test_the_driver_is_killed(scene, where, call, is_committed):
@@ -95,7 +97,7 @@ def test_the_driver_is_killed(scene, where, call, is_committed):
 
 def test_a_resumed_run_neither_fits_nor_fills_again(scene, monkeypatch):
     saboteur(
-        "pipeline.filling:Filler._fill", 9, "kill", scene.source, scene.output, *ARGUMENTS
+        "pipeline.filling.worker:Filler._fill", 9, "kill", scene.source, scene.output, *ARGUMENTS
     ).communicate()
     fill, filled = filling.Filler._fill, []
     monkeypatch.setattr(filling.Filler, "_fill", lambda *a: filled.append(1) or fill(*a))
@@ -116,7 +118,12 @@ def test_the_very_first_run_is_killed_while_it_moves_files(scene, tmp_path):
 def test_of_two_runs_one_is_refused_and_a_stalled_one_loses_its_lease(scene, tmp_path, monkeypatch):
     flag = tmp_path / "waiting"
     first = saboteur(
-        "pipeline.checks:check_files", 1, f"wait:{flag}", scene.source, scene.output, *ARGUMENTS
+        "pipeline.checking.checks:check_files",
+        1,
+        f"wait:{flag}",
+        scene.source,
+        scene.output,
+        *ARGUMENTS,
     )
     try:
         servers.wait_until(flag.exists)
@@ -137,7 +144,9 @@ def test_of_two_runs_one_is_refused_and_a_stalled_one_loses_its_lease(scene, tmp
 
 def test_runs_that_start_together_leave_one_whole_output(scene):
     racers = [
-        saboteur("pipeline.checks:spell", 0, "kill", scene.source, scene.output, *ARGUMENTS)
+        saboteur(
+            "pipeline.checking.checks:spell", 0, "kill", scene.source, scene.output, *ARGUMENTS
+        )
         for _ in range(3)
     ]
     outcomes = [(racer.communicate()[1], racer.returncode) for racer in racers]
@@ -215,7 +224,9 @@ def test_a_worker_is_killed_and_a_cluster_without_workers_gives_an_error(scene, 
     scene.assert_recovered()
 
 
-@pytest.mark.parametrize("where", ["pipeline.filling:Filler._fill", "storage.location:Remote.move"])
+@pytest.mark.parametrize(
+    "where", ["pipeline.filling.worker:Filler._fill", "storage.location:Remote.move"]
+)
 def test_the_s3_server_restarts(scene, s3, tmp_path, where):
     s3.fs.put(str(scene.source), f"{s3.url}/in", recursive=True)
     flag, output = tmp_path / "waiting", f"{s3.url}/out"

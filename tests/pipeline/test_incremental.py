@@ -6,8 +6,8 @@ import pyarrow as pa
 import pytest
 
 import impute_dask as imp
-from impute_dask.pipeline import series_digest
-from impute_dask.storage.layout import Layout
+from impute_dask.pipeline.filling import series_digest
+from impute_dask.storage.reading.layout import Layout
 from impute_dask.testing import tables
 from tests.support import command, snapshot, write
 

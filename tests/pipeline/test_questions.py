@@ -1,7 +1,7 @@
 import pytest
 
 import impute_dask as imp
-from impute_dask.pipeline.questions import Question, why_none
+from impute_dask.pipeline.auditing.questions import Question, why_none
 from tests.support import command, write
 
 LOANS = {

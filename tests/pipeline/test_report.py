@@ -7,8 +7,8 @@ import pytest
 
 import impute_dask as imp
 from impute_dask.pipeline import run as pipeline
-from impute_dask.pipeline.report import grids
-from impute_dask.pipeline.report.advice import concerns
+from impute_dask.pipeline.publishing.report import grids
+from impute_dask.pipeline.publishing.report.advice import concerns
 from tests.support import write
 
 

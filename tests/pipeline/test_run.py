@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import impute_dask as imp
-from impute_dask.pipeline import filling
+from impute_dask.pipeline.filling import worker as filling
 from impute_dask.testing import tables
 from tests.support import snapshot, write
 

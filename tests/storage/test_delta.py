@@ -7,7 +7,7 @@ import pytest
 from deltalake import DeltaTable, write_deltalake
 
 import impute_dask as imp
-from impute_dask.storage import delta
+from impute_dask.storage.output import delta
 from tests.support import snapshot, write
 
 

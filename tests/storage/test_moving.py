@@ -3,8 +3,9 @@ import os
 import pytest
 
 import impute_dask as imp
-from impute_dask.storage import moving, publishing
+from impute_dask.storage import moving
 from impute_dask.storage.location import locate
+from impute_dask.storage.output import publishing
 from impute_dask.testing import tables
 
 

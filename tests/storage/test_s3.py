@@ -2,8 +2,8 @@ import pytest
 
 import impute_dask as imp
 from impute_dask.storage import location
-from impute_dask.storage.lease import Lease
 from impute_dask.storage.location import locate
+from impute_dask.storage.output.lease import Lease
 from impute_dask.testing import tables
 from tests.support import command, snapshot
 

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 import impute_dask as imp
 from impute_dask.methods.drop_rows import DropRows
-from impute_dask.storage import giant_group
 from impute_dask.storage.parquet.footer import Footer
 from impute_dask.storage.parquet.format import OffsetIndex, PageHeader
+from impute_dask.storage.writing import giant_group
 from impute_dask.table.edits import Edits
 from impute_dask.testing import tables
 from tests.support import OUTSIDE_DATA, needs_outside_data, write

@@ -1,0 +1,1 @@
+"""Reads an output back: `audit`, `verify` and `restore`."""

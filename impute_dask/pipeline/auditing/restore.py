@@ -1,0 +1,96 @@
+"""`restore`: the input's values, order and schema, from an output alone."""
+
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from uuid import uuid4
+
+from impute_dask.engine import EngineOptions, open_engine
+from impute_dask.errors import CheckError, ImputeError, InputError, listing
+from impute_dask.pipeline.auditing.verify import bundles, file_problems
+from impute_dask.pipeline.job import Place
+from impute_dask.pipeline.watcher import Watcher
+from impute_dask.retrying import retried
+from impute_dask.storage.checksums import Sink, copy_file
+from impute_dask.storage.location import Location, locate
+from impute_dask.storage.moving import Move, move_all
+from impute_dask.storage.output.manifest import FileEntry, read_manifest
+from impute_dask.storage.output.publishing import Output
+from impute_dask.storage.output.replay import Block, Replay
+from impute_dask.storage.parquet.assembler import Assembler
+from impute_dask.storage.parquet.encoding import Unencoded, encode
+from impute_dask.storage.parquet.style import Style
+
+_UNFINISHED = "_restoring"
+
+
+@dataclass(frozen=True)
+class Restored:
+    folder: str
+    files: int
+    rows: int
+
+
+def restore(place: Place, destination: Place, options: EngineOptions, watcher: Watcher) -> Restored:
+    output, folder = Output(locate(place)), locate(destination)
+    if output.unfinished():
+        raise CheckError(f"A commit to {output.folder} was interrupted. Run the job again first.")
+    manifest = read_manifest(output.folder)
+    if output.folder.contains(folder):
+        raise InputError(f"{folder} lies inside the output. Restore to a folder outside it.")
+    others = (path for path in retried(folder.files) if not path.startswith(f"{_UNFINISHED}/"))
+    if folder.stamp() is not None or any(others):
+        raise InputError(f"{folder} is not empty. Restore to a new or empty folder.")
+
+    # Readers skip this folder, so a failed restore leaves nothing that looks like the table.
+    staging = folder / _UNFINISHED
+    work = partial(_restore_files, output.folder, staging, manifest["source_schemas"])
+    try:
+        with open_engine(options, watcher.progress) as engine:
+            done = engine.map(work, bundles(manifest["files"]), "Restoring")
+            move_all([Move(file, folder / path) for path, file in chain(*done)], engine.map)
+        if lost := {entry["path"] for entry in manifest["files"]} - retried(folder.files).keys():
+            raise ImputeError(
+                f"{listing(sorted(lost))} did not arrive in {folder}. Workers must see it at the "
+                "same place as this process. Empty it, and restore again."
+            )
+    finally:
+        staging.remove()
+    return Restored(folder.url, len(manifest["files"]), manifest["counts"]["rows_in"])
+
+
+def _restore_files(
+    output: Location, staging: Location, schemas: dict[str, str], entries: list[FileEntry]
+) -> list[tuple[str, Location]]:
+    restored = []
+    for entry in entries:
+        for path, written in entry["outputs"].items():
+            for problem in file_problems(output, path, written):
+                raise CheckError(f"Cannot restore from {output}: {problem} Nothing was written.")
+        data, target = f"data/{entry['path']}", staging / uuid4().hex
+        if entry["outputs"][data]["checksum"] == entry["source"]["checksum"]:
+            copy_file(output / data, target)
+        else:
+            with Replay(output, entry, schemas.get(entry.get("source_schema", ""))) as replay:
+                _write(replay, target)
+        restored.append((entry["path"], target))
+    return restored
+
+
+def _write(replay: Replay, target: Location) -> None:
+    styles = dict.fromkeys(replay.footer.columns, Style(dictionary=True))
+    written = replay.data.footer
+    for group in written.meta.row_groups[:1]:
+        for name, column in written.columns.items():
+            like = Style.like(group.columns[column.first_leaf])
+            styles[name] = Style(like.codec, like.dictionary)
+
+    def restored(block: Block, name: str) -> Unencoded:
+        return Unencoded(block.columns[name], replay.footer.columns[name], styles[name])
+
+    with Sink(target) as sink:
+        assembler = Assembler(sink, replay.footer)
+        for block in replay.blocks():
+            encoded = encode(partial(restored, block), list(replay.footer.columns), len(block.keep))
+            assembler.add([chunk for chunks in encoded for chunk in chunks], len(block.keep))
+        assembler.finish()

@@ -1,0 +1,1 @@
+"""What stands between the staged files and the commit."""

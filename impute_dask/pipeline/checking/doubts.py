@@ -1,0 +1,64 @@
+"""Signs that a table does not mean what it seems to, so that fills would be wrong unnoticed."""
+
+from collections.abc import Iterator, Mapping
+
+import pyarrow as pa
+from pyarrow import types
+
+from impute_dask.errors import listing
+from impute_dask.pipeline.fitted.model import Model
+from impute_dask.pipeline.fitting import kinds
+from impute_dask.statistics import sentinels
+from impute_dask.table.column import Kind
+
+CAST = "Cast such a column, or declare its `kind` in the recipe."
+
+_NUMBER = r"^\s*[-+]?[$€£]?([1-9][\d,.]*|0?[.,]\d+|0)\s?%?\s*$"
+"""With no leading zero, which marks a code."""
+_LEAST_LEVELS, _NEARLY_ALL = 20, 0.9
+_MOST_NAMED = 5
+
+
+def mistyped(model: Model, texts: Mapping[str, pa.Array]) -> dict[str, list[str]]:
+    """The columns whose type seems an accident of their export, by what befell them.
+
+    `texts` has some values of columns that hold too many for the model to know them.
+    """
+    found: dict[str, list[str]] = {}
+    for name, column in model.columns.items():
+        if model.recipe.rule(name).kind or column.is_partition or name in model.recipe.key:
+            continue
+        if column.why == kinds.DATES:  # 01.03.2026 has only digits and points too
+            continue
+        summary = model.summaries.get(name)
+        values = summary.levels.values if summary and summary.levels else texts.get(name)
+        if kinds.by_name(name):
+            if summary and summary.missing and summary.observed and column.kind == Kind.NUMBER:
+                found.setdefault("codes stored as floats", []).append(name)
+        elif (
+            values is not None
+            and len(values) >= _LEAST_LEVELS
+            and types.is_string(values.type)
+            and kinds.share_matching(values, _NUMBER) >= _NEARLY_ALL
+        ):
+            found.setdefault("numbers stored as text", []).append(name)
+    return found
+
+
+def doubts(model: Model) -> Iterator[str]:
+    """Each as a sentence with its remedy."""
+    coded = [
+        f"{listing(values)} in {name!r}"
+        for name, summary in model.summaries.items()
+        if name not in model.unsafe and (values := sentinels.evident(model.columns[name], summary))
+    ]
+    if coded:
+        more = f"; and {len(coded) - _MOST_NAMED:,} more" * (len(coded) > _MOST_NAMED)
+        yield (
+            f"These look like codes for a gap, but counted as values: "
+            f"{'; '.join(coded[:_MOST_NAMED])}{more}. List them under `missing_values` in a "
+            "recipe; `impute-dask profile --write-recipe` writes one."
+        )
+    for what, names in mistyped(model, {}).items():
+        if meant := [name for name in names if model.recipe.rule(name).fill is not False]:
+            yield f"There seem to be {what} in {listing(meant)}. {CAST}"

@@ -1,0 +1,1 @@
+"""Which files a run writes, when an output is there already."""

@@ -1,0 +1,1 @@
+"""An output folder: its manifest, model files and commits, and how to undo its edits."""

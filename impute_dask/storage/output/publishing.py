@@ -1,0 +1,212 @@
+"""An output folder: claimed, written in a staging area, and changed only by a journalled commit.
+
+Creating journal N + 1 is the commit. Before it, the last output stands untouched. After it, the
+moves that it lists are finished by this run or by the next; the manifest moves last.
+"""
+
+import json
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from impute_dask.errors import ImputeError, InputError, listing
+from impute_dask.retrying import retried
+from impute_dask.storage.location import Local, Location, Stamp
+from impute_dask.storage.moving import Move, flush_all, move_all
+from impute_dask.storage.output import manifest
+from impute_dask.storage.output.lease import Lease
+from impute_dask.storage.reading.listing import CONTROL, Listing
+from impute_dask.threads import Mapper
+
+
+class Output:
+    def __init__(self, folder: Location) -> None:
+        self.folder, self.control = folder, folder / CONTROL
+        self._journals = self.control / "journal"
+        self._lease = Lease(self.control / "lease", folder)
+        self.previous: Any = None
+        """The manifest of the last commit."""
+        self.files: dict[str, Stamp] = {}
+        self._inner: set[str] = set()
+
+    def refuse_overlap(self, found: Listing) -> None:
+        source, examples = found.source, [f"data/{next(iter(found.files))}", "audit/a.parquet"]
+        if (
+            any(found.would_list(self.folder / path) for path in examples)
+            or self.folder.contains(source)
+            or self._holds_linked(found)
+        ):
+            raise InputError(
+                f"The output {self.folder} overlaps the input {source}, which is never written "
+                "to. Choose a folder outside it."
+            )
+
+    def _holds_linked(self, found: Listing) -> bool:
+        if not isinstance(found.root, Local) or not self.folder.exists():
+            return False
+        inside = f"{self.folder.resolved()}/"
+        return any((found.root / path).resolved().startswith(inside) for path in found.files)
+
+    def refuse_foreign(self) -> None:
+        """Read the folder's state, and refuse it if it holds files that no run of ours wrote."""
+        if retried(self.folder.stamp) is not None:
+            raise InputError(f"The output {self.folder} is a file. Give a new or empty folder.")
+        self.files = self.visible_files()
+        self.previous = manifest.find_manifest(self.folder)
+        # Each imputation is an output that guards its own files.
+        inner = {path.partition("/")[0] for path in self.files if path.startswith("imputation-")}
+        self._inner = {name for name in inner if Output(self.folder / name).is_ours()}
+        if self.previous and self.previous.get("delta"):
+            self._inner.add(manifest.DELTA)
+        self.files = {p: s for p, s in self.files.items() if p.partition("/")[0] not in self._inner}
+        ours = {manifest.NAME, *manifest.inventory(self.previous)} if self.previous else set()
+        if journal := self.journal():
+            ours |= {*journal["moves"], *journal["deletes"], *journal["keeps"]}
+        if foreign := sorted(self.files.keys() - ours):
+            raise InputError(
+                f"{self.folder} holds files that impute-dask did not write: {listing(foreign)}. "
+                "Move them away, or give a new or empty folder."
+            )
+
+    def is_ours(self) -> bool:
+        """Whether a run wrote here. If so, files of others are refused."""
+        if not (retried(self.control.exists) or manifest.find_manifest(self.folder)):
+            return False
+        self.refuse_foreign()
+        return True
+
+    def visible_files(self) -> dict[str, Stamp]:
+        """Without our own bookkeeping, and without litter such as .DS_Store."""
+        return {
+            path: stamp
+            for path, stamp in retried(self.folder.files).items()
+            if CONTROL not in path.split("/") and not path.rpartition("/")[2].startswith(".")
+        }
+
+    def is_intact(self) -> bool:
+        """Whether every file of the last commit is there, at its size."""
+        return self.previous is not None and all(
+            self.has(path, written["size"])
+            for path, written in manifest.inventory(self.previous).items()
+        )
+
+    def has(self, path: str, size: int) -> bool:
+        return path in self.files and self.files[path].size == size
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Hold the lease, with any interrupted commit finished."""
+        existed = retried(self.folder.exists)
+        if not retried(self.control.exists):
+            self.refuse_foreign()
+        self._lease.acquire()
+        try:
+            if journal := self.unfinished():
+                self._roll_forward(journal)
+            self.refuse_foreign()
+            yield
+        except InputError:
+            # The same input would be refused again, so its work is not worth keeping.
+            with suppress(Exception):
+                self._lease.confirm()
+                if not self.unfinished():
+                    (self.control / "staging").remove()
+            raise
+        finally:
+            self._lease.release()
+            (self.control / "lease").prune(self.folder if existed else self.folder.parent)
+
+    def staging(self, plan: str) -> Location:
+        """Where the work of this plan lies or will lie. That of any other plan is deleted."""
+        area = self.control / "staging"
+        self._lease.confirm()
+        for other in {path.partition("/")[0] for path in retried(area.files)} - {plan}:
+            retried((area / other).remove)
+        return area / plan
+
+    def commit(
+        self,
+        staged: Mapping[str, Location],
+        document: manifest.Head,
+        area: Location,
+        mapper: Mapper | None = None,
+    ) -> None:
+        """Make `document` the manifest. `staged` holds those of its files that are new."""
+        number = self._last_journal() + 1
+        document["commit"] = number
+        described = area / f"manifest-{document['run']}.json"
+        retried(lambda: described.write(json.dumps(document, separators=(",", ":")).encode()))
+        wanted = manifest.inventory(document)
+        journal = {
+            "commit": number,
+            "moves": {
+                path: location.url.removeprefix(f"{self.control.url}/")
+                for path, location in {**staged, manifest.NAME: described}.items()
+            },
+            "deletes": sorted(self.files.keys() - wanted.keys() - {manifest.NAME}),
+            "folders": sorted(self._inner - manifest.inner_folders(document)),
+            "keeps": sorted(wanted.keys() - staged.keys()),
+        }
+        self._lease.confirm()
+        present = {f"{area.url}/{path}" for path in retried(area.files)}
+        if lost := [path for path, location in staged.items() if location.url not in present]:
+            raise ImputeError(
+                f"The staged files of {listing(lost)} are not in {area}. Workers must see the "
+                "output at the same place as this process. Nothing was published."
+            )
+        # Such an output outlives its input, so a power failure could take the only copy of a row.
+        is_only_copy = document.get("incremental")
+        flush_all([*staged.values(), described] if is_only_copy else [])
+        content, record = json.dumps(journal).encode(), self._journals / f"{number}.json"
+        created = retried(lambda: record.create(content))
+        if not created or self._last_journal() != number:
+            raise ImputeError(f"Another run committed to {self.folder} first. Run again.")
+        flush_all([record] if is_only_copy else [])
+        # A worker may act late, so it gets only files whose names no later run can use again.
+        unique = staged.keys() - document["other_files"].keys()
+        litter = present - {location.url for location in (*staged.values(), described)}
+        self._roll_forward(journal, unique, [type(area)(url) for url in litter], mapper)
+
+    def journal(self) -> dict[str, Any] | None:
+        number = self._last_journal()
+        return json.loads(retried((self._journals / f"{number}.json").read)) if number else None
+
+    def unfinished(self) -> dict[str, Any] | None:
+        """The journal of a commit whose files are not all in place."""
+        journal = self.journal()
+        if journal is None:
+            return None
+        return journal if retried((self.control / journal["moves"][manifest.NAME]).stamp) else None
+
+    def _last_journal(self) -> int:
+        return max(self._journal_numbers(), default=0)
+
+    def _journal_numbers(self) -> list[int]:
+        names = (name.removesuffix(".json") for name in retried(self._journals.files))
+        return [int(name) for name in names if name.isdigit()]
+
+    def _roll_forward(
+        self,
+        journal: dict[str, Any],
+        for_workers: Collection[str] = (),
+        litter: Iterable[Location] = (),
+        mapper: Mapper | None = None,
+    ) -> None:
+        moves = {p: Move(self.control / s, self.folder / p) for p, s in journal["moves"].items()}
+        deleted = [self.folder / path for path in journal["deletes"]]
+        move_all([Move(location, None) for location in deleted])
+        for folder in {location.parent for location in deleted}:
+            folder.prune(self.folder)
+        last, shared = moves.pop(manifest.NAME), [moves[path] for path in for_workers]
+        move_all([*shared, *(Move(location, None) for location in litter)], mapper)
+        # A worker takes a file that it cannot see for moved, so the driver looks for itself.
+        staging = self.control / "staging"
+        left = {staging / path for path in retried(staging.files)}
+        move_all([move for move in moves.values() if move.source in left])
+        for name in journal["folders"]:
+            retried((self.folder / name).remove)
+        move_all([last])
+        retried(staging.remove)
+        for number in self._journal_numbers():
+            if number < journal["commit"]:
+                retried((self._journals / f"{number}.json").remove)

@@ -1,0 +1,1 @@
+"""An input, from its list of files to batches."""

@@ -1,0 +1,196 @@
+"""An input dataset, cut into splits: the units of work."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, groupby
+
+import pyarrow as pa
+from pyarrow import types
+
+from impute_dask.errors import InputError, listing
+from impute_dask.storage.location import Location
+from impute_dask.storage.parquet.footer import Footer
+from impute_dask.storage.parquet.reader import Span
+from impute_dask.storage.reading.inspection import Inspected, inspect
+from impute_dask.storage.reading.layout import InputFile, Layout, Split
+from impute_dask.storage.reading.listing import Listing
+from impute_dask.storage.schemas import deserialize, key_type, stored_form, unify
+from impute_dask.table.literals import parse
+from impute_dask.table.source import Origins
+from impute_dask.threads import Mapper, blocks, bundles
+
+SPLIT_BYTES = 256 * 2**20
+"""A larger file is shared among workers, and put together from their fragments."""
+TASK_BYTES = 32 * 2**20
+TASK_FILES = 200
+
+
+@dataclass(frozen=True)
+class Dataset:
+    layout: Layout
+    splits: list[Split]
+
+    @classmethod
+    def of(
+        cls,
+        found: Listing,
+        footers: Mapping[str, Inspected | InputError],
+        known: pa.Schema | None = None,
+        hints: Mapping[str, pa.DataType] | None = None,
+        known_keys: pa.Schema | None = None,
+    ) -> "Dataset":
+        """The schema will be at least `known`, and the path keys at least `known_keys`. `hints`
+        gives a type to the columns and keys whose own files cannot tell."""
+        paths, inspected = list(found.files), list[Inspected]()
+        for item in (footers[path] for path in paths):
+            if isinstance(item, InputError):
+                raise item
+            inspected.append(item)
+        declared, settled = found.declared or [], {f.name: f.type for f in known_keys or []}
+        hints = {f.name: f.type for f in declared} | dict(hints or {}) | settled
+
+        examples: dict[bytes, Location] = {}
+        for path, item in zip(paths, inspected, strict=True):
+            if item.schema not in examples:
+                examples[item.schema] = found.root / path
+        schemas = list(map(deserialize, examples))
+        earlier = [] if known is None else [known]
+        schema = unify(
+            [*earlier, *schemas], [*["the earlier runs"] * len(earlier), *examples.values()]
+        )
+        schema = pa.schema(
+            f.with_type(hints[f.name]) if types.is_null(f.type) and f.name in hints else f
+            for f in schema
+        )
+
+        # A Delta table can declare columns that no file has yet.
+        keyed = {key for path in paths for key in found.partition(path)} | settled.keys()
+        schema = pa.schema(
+            [*schema, *(f for f in declared if f.name not in {*schema.names, *keyed})]
+        )
+
+        index, splits, first = {schema: i for i, schema in enumerate(examples)}, [], 0
+        for path, item in zip(paths, inspected, strict=True):
+            rows = sum(span.rows for span in item.spans)
+            file = InputFile(
+                path, found.files[path], index[item.schema], found.partition(path), first, rows
+            )
+            runs = _runs(item.spans)
+            splits += [Split(file, run, i, len(runs)) for i, run in enumerate(runs)]
+            first += rows
+        keys = settled | _key_types([split.file for split in splits], schema, hints)
+        donors = _templates(schema, schemas, list(examples.values()))
+        return cls(Layout(found.root, schemas, schema, keys, donors), splits)
+
+    @cached_property
+    def files(self) -> list[InputFile]:
+        return [split.file for split in self.splits if split.number == 0]
+
+    @cached_property
+    def rows(self) -> int:
+        return sum(file.rows for file in self.files)
+
+    @cached_property
+    def origins(self) -> Origins:
+        return Origins.of({file.path: file.first for file in self.files})
+
+    @property
+    def largest_batch(self) -> int:
+        return max((span.size for split in self.splits for span in split.spans), default=0)
+
+    @cached_property
+    def tasks(self) -> list[list[Split]]:
+        """Small files share a task. The cut depends on the files alone, never on the workers."""
+        return bundles(self.splits, lambda split: split.size, TASK_BYTES, TASK_FILES) or [[]]
+
+    def only(self, paths: Iterable[str]) -> "Dataset":
+        """Some of the files, whose rows keep their ordinals."""
+        wanted = set(paths)
+        return Dataset(self.layout, [split for split in self.splits if split.file.path in wanted])
+
+    def partitions(self) -> list[tuple[dict[str, pa.Array], int]]:
+        """Each file's partition keys, and its rows."""
+        keys = dict.fromkeys(key for file in self.files for key in file.partition)
+        values: dict[tuple[str, str | None], pa.Array] = {}
+
+        def value(file: InputFile, key: str) -> pa.Array:
+            if (spelt := (key, file.partition.get(key))) not in values:
+                values[spelt] = self.layout.constant(file, key)
+            return values[spelt]
+
+        return [({key: value(file, key) for key in keys}, file.rows) for file in self.files]
+
+
+def inspect_files(found: Listing, mapper: Mapper) -> dict[str, Inspected | InputError]:
+    """Each file's footer, or why it cannot be read."""
+    locations = [found.root / path for path in found.files]
+    tasks = [locations[part] for part in blocks(len(locations), TASK_FILES)]
+    results = mapper(_inspect_all, tasks, "Reading footers")
+    return dict(zip(found.files, chain.from_iterable(results), strict=True))
+
+
+def _inspect_all(locations: list[Location]) -> list[Inspected | InputError]:
+    results: list[Inspected | InputError] = []
+    for location in locations:
+        try:
+            results.append(inspect(location))
+        except InputError as error:
+            results.append(error)
+    return results
+
+
+def _runs(spans: list[Span]) -> list[list[Span]]:
+    """Cut a file's spans into splits. The slices of one row group stay together."""
+    if len(spans) < 2:
+        return [spans]
+    groups = [list(slices) for _, slices in groupby(spans, key=lambda span: span.groups)]
+    runs = bundles(groups, lambda slices: sum(span.size for span in slices), SPLIT_BYTES)
+    return [list(chain(*run)) for run in runs]
+
+
+def _key_types(
+    files: Sequence[InputFile], schema: pa.Schema, hints: Mapping[str, pa.DataType]
+) -> dict[str, pa.DataType]:
+    """The keys that stand in paths only. Where a file has the column too, the file wins."""
+    texts: dict[str, set[str | None]] = {}
+    for file in files:
+        for key, text in file.partition.items():
+            texts.setdefault(key, set()).add(text)
+    spellings: dict[str, str] = {}
+    for key in texts:
+        if (other := spellings.setdefault(key.casefold(), key)) != key:
+            raise InputError(
+                f"Folders spell one key as {listing([other, key])}. Rename them alike."
+            )
+    keys = {k: hints.get(k) or key_type(v) for k, v in texts.items() if k not in schema.names}
+    for key, type_ in keys.items():
+        for text in texts[key] - {None}:
+            try:
+                parse(text, type_)
+            except ValueError as error:
+                raise InputError(
+                    f"Folder {key}={text}: {error}, as in the data that the model was fitted on. "
+                    "Rename the folder, or fit again."
+                ) from error
+    return keys
+
+
+def _templates(
+    unified: pa.Schema, schemas: Sequence[pa.Schema], examples: Sequence[Location]
+) -> dict[str, bytes]:
+    """For each column that some file lacks or has narrower, the schema of a file that has it."""
+    forms = [{field.name: stored_form(field.type) for field in schema} for schema in schemas]
+    wanted: dict[int, list[str]] = {}
+    for field in unified:
+        has = [form.get(field.name) == stored_form(field.type) for form in forms]
+        if any(has) and not all(has):
+            wanted.setdefault(has.index(True), []).append(field.name)
+    templates = {}
+    for i, names in wanted.items():
+        with examples[i].open(fetch=False) as file:
+            footer = Footer.read(file)
+        for name in names:
+            meta = footer.with_columns([footer.columns[name]]).meta
+            templates[name] = meta.but(key_value_metadata=None).encode()
+    return templates

@@ -1,0 +1,1 @@
+"""One split's `Changes`, written as data and as audit."""
