@@ -15,6 +15,7 @@ from benchmarks.scoring import relative_error
 from benchmarks.stopwatch import timed
 
 LONG_SECONDS = 5
+_CACHED_BYTES = 4 * 2**30
 COPY = "floors:read_and_write"
 
 
@@ -49,6 +50,7 @@ class Bench(ExitStack):
             generator = workloads.GENERATORS[data.workload]
             workloads.make(generator, data.rows, folder, self.seed, data.file_rows)
             (folder / "done").touch()
+        _warm(folder / "input")
         return folder / "input"
 
     def clear(self) -> None:
@@ -88,6 +90,13 @@ class Bench(ExitStack):
 
     def _start_prefect(self) -> None:
         self.enter_context(fronts.prefect_server(self.folder / "prefect"))
+
+
+def _warm(folder: Path) -> None:
+    """Bring the files into the system's cache, if they fit well."""
+    files = list(folder.rglob("*.parquet"))
+    for file in files if sum(file.stat().st_size for file in files) < _CACHED_BYTES else ():
+        file.read_bytes()
 
 
 def seconds(value: float) -> str:

@@ -12,7 +12,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -22,9 +21,7 @@ from distributed import Client
 from benchmarks import workloads
 from benchmarks.bench import print_table
 
-HEADER = (
-    "Method | Splits: | Tasks: | MB moved: | s: | Driver CPU s: | Driver MB: | Scheduler CPU s:"
-)
+HEADER = "Method | Splits: | Tasks: | MB moved: | Driver CPU s: | Driver MB: | Scheduler CPU s:"
 
 ROWS_A_FILE, FILES_A_DAY, DISTINCT_FILES = 100, 100, 100
 LOOPBACK = "127.0.0.1"
@@ -79,17 +76,17 @@ def measure(method: str, splits: int, workers: int) -> list[str]:
         def counters() -> tuple[float, ...]:
             tasks = client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks)
             moved = psutil.net_io_counters(pernic=True)["lo"].bytes_sent / 1e6
-            return tasks, moved, time.perf_counter(), sum(scheduler.cpu_times()[:2])
+            return tasks, moved, sum(scheduler.cpu_times()[:2])
 
         before = counters()
         arguments = [source, folder / "output", method, client.scheduler.address]
         driver = subprocess.check_output([sys.executable, "-c", DRIVER, *arguments])
-        tasks, moved, wall, scheduling = (b - a for a, b in zip(before, counters(), strict=True))
+        tasks, moved, scheduling = (b - a for a, b in zip(before, counters(), strict=True))
         seconds, megabytes = json.loads(driver)
         shutil.rmtree(folder / "output")
         return [
             f"`{method}`",
-            *(f"{figure:,.0f}" for figure in (splits, tasks, moved, wall)),
+            *(f"{figure:,.0f}" for figure in (splits, tasks, moved)),
             *(f"{seconds:.1f}", f"{megabytes:,.0f}", f"{scheduling:.1f}"),
         ]
 

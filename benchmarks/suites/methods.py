@@ -11,6 +11,8 @@ HEADER = (
 
 SERIES = {"by": "sensor", "order_by": "at"}
 ALL = SIZES[-1]
+_SHOWS_THE_FRONT = 20
+"""In seconds. A longer run varies by more than its interface costs."""
 
 # Our call, the workload, the peer, and the largest size at which the peer is run.
 JOBS = [
@@ -52,7 +54,9 @@ def rows(bench):
     for call, workload, peer, most in (j for j in JOBS if bench.wants(j[0].options["method"])):
         cells, ratios = [f"`{call.options['method']}`", workload], []
         for data in (Data(workload, size) for size in SIZES):
-            ours = [bench.ours(call, data, front) for front in FRONTS]
+            ours = [bench.ours(call, data)]
+            if ours[0].seconds < _SHOWS_THE_FRONT:
+                ours += [bench.ours(call, data, front) for front in FRONTS[1:]]
             cells.append(" / ".join(seconds(measured.seconds) for measured in ours))
             if data.rows <= most:
                 ratios.append(times(bench.peer(peer, data)[0].seconds / ours[0].seconds))

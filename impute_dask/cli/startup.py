@@ -1,15 +1,23 @@
 """Tunes the process that a command has to itself. A library must not do any of this."""
 
+import ctypes
 import gc
 import os
 import sys
 from functools import cache
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def tune() -> None:
     """Before any heavy library is imported."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # tasks are the parallelism
     gc.set_threshold(100_000, 20, 20)  # footers are many small objects that hold no cycles
+    # Each batch needs the memory that the last one freed, and fresh pages cost a fault each.
+    os.environ.setdefault("MIMALLOC_PURGE_DELAY", "5000")  # Arrow's allocator, in milliseconds
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
 
 
 @cache

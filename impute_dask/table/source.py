@@ -1,7 +1,7 @@
 """What the pipeline needs of rows that are stored somewhere: in files, or in a frame."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -24,6 +24,11 @@ class RawBatch(ABC):
     def load(self, names: Iterable[str]) -> None:
         """Read several columns at once, which is faster than one by one."""
         return
+
+    def passing(self, names: Iterable[str]) -> Callable[[str], "RawBatch"]:
+        """For columns that are each read once: where to read one. It need not be kept."""
+        self.load(names)
+        return lambda _: self
 
     def head(self, rows: int) -> "RawBatch":
         """At least its first rows, for a look that should not pay for decoding the rest."""

@@ -217,7 +217,7 @@ def test_a_worker_is_killed_and_a_cluster_without_workers_gives_an_error(scene, 
         )
         assert snapshot(scene.output) == scene.old
 
-        cluster.add_workers(1, SABOTAGE="storage.checksums:Sink.write 60 kill", **preload)
+        cluster.add_workers(1, SABOTAGE="storage.checksums:Sink.write 5 kill", **preload)
         cluster.add_workers(1)
         imp.run(scene.source, scene.output, method="median", scheduler=cluster.address)
         assert cluster.workers[1].poll() == -signal.SIGKILL

@@ -8,7 +8,7 @@ from impute_dask.learning.blend.column import ColumnBlend, Rows
 from impute_dask.learning.blend.evidence import Evidence
 from impute_dask.learning.features import rows_with
 from impute_dask.learning.gaussian.linear import Linear
-from impute_dask.learning.identities.identity import Identity, derive, named, reconcile
+from impute_dask.learning.identities.identity import Identity, binds, derive, named, reconcile
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Fill
 from impute_dask.table.stored import stored
@@ -30,7 +30,7 @@ class Blend:
     def fills(self, batch: Batch) -> list[Fill]:
         features = self.linear.features
         # Each column's own mean would break an identity in a row with nothing to go on.
-        values, gaps = features.evidence(batch, keep_blank=bool(self.identities))
+        values, gaps = features.evidence(batch, keep_blank=binds(self.identities, features))
         gaps = {j: wanted for j, wanted in gaps.items() if j in self.columns}
         rows, position = rows_with(gaps, len(batch))
         places = {j: position[wanted] for j, wanted in gaps.items()}

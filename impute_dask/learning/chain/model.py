@@ -10,7 +10,7 @@ import numpy as np
 from impute_dask.learning.chain.equation import Answers, Equation, gathered, normal
 from impute_dask.learning.features import rows_with
 from impute_dask.learning.gaussian.linear import Linear
-from impute_dask.learning.identities.identity import Identity, derive, named, restore
+from impute_dask.learning.identities.identity import Identity, binds, derive, named, restore
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Fill
 from impute_dask.table.stored import stored
@@ -41,7 +41,9 @@ class Chain:
         features = self.linear.features
         # A row with nothing to go on still needs a draw: its mean would shrink the variance.
         # Each column's own mean would also break an identity.
-        values, gaps = features.evidence(batch, keep_blank=self.is_draw or bool(self.identities))
+        values, gaps = features.evidence(
+            batch, keep_blank=self.is_draw or binds(self.identities, features)
+        )
         gaps = {j: wanted for j, wanted in gaps.items() if j in self.equations}
         rows = rows_with(gaps, len(batch))[0]
         is_wanted = np.zeros(values.shape, bool)

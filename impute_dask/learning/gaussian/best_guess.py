@@ -7,7 +7,7 @@ import numpy as np
 from impute_dask.learning.features import Features, rows_with, sample_rows
 from impute_dask.learning.gaussian.linear import Linear
 from impute_dask.learning.identities.finding import find_identities
-from impute_dask.learning.identities.identity import Identity, derive, restore
+from impute_dask.learning.identities.identity import Identity, binds, derive, restore
 from impute_dask.learning.learners.logistic import Logistic
 from impute_dask.statistics.data import Data
 from impute_dask.table.batch import Batch
@@ -51,7 +51,7 @@ class BestGuess:
     def fills(self, batch: Batch) -> list[Fill]:
         features = self.linear.features
         # Each column's own mean would break an identity in a row with nothing to go on.
-        values, gaps = features.evidence(batch, keep_blank=bool(self.identities))
+        values, gaps = features.evidence(batch, keep_blank=binds(self.identities, features))
         if not gaps:
             return []
         derive(self.identities, values)

@@ -63,3 +63,8 @@ def reconcile(identities: Sequence[Identity], values: np.ndarray, errors: np.nda
         total = shares.sum(axis=0)
         excess = np.sum(weights * values[terms], axis=0) - identity.constant
         values[terms] -= shares * excess / np.where(total > 0, total, np.inf) / weights
+
+
+def binds(identities: Sequence[Identity], features: Features) -> bool:
+    """Whether some identity ties predictors, and so has a say in a row that shows none."""
+    return any(features.predicts[identity.features].all() for identity in identities)

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from impute_dask.pipeline.editing.cells import Cells
 from impute_dask.pipeline.editing.sheet import Sheet
 from impute_dask.pipeline.fitted.program import Program
 from impute_dask.table.arrays import working_type
 from impute_dask.table.batch import Batch
-from impute_dask.table.source import Reader
+from impute_dask.table.source import RawBatch, Reader
 
 _JOINED_ROWS = 100_000
 
@@ -49,6 +51,21 @@ class Scan:
                 waiting, is_empty = [], False
         if waiting or is_empty:
             yield Batch.join(waiting or [self._empty()], self.columns)
+
+    def passing(self, task: Any) -> Iterator[Batch]:
+        """Like `joined`, for a reader that asks for each column once, and keeps none."""
+        if len(task) != 1 or self.program.steps or self.filters:
+            yield from self.joined(task)
+            return
+        raw = None
+        for raw in self.reader.batches(task):
+            read = partial(self._as_read, raw.passing(self.columns))
+            yield Batch(read, np.arange(raw.first, raw.first + raw.rows))
+        if raw is None:
+            yield self._empty()
+
+    def _as_read(self, source: Callable[[str], RawBatch], name: str) -> pa.Array:
+        return Cells(source(name), self.program).as_read(name)
 
     def _empty(self) -> Batch:
         types = (self.program.types.get(name, pa.bool_()) for name in self.columns)

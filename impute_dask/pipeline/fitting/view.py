@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import reduce
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -16,13 +16,13 @@ from impute_dask.pipeline.fitted.program import Program
 from impute_dask.pipeline.fitting.scan import Filter, Scan
 from impute_dask.pipeline.fitting.shuffle import shuffle
 from impute_dask.statistics.data import Data, Keep
+from impute_dask.statistics.sampling import Found, Look, first_drawn
 from impute_dask.statistics.summary import Summary
 from impute_dask.storage.location import Location
 from impute_dask.storage.output.objects import StoredStash
-from impute_dask.table.arrays import compact, is_present
+from impute_dask.table.arrays import is_present
 from impute_dask.table.batch import Batch
 from impute_dask.table.column import Column
-from impute_dask.table.hashing import seed_of, uniform
 from impute_dask.table.memory import MemorySource
 from impute_dask.table.source import Source
 from impute_dask.table.stored import Stash
@@ -96,22 +96,11 @@ class View(Data):
     def survey(self, columns: Sequence[str], sample_rows: int) -> None:
         """Summarise the columns and draw a sample of them, in one pass."""
         columns = list(dict.fromkeys(columns))
-        draw = self._drawer(sample_rows, columns) if sample_rows else None
-
-        def chunk(batch: Batch) -> tuple[list[Summary], Any]:
-            return threads.fan_out(Summary.of, map(batch.read, columns)), draw and draw(batch)
-
-        def combine(parts: list[tuple[list[Summary], Any]]) -> tuple[list[Summary], Any]:
-            by_column = zip(*(summaries for summaries, _ in parts), strict=True)
-            drawn = draw and Batch.join([rows for _, rows in parts], columns)
-            return list(map(Summary.merge, by_column)), drawn
-
-        summaries, drawn = self.reduce(chunk, combine, columns)
+        summaries, drawn = self._look(columns, sample_rows, summarises=True)
         self.known.summaries |= dict(zip(columns, summaries, strict=True))
         self.known.rows = summaries[0].rows if summaries else self.known.rows
-        if draw:
-            self.known.sample = self._first(drawn, sample_rows, columns)
-            self.known.sampled = frozenset(columns)
+        if sample_rows:
+            self.known.sample, self.known.sampled = drawn, frozenset(columns)
 
     def missing_shares(self, columns: Sequence[str]) -> dict[str, float]:
         rules = {name: self.program.model.recipe.rule(name).where for name in columns}
@@ -137,9 +126,8 @@ class View(Data):
             and known.sampled >= set(columns)
             and len(known.sample) >= min(rows, self.rows)
         ):
-            return self._first(known.sample, rows, columns)
-        join = partial(Batch.join, columns=columns)
-        return self._first(self.reduce(self._drawer(rows, columns), join, columns), rows, columns)
+            return first_drawn(known.sample, rows, columns, self.program.model.seed)
+        return self._look(columns, rows, summarises=False)[1]
 
     def map(self, function: Callable[[Batch], T], columns: Sequence[str]) -> dict[int, T]:
         scan = self._scan(columns)
@@ -156,12 +144,7 @@ class View(Data):
     def reduce(
         self, chunk: Callable[[Batch], T], combine: Callable[[list[T]], T], columns: Sequence[str]
     ) -> T:
-        scan = self._scan(columns)
-
-        def task(item: Any) -> T:
-            return reduce(lambda a, b: combine([a, b]), map(chunk, scan.joined(item)))
-
-        return self.engine.reduce(task, combine, self.source.tasks[self.span], self.label)
+        return self._reduce(self._scan(columns).joined, chunk, combine)
 
     def shuffle(
         self,
@@ -224,27 +207,21 @@ class View(Data):
             program = replace(program, model=replace(model, steps=steps))
         return Scan(self.source.layout, program, self.filters, columns)
 
-    @property
-    def _sample_seed(self) -> int:
-        return seed_of(self.program.model.seed, "sample")
+    def _reduce(
+        self,
+        batches: Callable[[Any], Iterator[Batch]],
+        chunk: Callable[[Batch], T],
+        combine: Callable[[list[T]], T],
+    ) -> T:
+        def task(item: Any) -> T:
+            return reduce(lambda a, b: combine([a, b]), map(chunk, batches(item)))
 
-    def _drawer(self, rows: int, columns: Sequence[str]) -> Callable[[Batch], Batch]:
-        """Each row has a random priority. This draws a few more than the `rows` lowest."""
-        share, seed = (rows + 6 * rows**0.5 + 10) / max(self.rows, 1), self._sample_seed
+        return self.engine.reduce(task, combine, self.source.tasks[self.span], self.label)
 
-        def draw(batch: Batch) -> Batch:
-            if share >= 1:
-                return batch
-            drawn = batch.take(np.flatnonzero(uniform(batch.ordinals, seed) < share), columns)
-            return Batch.of({name: compact(drawn[name]) for name in columns}, drawn.ordinals)
-
-        return draw
-
-    def _first(self, drawn: Batch, rows: int, columns: Sequence[str]) -> Batch:
-        if len(drawn) <= rows:
-            return drawn
-        lowest = np.argpartition(uniform(drawn.ordinals, self._sample_seed), rows)[:rows]
-        return drawn.take(np.sort(lowest), columns)
+    def _look(self, columns: Sequence[str], rows: int, summarises: bool) -> Found:
+        look = Look.of(columns, rows, self.rows if rows else 0, self.program.model.seed, summarises)
+        summaries, drawn = self._reduce(self._scan(columns).passing, look.chunk, look.combine)
+        return summaries, first_drawn(drawn, rows, columns, self.program.model.seed)
 
 
 def _added(parts: list[T]) -> T:

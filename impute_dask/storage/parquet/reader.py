@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import accumulate
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,6 +19,7 @@ from impute_dask.table.arrays import concat, value_type, whole
 
 _STREAM_BUFFER = 1 << 16
 _REMOTE_BUFFERS = 64 * 2**20
+_SHORT_BYTES = 2**20
 _STREAM_ROWS = 1 << 14
 
 
@@ -66,7 +68,7 @@ class Stream:
 
     def __init__(self, reader: pq.ParquetReader, groups: Sequence[int], leaves: range) -> None:
         self.position = 0
-        self._batches = reader.iter_batches(_STREAM_ROWS, list(groups), list(leaves), False)
+        self._batches = _batches(reader, groups, leaves)
         self._rest: pa.Array | None = None
 
     def take(self, rows: int) -> pa.Array:
@@ -87,6 +89,24 @@ class Stream:
             piece, self._rest = self._rest[:rows], self._rest[rows:]
             rows -= len(piece)
             yield piece
+
+
+def _batches(
+    reader: pq.ParquetReader, groups: Sequence[int], leaves: range
+) -> Iterator[pa.RecordBatch]:
+    if _is_short(reader.metadata, groups, leaves):
+        yield from reader.read_row_groups(groups, leaves, False).to_batches()
+    else:
+        yield from reader.iter_batches(_STREAM_ROWS, list(groups), list(leaves), False)
+
+
+def _is_short(metadata: pq.FileMetaData, groups: Sequence[int], leaves: range) -> bool:
+    """Whether a column of numbers is smaller than the pages and dictionary that a stream holds."""
+    leaf = metadata.schema.column(leaves[0])
+    if len(leaves) > 1 or leaf.max_repetition_level or leaf.physical_type == "BYTE_ARRAY":
+        return False
+    rows = accumulate(metadata.row_group(g).num_rows for g in groups)
+    return all(total * max(leaf.length, 8) <= _SHORT_BYTES for total in rows)
 
 
 class SpanReader:

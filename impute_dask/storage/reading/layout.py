@@ -1,6 +1,6 @@
 """What a worker needs to read any split of a dataset, and the batches that it then gets."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from impute_dask import threads
 from impute_dask.errors import InputError
-from impute_dask.storage.location import Location, Stamp
+from impute_dask.storage.location import Location, Stamp, is_remote
 from impute_dask.storage.parquet.footer import Footer, open_reader
 from impute_dask.storage.parquet.format import DICTIONARY
 from impute_dask.storage.parquet.physical import physical_footer
@@ -21,6 +22,7 @@ from impute_dask.table.hashing import seed_of
 from impute_dask.table.literals import parse
 from impute_dask.table.source import RawBatch
 
+_LONG_ROWS = 50_000
 _DICTIONARY_SLACK = 2 * 2**20
 
 
@@ -148,6 +150,12 @@ class StoredBatch(RawBatch):
             if name in self.source.leaves and name not in self._own:
                 with reading(self.source.location):
                     self.source.reader.decode(self.span, name)
+
+    def passing(self, names: Iterable[str]) -> Callable[[str], RawBatch]:
+        """One long column at a time stays in the cache; threads and requests need several."""
+        if self.rows < _LONG_ROWS or threads.allowed.get() > 1 or is_remote(self.source.file):
+            return super().passing(names)
+        return lambda _: StoredBatch(self.source, self.span)
 
     def head(self, rows: int) -> "StoredBatch":
         if rows >= self.rows:
