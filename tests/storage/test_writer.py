@@ -394,3 +394,13 @@ def test_every_column_of_other_writers_survives_being_encoded_again(path, tmp_pa
         cells(column[1:]) for column in before.columns
     ]
     assert imp.verify(tmp_path / "out").problems == []
+
+
+def test_an_audit_file_names_only_the_files_of_its_own_donors(tmp_path):
+    for day in range(40):
+        write(tmp_path / f"in/day={day}/a.parquet", {"v": [None, day + 0.5, None]})
+    result = imp.run(tmp_path / "in", tmp_path / "out", method="locf")
+    donors = imp.audit(result.output, file="day=39/a.parquet")["donors"].to_pylist()
+    assert donors == [[{"file": f"day={day}/a.parquet", "row": 1}] for day in (38, 39)]
+    stored = (path.read_bytes() for path in (tmp_path / "out/audit").iterdir())
+    assert sum(b"day=20/a.parquet" in content for content in stored) == 2

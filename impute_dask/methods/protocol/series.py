@@ -37,7 +37,7 @@ def _checked(span: str) -> str:
     return span
 
 
-Span = Annotated[str, BeforeValidator(as_typed), AfterValidator(_checked)]
+Span = Annotated[str, BeforeValidator(as_typed, str | int), AfterValidator(_checked)]
 
 
 def _is_time(span: str | None) -> bool:

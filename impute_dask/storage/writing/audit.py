@@ -51,6 +51,7 @@ _FIELDS = {
 }
 _ENTRIES_AT_ONCE = 1_000_000
 """Records, their donors and their cells. Encoding takes some 50 bytes for each."""
+_FEW_FILES = 32
 _TRIAL_VALUES, _MOST_DISTINCT = 2048, 0.9
 _STYLES = {
     "row": Style("none", encoding="DELTA_BINARY_PACKED"),
@@ -234,7 +235,11 @@ def _donors(records: Records) -> pa.Array | None:
         offsets = np.append(0, np.cumsum(np.einsum("ij->i", is_donor, dtype=np.int32)))
         ordinals = records.donors[is_donor]
     files, rows = records.origins.locate(ordinals)
-    names = pa.DictionaryArray.from_arrays(files, records.origins.files, safe=False)
+    paths = records.origins.files
+    if len(paths) > _FEW_FILES:  # a dictionary is written whole, into every row group
+        is_used = np.bincount(files, minlength=len(paths)) > 0
+        files, paths = (np.cumsum(is_used, dtype=np.int32) - 1)[files], paths.filter(is_used)
+    names = pa.DictionaryArray.from_arrays(files, paths, safe=False)
     fields = [_DONOR[0].with_type(names.type), _DONOR[1]]
     donors = pa.StructArray.from_arrays([names, rows], fields=fields)
     return pa.ListArray.from_arrays(
