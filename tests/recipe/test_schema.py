@@ -24,7 +24,8 @@ def load(text):
 def test_our_own_recipes_and_jobs_are_valid(validators):
     shown = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)[1]
     conditions = "steps: [mean, {method: copy, columns: a, from: b, where: {c: {'>': 1}, d: [x]}}]"
-    for text in (shown, demo.RECIPE.read_text(), conditions):
+    spans = "steps: [{method: locf, max_gap: 6}, {method: nocb, max_gap: 2h}]"
+    for text in (shown, demo.RECIPE.read_text(), conditions, spans):
         validators["recipe"].validate(load(text))
     jobs = [job for path in (ROOT / "flows").rglob("*.yaml") if "input" in (job := load(path))]
     assert jobs
