@@ -44,7 +44,8 @@ rolling = _by_sensor(
 
 
 def _drawn(column: pd.Series, rng: np.random.Generator) -> pd.Series:
-    gaps = column.isna()
+    if (gaps := column.isna()).all():
+        return column
     draws = column[~gaps].sample(gaps.sum(), replace=True, random_state=rng)
     return column.fillna(draws.set_axis(column.index[gaps]))
 
