@@ -77,8 +77,33 @@ def publish(session: Session, work: Work) -> Manifest:
         if any(form.get(name) != unified[name] for form in forms)
     }
     notes = accounts.notes(model, session.listing, is_fitted_data)
+    head = session.head("run", work.saved.id, model.diagnostics(), notes)
+    now = accounts.column_entries(model, layout.types, layout.keys, accounts.total(fresh.values()))
+    command = "incremental" if session.job.incremental else "run"
     manifest: Manifest = {
-        **session.head("run", work.saved.id, model.diagnostics(), notes),
+        **head,
+        "erased": None,
+        "last_run": {
+            "run": session.run,
+            "finished": head["finished"],
+            "command": "reprocess" if session.job.reprocess else command,  # type: ignore[typeddict-item]
+            "model": work.saved.id,
+            "fitted": session.given is None,
+            "files": len(fresh),
+            "rows": sum(entry["source"]["rows"] for entry in fresh.values()),
+            "missing": sum(column["missing"] for column in now.values()),
+            "filled": sum(column["filled"] for column in now.values()),
+            "columns": {
+                name: {"missing": column["missing"], "filled": column["filled"]}
+                for name, column in now.items()
+                if column["missing"]
+            },
+            "written": list(dict.fromkeys(map(partition_of, fresh))),
+            "removed": sorted(set(map(partition_of, gone))),
+            "held": list(holds),
+            "accepted": sorted(session.accepted),
+            "rows_removed": sum(scope.kept[path]["source"]["rows"] for path in gone),
+        },
         "refitted": is_fitted_data and len(fresh) == len(entries) == len(session.listing.files),
         "incremental": session.job.incremental or len(fresh) < len(entries),
         "delta": session.writes_delta,
@@ -134,6 +159,7 @@ def _new_holds(session: Session, work: Work) -> dict[str, Hold]:
             "run": session.run,
             "state": state_of(session, paths.get(partition, [])),
             "checks": found,
+            "release": "accept",
         }
         for partition, found in failures.items()
     }

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 import pyarrow as pa
 
@@ -62,11 +62,48 @@ class Finding(TypedDict):
     message: str
 
 
+Release = Literal["accept", "refit", "repair", "wait"]
+"""What releases a hold besides repaired data: accepting it, accepting it in a refit, nothing, or
+the release of another hold."""
+
+
 class Hold(TypedDict):
     run: str
     state: str
     """A digest of the partition's files and of the checks that it failed under."""
     checks: list[Finding]
+    release: Release
+    waits_for: NotRequired[str]
+    """The partition whose hold this one follows, because rows may have moved between them."""
+
+
+class Cells(TypedDict):
+    missing: int
+    filled: int
+
+
+class RunRecord(TypedDict):
+    """What one run did, apart from what earlier runs left in the output."""
+
+    run: str
+    finished: str
+    command: Literal["run", "incremental", "reprocess", "forget"]
+    model: str
+    fitted: bool
+    """Whether this run fitted its model."""
+    files: int
+    rows: int
+    missing: int
+    filled: int
+    columns: dict[str, Cells]
+    """Of the files that it read and published. `columns` has those with gaps."""
+    written: list[str]
+    removed: list[str]
+    held: list[str]
+    accepted: list[str]
+    """The partitions that it wrote, removed files from, newly held back, and released."""
+    rows_removed: int
+    """The rows of the files that it removed or replaced with other content, or that it forgot."""
 
 
 class Acceptance(TypedDict):
@@ -159,6 +196,9 @@ class Manifest(Head):
     added_columns: list[str]
     widened_columns: dict[str, str]
     source_schemas: dict[str, str]
+    last_run: RunRecord
+    erased: str | None
+    """The last run that erased rows. No version of the Delta table from before it may be left."""
 
 
 def encode_schema(schema: pa.Schema) -> str:
