@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from impute_dask.cli import commands, evaluating, inspecting, profiling, startup
+from impute_dask.cli import commands, evaluating, flows, inspecting, profiling, startup
 from impute_dask.errors import ImputeError
 from impute_dask.retrying import is_passing
 from impute_dask.version import __version__
@@ -21,13 +21,13 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    commands.demo,
+    flows.demo,
     profiling.profile,
     evaluating.evaluate,
     commands.run,
     commands.fit,
     commands.reprocess,
-    commands.serve,
+    flows.serve,
     inspecting.audit,
     inspecting.verify,
     inspecting.restore,

@@ -1,0 +1,1 @@
+"""The plan of a run: which files it writes, keeps, holds and removes."""

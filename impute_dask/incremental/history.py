@@ -1,0 +1,81 @@
+"""OUTPUT/runs/: a Parquet file for each run, with a row for each partition and column it wrote.
+
+The run's record is in the file's metadata, so a run that wrote no partition is in the history too.
+The files hold names and counts, never a cell's value.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from impute_dask.storage.output.manifest import FileEntry, RunRecord
+from impute_dask.table.changes import Action
+
+FOLDER = "runs"
+SCHEMA = pa.schema(
+    {
+        "run": pa.string(),
+        "finished": pa.timestamp("us", "UTC"),
+        "command": pa.string(),
+        "model": pa.string(),
+        "partition": pa.string(),
+        "column": pa.string(),
+        "rows": pa.int64(),
+        "missing": pa.int64(),
+        "filled": pa.int64(),
+    }
+)
+_RECORD = b"impute-dask.run"
+
+
+def path(run: str) -> str:
+    """The run's file, relative to OUTPUT."""
+    return f"{FOLDER}/{run}.parquet"
+
+
+def encode(record: RunRecord, entries: Mapping[str, FileEntry], columns: Sequence[str]) -> bytes:
+    """The run's file. `entries` are the files that it wrote, by their path in the input."""
+    rows = Counter[str]()
+    for source, entry in entries.items():
+        rows[_partition_of(source)] += entry["source"]["rows"]
+    partitions = {name: i for i, name in enumerate(rows)}
+    positions = {name: i for i, name in enumerate(columns)}
+    missing, filled = np.zeros((2, len(rows), len(columns)), np.int64)
+    for source, entry in entries.items():
+        for column, outcome, _, _, cells in entry["tally"]:
+            if column in positions:
+                at = partitions[_partition_of(source)], positions[column]
+                missing[at] += cells
+                filled[at] += cells * (outcome == Action.FILLED)
+
+    by_partition, by_column = np.indices(missing.shape).reshape(2, -1)
+    constants = {
+        "run": record["run"],
+        "finished": datetime.fromisoformat(record["finished"]),
+        "command": record["command"],
+        "model": record["model"],
+    }
+    arrays = {
+        name: pa.repeat(pa.scalar(value, SCHEMA.field(name).type), missing.size)
+        for name, value in constants.items()
+    } | {
+        "partition": pa.array(list(rows), pa.string()).take(by_partition),
+        "column": pa.array(list(columns), pa.string()).take(by_column),
+        "rows": pa.array(list(rows.values()), pa.int64()).take(by_partition),
+        "missing": missing.ravel(),
+        "filled": filled.ravel(),
+    }
+    sink = pa.BufferOutputStream()
+    with pq.ParquetWriter(sink, SCHEMA, compression="zstd", store_schema=False) as writer:
+        writer.write_table(pa.table(arrays, SCHEMA))
+        writer.add_key_value_metadata({_RECORD: json.dumps(record, separators=(",", ":"))})
+    return bytes(sink.getvalue())
+
+
+def _partition_of(source: str) -> str:
+    return source.rpartition("/")[0] or source

@@ -1,0 +1,71 @@
+"""The ways to release a hold, as data that each front words for its own users."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from impute_dask.storage.output.manifest import Hold
+
+
+@dataclass(frozen=True)
+class Command:
+    name: Literal["run", "reprocess", "forget"]
+    arguments: tuple[str, ...]
+    options: Mapping[str, str | Literal[True]]
+    """By the name that the command line and the flows share. A switch has True."""
+
+    def line(self) -> str:
+        """The command as it can be pasted into a shell."""
+        words = ["impute-dask", self.name, *self.arguments]
+        for option, value in self.options.items():
+            words += [f"--{option}"] if value is True else [f"--{option}", value]
+        return " ".join(map(_quoted, words))
+
+
+@dataclass(frozen=True)
+class Remedy:
+    said: str
+    """One sentence. It ends in a colon if a command follows."""
+    command: Command | None = None
+
+    def line(self) -> str:
+        return f"{self.said} {self.command.line()}" if self.command else self.said
+
+
+def way_out(partition: str, hold: Hold, input: str, output: str) -> list[Remedy]:
+    """The alternatives that end the hold, the safest first. Any one of them is enough."""
+    places = input, output
+    repair = Remedy("Repair its files in the input, and the next run checks them again.")
+    match hold["release"]:
+        case "accept":
+            accept = Command("run", places, {"incremental": True, "accept": partition})
+            remedies = [repair, Remedy("Or publish it as it is:", accept)]
+        case "refit":
+            refit = Command("reprocess", places, {"refit": True, "accept": partition})
+            remedies = [repair, Remedy("Or publish it as it is, under a new model:", refit)]
+        case "repair":
+            remedies = [repair]
+        case "wait":
+            said = "Rows may have moved between it and {!r}: it is released when that one is."
+            remedies = [Remedy(said.format(hold["waits_for"]))]
+    if hold.get("copies"):
+        said = (
+            "Its held files are kept in the output's held/ folder, which may be their only copy. "
+            "Only if no row of this partition is wanted, erase it for good:"
+        )
+        remedies.append(Remedy(said, Command("forget", (output,), {"partition": partition})))
+    return remedies
+
+
+def _quoted(word: str) -> str:
+    """Characters that a screen cannot show are spelt out, in the $'...' quotes of POSIX shells."""
+    if word.isprintable():
+        return shlex.quote(word)
+    spelt = (
+        letter
+        if letter.isprintable() and letter not in "'\\"
+        else "".join(f"\\{byte:03o}" for byte in letter.encode(errors="surrogateescape"))
+        for letter in word
+    )
+    return f"$'{''.join(spelt)}'"
