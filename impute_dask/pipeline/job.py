@@ -101,6 +101,7 @@ class Reprocess:
     """The first and the last partition, such as day=2026-03-01. Default: all."""
     refit: bool = False
     """Fit a new model, on the whole input, instead of using the output's."""
+    fit_from: str | None = None
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from impute_dask.errors import InputError
+from impute_dask.incremental import history
 from impute_dask.pipeline.checking.checks import partition_of
 from impute_dask.pipeline.filling import accounts
 from impute_dask.pipeline.filling.driver import Filled
@@ -128,7 +129,13 @@ def publish(session: Session, work: Work) -> Manifest:
         "other_files": other_files,
         "files": entries,
     }
-    page, staged[REPORT] = report(manifest).encode(), work.filler.staging / f"{session.run}.html"
+    listed = before.get("other_files", {})
+    other_files |= {p: w for p, w in listed.items() if p.startswith(f"{history.FOLDER}/")}
+    own, content = history.path(session.run), history.encode(manifest["last_run"], fresh, [*now])
+    staged[own], other_files[own] = work.filler.staging / own, bytes_written(content)
+    retried(lambda: staged[own].write(content))
+    page = report(manifest, session.output.folder).encode()
+    staged[REPORT] = work.filler.staging / f"{session.run}.html"
     retried(lambda: staged[REPORT].write(page))
     other_files[REPORT] = bytes_written(page)
     session.refuse_changed_input()
