@@ -24,7 +24,7 @@ def look(
     recipe, mistakes = draft
     found = list_input(locate(source))
     with open_engine(options, watcher.progress) as engine:
-        dataset = Dataset.of(found, inspect_files(found, engine.map))
+        dataset = Dataset.of(found, inspect_files(found, engine.map), aliases=recipe.aliases())
         check(recipe, dataset.layout.types, dataset.layout.keys, mistakes)
         mistakes.raise_any()
         engine.admit(*memory_need(dataset, recipe.model_copy(update={"steps": []})))

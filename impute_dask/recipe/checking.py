@@ -38,11 +38,15 @@ def _problems(
         yield from (found := list(_unusable(("missing_values", name), name, columns)))
         for i, text in enumerate([] if found else texts):
             yield from _unreadable(("missing_values", name, i), text, name, columns)
+    aliases = recipe.aliases()
     for name, rule in recipe.columns.items():
         yield from _unusable(("columns", name), name, columns, flat=not _only_excludes(rule))
         if name in columns:
             yield from _rule_problems(name, rule, columns)
         yield from _where_problems(("columns", name, "where"), rule.where, columns)
+        for i, alias in enumerate(rule.aliases):
+            if alias in recipe.columns or alias in path_keys or aliases[alias] != name:
+                yield ("columns", name, "aliases", i), f"{alias!r} names another column already."
 
     for setting in ("max_filled", "max_unfilled"):
         if isinstance(limits := getattr(recipe.checks, setting), dict):
@@ -88,7 +92,7 @@ def _problems(
 
 
 def _only_excludes(rule: ColumnRule) -> bool:
-    return not (rule.fill or rule.predictor or rule.kind)
+    return not (rule.fill or rule.predictor or rule.kind or rule.aliases)
 
 
 def _unusable(

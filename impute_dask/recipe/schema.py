@@ -33,6 +33,7 @@ class ColumnRule(Settings):
     fill: bool | None = Field(None, description="Whether steps that name no columns fill this one.")
     predictor: bool | None = Field(None, description="Whether models may learn from this column.")
     where: Where = Field({}, description="In other rows the value does not exist.")
+    aliases: Names = Field([], description="Other names under which files have this column.")
 
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -49,15 +50,22 @@ class Checks(Settings):
     drift: Level = Field("warn", description="When new data differs from what was fitted.")
     outage: Level | None = Field(
         None,
-        description="When a mostly present column is blank. Default: an incremental run fails.",
+        description="When a mostly present column is nearly blank, or its gaps have turned into a "
+        "sentinel. Default: an incremental run fails.",
     )
+    volume: Level = Field("warn", description="When a partition has far fewer rows than usual.")
     doubts: OneOf["warn", "ignore"] = Field(
         "warn", description="When values look like codes for a gap, or a column seems mistyped."
     )
     replaced: OneOf["fail", "keep", "drop"] = Field(
         "fail",
-        description="When all of a partition's files have given way to others: keep the old "
-        "rows beside the new, or drop them.",
+        description="When a published file has left a partition that has others: keep its rows "
+        "(a landing folder), or drop them (a table that is overwritten or compacted).",
+    )
+    deleted: OneOf["fail", "keep", "drop"] | None = Field(
+        None,
+        description="When a whole partition has left the input. Default: keep its rows if "
+        "`replaced` is set, else fail.",
     )
 
 
@@ -133,6 +141,10 @@ class Recipe(Settings):
 
     def rule(self, column: str) -> ColumnRule:
         return self.columns.get(column) or _NO_RULE
+
+    def aliases(self) -> dict[str, str]:
+        """The column that each alias stands for."""
+        return {alias: name for name, rule in self.columns.items() for alias in rule.aliases}
 
     def mentioned(self) -> set[str]:
         """Every text that may name a column. A bound is a column's name or a value."""

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from types import TracebackType
-from typing import IO, Any, Self, TypedDict
+from typing import IO, Any, Self
 
 import pyarrow as pa
 import xxhash
+from typing_extensions import TypedDict
 
 from impute_dask.storage.location import REQUEST_BYTES, Location, is_remote
 from impute_dask.threads import blocks

@@ -25,7 +25,8 @@ _FETCH_WHOLE = 2 * REQUEST_BYTES
 
 
 class Stamp(NamedTuple):
-    """What a listing says of a file. A file with the same stamp is taken to be unchanged."""
+    """What a listing says of a file. One with the same stamp is unchanged; one with another
+    stamp may be, which its checksum tells."""
 
     size: int
     version: str
@@ -104,6 +105,10 @@ class Location(ABC):
     @abstractmethod
     def read(self) -> bytes: ...
 
+    def mapped(self) -> pa.Buffer:
+        """The content, of which a local file reads only the pages that are touched."""
+        return pa.py_buffer(self.read())
+
     @abstractmethod
     def sink(self) -> IO[bytes]:
         """For writing a file that nobody reads before it is closed."""
@@ -161,6 +166,10 @@ class Local(Location):
 
     def read(self) -> bytes:
         return Path(self.url).read_bytes()
+
+    def mapped(self) -> pa.Buffer:
+        with pa.memory_map(self.url) as file:
+            return file.read_buffer()
 
     def sink(self) -> IO[bytes]:
         return self._with_folder(lambda: open(self.url, "wb"))
@@ -231,7 +240,8 @@ class Local(Location):
 
 
 def _local_stamp(status: os.stat_result) -> Stamp:
-    return Stamp(status.st_size, str(status.st_mtime_ns))
+    # `cp -p` and tar set the modification time, but nobody can set the time of the last change.
+    return Stamp(status.st_size, f"{status.st_mtime_ns}.{status.st_ctime_ns}")
 
 
 def _walk(folder: str, prefix: str) -> Iterator[tuple[str, Stamp]]:

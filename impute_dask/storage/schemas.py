@@ -28,6 +28,22 @@ def deserialize(schema: bytes) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(schema))
 
 
+def renamed(aliases: Mapping[str, str], schema: pa.Schema, file: object) -> pa.Schema:
+    """The file's schema with each alias replaced by the name of its column."""
+    for position, field in enumerate(schema if aliases else []):
+        if (name := aliases.get(field.name)) is None:
+            continue
+        if name in schema.names:
+            raise InputError(
+                f"{file} has both {name!r} and its alias {field.name!r}. Remove one of them there, "
+                "or the alias in the recipe."
+            )
+        if types.is_nested(value_type(field.type)):
+            raise InputError(f"{field.name!r} is nested in {file}; only flat columns take aliases.")
+        schema = schema.set(position, field.with_name(name))
+    return schema
+
+
 def unify(schemas: Sequence[pa.Schema], examples: Sequence[object]) -> pa.Schema:
     """Widen each column to hold all of its values. `examples` names a file of each schema."""
     if len(schemas) == 1:

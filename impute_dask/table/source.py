@@ -17,6 +17,8 @@ class RawBatch(ABC):
     """The ordinal of the first row."""
     rows: int
     types: Mapping[str, pa.DataType]
+    path = ""
+    """The rows' file, if they have one."""
 
     @abstractmethod
     def __getitem__(self, name: str) -> pa.Array: ...
@@ -40,6 +42,10 @@ class RawBatch(ABC):
 
     def is_absent(self, name: str) -> bool:
         """Whether the rows' file lacks the column altogether."""
+        return False
+
+    def is_one_group(self, columns: Iterable[str]) -> bool:
+        """Whether these columns are known to be constant, as a file's partition keys are."""
         return False
 
     def null_count(self, name: str) -> int | None:

@@ -2,22 +2,28 @@
 
 import base64
 import json
-from typing import Any, Literal, NotRequired, TypedDict
+from functools import cache
+from typing import Any, Literal, NotRequired
 
 import pyarrow as pa
+from pydantic import TypeAdapter, ValidationError
+from typing_extensions import TypedDict  # pydantic validates no other before Python 3.12
 
 from impute_dask.errors import InputError
 from impute_dask.retrying import retried
 from impute_dask.storage.checksums import Written
 from impute_dask.storage.location import Location
+from impute_dask.storage.output.migration import upgraded
 from impute_dask.storage.schemas import deserialize
 
 NAME = "manifest.json"
 REPORT = "report.html"
 DELTA = "delta"
 """The folder of the Delta table, which keeps its own list of files."""
+HELD = "held"
+"""The folder with copies of held files that the input will not keep."""
 FORMAT = "impute-dask"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Tally = tuple[str | None, str, str | None, str | None, int]
 """Column, outcome, method, reason, and how many cells or rows had them."""
@@ -28,6 +34,8 @@ class SourceEntry(TypedDict):
     version: str
     checksum: str
     rows: int
+    path: NotRequired[str]
+    """Its path in the input, if that is not its path in the output."""
 
 
 class SeriesEntry(TypedDict):
@@ -47,6 +55,21 @@ class FileEntry(TypedDict):
     model: str
     outputs: dict[str, Written]
     tally: list[Tally]
+    added: str
+    commit: int
+    """The run and the commit that first published this content."""
+    since: int
+    """No row of the file was in the output before this commit, under any name."""
+    left: NotRequired[bool]
+    """Its source has left the input, so that the output holds the only copy."""
+    fitted: NotRequired[bool]
+    """It was written by a run that fitted, so the steps that skip new data apply to it."""
+    accepted: NotRequired[list[str]]
+    """The checks that it fails and that were accepted, each as CHECK:COLUMN."""
+    outdated: NotRequired[bool]
+    """It was lost when a run had to write it again."""
+    key_id: NotRequired[int]
+    """Its number in the key index."""
     source_schema: NotRequired[str]
     """Where the output's columns differ from the input's: a key of `source_schemas`."""
     series: NotRequired[list[SeriesEntry]]
@@ -67,14 +90,52 @@ Release = Literal["accept", "refit", "repair", "wait"]
 the release of another hold."""
 
 
+class HeldFile(TypedDict):
+    source: str
+    size: int
+    version: str
+    partition: dict[str, str | None]
+    copy: NotRequired[Written]
+    """Of its copy in held/."""
+
+
+class RowSample(TypedDict):
+    """Hashes of some faulty rows, by which they are recognised in other files."""
+
+    columns: list[str]
+    hashes: list[str]
+    rows: int
+    """The rows of all the held files."""
+
+
 class Hold(TypedDict):
     run: str
     state: str
-    """A digest of the partition's files and of the checks that it failed under."""
+    """A digest of the settings that its checks failed under. Empty if the failure depends on
+    other files, so that every run that changes something checks it again."""
     checks: list[Finding]
     release: Release
+    files: dict[str, HeldFile]
+    """By the path that each would have in the output."""
+    keeps: list[str]
+    """The published files that would be removed if it were released."""
     waits_for: NotRequired[str]
     """The partition whose hold this one follows, because rows may have moved between them."""
+    accepted: NotRequired[bool]
+    """It was accepted, and only waits."""
+    sample: NotRequired[RowSample]
+
+
+class ModelEntry(TypedDict):
+    commit: int
+    """It was fitted on no row that was first published after this commit."""
+    own: bool
+    """Whether it was fitted on this output's rows, rather than given."""
+
+
+class KeyIndex(TypedDict):
+    types: dict[str, str]
+    next_id: int
 
 
 class Cells(TypedDict):
@@ -199,6 +260,16 @@ class Manifest(Head):
     last_run: RunRecord
     erased: str | None
     """The last run that erased rows. No version of the Delta table from before it may be left."""
+    oldest_removed: int | None
+    """The lowest `since` of the files that were removed after that, whose rows may have left
+    traces in models and in the Delta table's history."""
+    forgotten: list[Written]
+    """The deliveries from which rows were erased. They are never published again."""
+    ignored: dict[str, tuple[int, str]]
+    """The size and version of each input file that was found to bring nothing."""
+    models: dict[str, ModelEntry]
+    """The models in model/ and models/, from the oldest to the current one."""
+    key_index: KeyIndex | None
 
 
 def encode_schema(schema: pa.Schema) -> str:
@@ -211,6 +282,14 @@ def decode_schema(text: str) -> pa.Schema:
 
 def imputation_folder(number: int) -> str:
     return f"imputation-{number}"
+
+
+def source_path(entry: FileEntry) -> str:
+    return entry["source"].get("path", entry["path"])
+
+
+def held_files(manifest: Manifest) -> dict[str, HeldFile]:
+    return {p: file for hold in manifest["held"].values() for p, file in hold["files"].items()}
 
 
 def inner_folders(manifest: Head) -> set[str]:
@@ -232,19 +311,42 @@ def refuse_newer(what: object, found: Any, known: int) -> None:
         )
 
 
-def find_manifest(folder: Location) -> Any:
-    """The folder's manifest, or None if it has none of ours."""
+@cache
+def _validator(is_run: bool) -> TypeAdapter[Any]:
+    return TypeAdapter(Manifest if is_run else Head)
+
+
+def parse(content: bytes, location: Location) -> Any:
+    """The manifest in today's format, or None if this is none of ours or is damaged."""
     try:
-        document = json.loads(retried((folder / NAME).read))
-    except (FileNotFoundError, NotADirectoryError, ValueError):
+        document = json.loads(content)
+    except ValueError:
         return None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         return None
-    refuse_newer(folder / NAME, document.get("format_version"), FORMAT_VERSION)
-    for path in inventory(document):  # type: ignore[arg-type]
+    refuse_newer(location, document.get("format_version"), FORMAT_VERSION)
+    try:
+        document = upgraded(document)
+        _validator(document["kind"] == "run").validate_python(document)
+    except (ValidationError, LookupError, TypeError):
+        return None
+    for path in inventory(document):
         if path.startswith("/") or ".." in path.split("/"):
-            raise InputError(f"{folder / NAME} names {path!r}, outside its folder. It is damaged.")
+            raise InputError(f"{location} names {path!r}, outside its folder. It is damaged.")
     return document
+
+
+def read_bytes(location: Location) -> bytes:
+    """A missing file reads as an empty one: neither holds a manifest."""
+    try:
+        return retried(location.read)
+    except (FileNotFoundError, NotADirectoryError):
+        return b""
+
+
+def find_manifest(folder: Location) -> Any:
+    """The folder's manifest, or None if it has none of ours."""
+    return parse(read_bytes(folder / NAME), folder / NAME)
 
 
 def read_manifest(folder: Location) -> Manifest:

@@ -8,9 +8,11 @@ import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
+from uuid import uuid4
 
 from impute_dask.errors import ImputeError, InputError, listing
 from impute_dask.retrying import retried
+from impute_dask.storage.checksums import bytes_written
 from impute_dask.storage.location import Local, Location, Stamp
 from impute_dask.storage.moving import Move, flush_all, move_all
 from impute_dask.storage.output import manifest
@@ -26,11 +28,13 @@ class Output:
         self._lease = Lease(self.control / "lease", folder)
         self.previous: Any = None
         """The manifest of the last commit."""
+        self.is_recovered = False
+        """Whether that is our own copy, because the one in the folder was damaged."""
         self.files: dict[str, Stamp] = {}
         self._inner: set[str] = set()
 
     def refuse_overlap(self, found: Listing) -> None:
-        source, examples = found.source, [f"data/{next(iter(found.files))}", "audit/a.parquet"]
+        source, examples = found.source, [f"data/{next(iter(found.files), 'a.parquet')}", "audit/a.parquet"]
         if (
             any(found.would_list(self.folder / path) for path in examples)
             or self.folder.contains(source)
@@ -52,7 +56,8 @@ class Output:
         if retried(self.folder.stamp) is not None:
             raise InputError(f"The output {self.folder} is a file. Give a new or empty folder.")
         self.files = self.visible_files()
-        self.previous = manifest.find_manifest(self.folder)
+        journal = self.journal()
+        self.previous = self._last_manifest(journal)
         # Each imputation is an output that guards its own files.
         inner = {path.partition("/")[0] for path in self.files if path.startswith("imputation-")}
         self._inner = {name for name in inner if Output(self.folder / name).is_ours()}
@@ -60,13 +65,36 @@ class Output:
             self._inner.add(manifest.DELTA)
         self.files = {p: s for p, s in self.files.items() if p.partition("/")[0] not in self._inner}
         ours = {manifest.NAME, *manifest.inventory(self.previous)} if self.previous else set()
-        if journal := self.journal():
+        if journal:
             ours |= {*journal["moves"], *journal["deletes"], *journal["keeps"]}
         if foreign := sorted(self.files.keys() - ours):
             raise InputError(
                 f"{self.folder} holds files that impute-dask did not write: {listing(foreign)}. "
                 "Move them away, or give a new or empty folder."
             )
+
+    def _last_manifest(self, journal: dict[str, Any] | None) -> Any:
+        """The manifest tells which rows exist nowhere else, so no run goes on without it."""
+        location = self.folder / manifest.NAME
+        content = manifest.read_bytes(location)
+        document = manifest.parse(content, location)
+        if journal is None or self.unfinished():
+            return document
+        if journal.get("manifest", written := bytes_written(content)) != written:
+            copy = manifest.read_bytes(self.control / manifest.NAME)
+            if bytes_written(copy) == journal["manifest"]:
+                document, self.is_recovered = manifest.parse(copy, location), True
+        if document is None and any(path.startswith("data/") for path in self.files):
+            raise InputError(
+                f"{location} is missing or damaged, and nothing else says which rows of "
+                f"{self.folder / 'data'} exist only there. Nothing was changed. Put the manifest "
+                "back from a backup, or keep this folder and give a new one."
+            )
+        return document
+
+    @property
+    def next_commit(self) -> int:
+        return max(self._last_journal(), self.previous["commit"] if self.previous else 0) + 1
 
     def is_ours(self) -> bool:
         """Whether a run wrote here. If so, files of others are refused."""
@@ -83,15 +111,14 @@ class Output:
             if CONTROL not in path.split("/") and not path.rpartition("/")[2].startswith(".")
         }
 
-    def is_intact(self) -> bool:
-        """Whether every file of the last commit is there, at its size."""
-        return self.previous is not None and all(
-            self.has(path, written["size"])
-            for path, written in manifest.inventory(self.previous).items()
+    def lost_files(self) -> frozenset[str]:
+        """The files of the last commit that are not there, or not at their size."""
+        listed = manifest.inventory(self.previous) if self.previous else {}
+        return frozenset(
+            path
+            for path, written in listed.items()
+            if path not in self.files or self.files[path].size != written["size"]
         )
-
-    def has(self, path: str, size: int) -> bool:
-        return path in self.files and self.files[path].size == size
 
     @contextmanager
     def claim(self) -> Iterator[None]:
@@ -116,6 +143,16 @@ class Output:
             self._lease.release()
             (self.control / "lease").prune(self.folder if existed else self.folder.parent)
 
+    def refuse_replacing(self, kept_folders: Collection[str] = ()) -> None:
+        """Before something else takes the place of this output, or of its imputations."""
+        inner = sorted(self._inner - {manifest.DELTA, *kept_folders})
+        found = [self.previous, *(manifest.find_manifest(self.folder / name) for name in inner)]
+        if any(document and document.get("incremental") for document in found):
+            raise InputError(
+                f"{self.folder} was built up with --incremental, and may hold the only copy of "
+                "rows that have left the input. Choose another folder."
+            )
+
     def staging(self, plan: str) -> Location:
         """Where the work of this plan lies or will lie. That of any other plan is deleted."""
         area = self.control / "staging"
@@ -132,13 +169,16 @@ class Output:
         mapper: Mapper | None = None,
     ) -> None:
         """Make `document` the manifest. `staged` holds those of its files that are new."""
-        number = self._last_journal() + 1
-        document["commit"] = number
-        described = area / f"manifest-{document['run']}.json"
-        retried(lambda: described.write(json.dumps(document, separators=(",", ":")).encode()))
+        number = document["commit"] = self.next_commit
+        encoded = json.dumps(document, separators=(",", ":")).encode()
+        described, copy = (area / f"{name}-{uuid4().hex}.json" for name in ("manifest", "copy"))
+        retried(lambda: described.write(encoded))
+        retried(lambda: copy.write(encoded))
+        staged = {**staged, f"{CONTROL}/{manifest.NAME}": copy}
         wanted = manifest.inventory(document)
         journal = {
             "commit": number,
+            "manifest": bytes_written(encoded),
             "moves": {
                 path: location.url.removeprefix(f"{self.control.url}/")
                 for path, location in {**staged, manifest.NAME: described}.items()
@@ -163,7 +203,7 @@ class Output:
             raise ImputeError(f"Another run committed to {self.folder} first. Run again.")
         flush_all([record] if is_only_copy else [])
         # A worker may act late, so it gets only files whose names no later run can use again.
-        unique = staged.keys() - document["other_files"].keys()
+        unique = staged.keys() & wanted.keys() - document["other_files"].keys()
         litter = present - {location.url for location in (*staged.values(), described)}
         self._roll_forward(journal, unique, [type(area)(url) for url in litter], mapper)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, groupby
 
 import pyarrow as pa
@@ -15,7 +15,7 @@ from impute_dask.storage.parquet.reader import Span
 from impute_dask.storage.reading.inspection import Inspected, inspect
 from impute_dask.storage.reading.layout import InputFile, Layout, Split
 from impute_dask.storage.reading.listing import Listing
-from impute_dask.storage.schemas import deserialize, key_type, stored_form, unify
+from impute_dask.storage.schemas import deserialize, key_type, renamed, stored_form, unify
 from impute_dask.table.literals import parse
 from impute_dask.table.source import Origins
 from impute_dask.threads import Mapper, blocks, bundles
@@ -39,9 +39,11 @@ class Dataset:
         known: pa.Schema | None = None,
         hints: Mapping[str, pa.DataType] | None = None,
         known_keys: pa.Schema | None = None,
+        aliases: Mapping[str, str] | None = None,
     ) -> "Dataset":
         """The schema will be at least `known`, and the path keys at least `known_keys`. `hints`
-        gives a type to the columns and keys whose own files cannot tell."""
+        gives a type to the columns and keys whose own files cannot tell. `aliases` gives the
+        column that each other name stands for."""
         paths, inspected = list(found.files), list[Inspected]()
         for item in (footers[path] for path in paths):
             if isinstance(item, InputError):
@@ -53,11 +55,12 @@ class Dataset:
         examples: dict[bytes, Location] = {}
         for path, item in zip(paths, inspected, strict=True):
             if item.schema not in examples:
-                examples[item.schema] = found.root / path
+                examples[item.schema] = found.location(path)
         schemas = list(map(deserialize, examples))
         earlier = [] if known is None else [known]
+        named = map(partial(renamed, aliases or {}), schemas, examples.values())
         schema = unify(
-            [*earlier, *schemas], [*["the earlier runs"] * len(earlier), *examples.values()]
+            [*earlier, *named], [*["the earlier runs"] * len(earlier), *examples.values()]
         )
         schema = pa.schema(
             f.with_type(hints[f.name]) if types.is_null(f.type) and f.name in hints else f
@@ -66,22 +69,22 @@ class Dataset:
 
         # A Delta table can declare columns that no file has yet.
         keyed = {key for path in paths for key in found.partition(path)} | settled.keys()
-        schema = pa.schema(
-            [*schema, *(f for f in declared if f.name not in {*schema.names, *keyed})]
-        )
+        taken = {*schema.names, *keyed, *(aliases or {})}
+        schema = pa.schema([*schema, *(f for f in declared if f.name not in taken)])
 
         index, splits, first = {schema: i for i, schema in enumerate(examples)}, [], 0
         for path, item in zip(paths, inspected, strict=True):
             rows = sum(span.rows for span in item.spans)
+            stamp, values = found.files[path], found.partition(path)
             file = InputFile(
-                path, found.files[path], index[item.schema], found.partition(path), first, rows
+                path, stamp, index[item.schema], values, first, rows, found.elsewhere.get(path)
             )
             runs = _runs(item.spans)
             splits += [Split(file, run, i, len(runs)) for i, run in enumerate(runs)]
             first += rows
         keys = settled | _key_types([split.file for split in splits], schema, hints)
         donors = _templates(schema, schemas, list(examples.values()))
-        return cls(Layout(found.root, schemas, schema, keys, donors), splits)
+        return cls(Layout(found.root, schemas, schema, keys, donors, aliases or {}), splits)
 
     @cached_property
     def files(self) -> list[InputFile]:
@@ -124,7 +127,7 @@ class Dataset:
 
 def inspect_files(found: Listing, mapper: Mapper) -> dict[str, Inspected | InputError]:
     """Each file's footer, or why it cannot be read."""
-    locations = [found.root / path for path in found.files]
+    locations = list(map(found.location, found.files))
     tasks = [locations[part] for part in blocks(len(locations), TASK_FILES)]
     results = mapper(_inspect_all, tasks, "Reading footers")
     return dict(zip(found.files, chain.from_iterable(results), strict=True))

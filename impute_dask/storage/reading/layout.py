@@ -1,6 +1,6 @@
 """What a worker needs to read any split of a dataset, and the batches that it then gets."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -36,6 +36,8 @@ class InputFile:
     first: int
     """The ordinal of its first row."""
     rows: int
+    elsewhere: Location | None = None
+    """Where it is read, if not at its path in the input."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class Layout:
     """The partition keys that stand in paths only."""
     templates: dict[str, bytes]
     """For columns that drift, a footer that has the column in its unified type."""
+    aliases: Mapping[str, str]
+    """The column that each of these names in a file stands for."""
 
     @cached_property
     def types(self) -> dict[str, pa.DataType]:
@@ -74,6 +78,9 @@ class Layout:
     def strings(self) -> list[list[str]]:
         return [[f.name for f in s if types.is_string(working_type(f.type))] for s in self.schemas]
 
+    def location(self, file: InputFile) -> Location:
+        return file.elsewhere or self.root / file.path
+
     def constant(self, file: InputFile, name: str) -> pa.Array:
         """The one value of a column that the file lacks: its key in the path, or null."""
         if (text := file.partition.get(name)) is None:
@@ -85,7 +92,7 @@ class Layout:
 
     @contextmanager
     def open(self, split: Split) -> Iterator["OpenSplit"]:
-        location = self.root / split.file.path
+        location = self.location(split.file)
         with location.open() as file:
             if file.size() != split.file.stamp.size:
                 raise InputError(f"{location} changed during the run. Run again.")
@@ -100,8 +107,10 @@ class Layout:
 class OpenSplit:
     def __init__(self, layout: Layout, split: Split, file: pa.NativeFile) -> None:
         self.layout, self.split, self.file = layout, split, file
-        self.location = layout.root / split.file.path
+        self.location = layout.location(split.file)
         self.leaves = layout.leaves[split.file.schema]
+        self.spellings = {n: alias for alias, n in layout.aliases.items() if alias in self.leaves}
+        """The columns that this file has under an alias."""
         with reading(self.location):
             self.metadata = open_reader(file).metadata
 
@@ -133,7 +142,7 @@ class StoredBatch(RawBatch):
     def __init__(self, source: OpenSplit, span: Span) -> None:
         self.source, self.span = source, span
         self.first, self.rows = source.split.file.first + span.start, span.rows
-        self.types = source.layout.types
+        self.types, self.path = source.layout.types, source.split.file.path
         self._own: dict[str, pa.Array] = {}
         self._unified: dict[str, pa.Array] = {}
         self._physical: dict[str, pa.Array] = {}
@@ -183,7 +192,13 @@ class StoredBatch(RawBatch):
         return positions + np.uint64(seed_of(self.source.split.file.path))
 
     def is_absent(self, name: str) -> bool:
-        return name not in self.source.leaves and name not in self.source.split.file.partition
+        source = self.source
+        return not (
+            name in source.leaves or name in source.spellings or name in source.split.file.partition
+        )
+
+    def is_one_group(self, columns: Iterable[str]) -> bool:
+        return self.source.split.file.partition.keys() >= set(columns)
 
     def null_count(self, name: str) -> int | None:
         if name in self._own or name not in self.source.leaves:
@@ -200,10 +215,11 @@ class StoredBatch(RawBatch):
 
     def _unify(self, name: str) -> pa.Array:
         layout, type_ = self.source.layout, self.types[name]
-        if name not in self.source.leaves:
+        spelt = self.source.spellings.get(name, name)
+        if spelt not in self.source.leaves:
             value = layout.constant(self.source.split.file, name)
             return pa.nulls(self.rows, value.type) if value.null_count else repeat(value, self.rows)
-        array = self.own(name)
+        array = self.own(spelt)
         if types.is_string(value_type(array.type)):
             with reading(f"{self.source.location}, column {name!r},"):
                 (array.dictionary if types.is_dictionary(array.type) else array).validate(full=True)

@@ -1,6 +1,7 @@
 """Finds the data files of an INPUT: a file, a folder, a glob or a URL."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,7 @@ from urllib.parse import unquote
 
 from impute_dask.errors import InputError, listing
 from impute_dask.retrying import retried
-from impute_dask.storage.location import Location, Stamp
+from impute_dask.storage.location import Local, Location, Stamp
 
 CONTROL = ".impute-dask"
 """The folder that marks an output as ours."""
@@ -18,14 +19,15 @@ CONTROL = ".impute-dask"
 _GLOB = re.compile(r"[*?\[]")
 _DIGITS = re.compile(r"([0-9]+)")
 _TEXT_TABLES = {"csv", "tsv", "psv", "json", "jsonl", "ndjson", "txt"}
-_SIDE_FILES = _TEXT_TABLES | {
-    "avro", "avsc", "bak", "crc", "db", "gz", "html", "inprogress", "ipynb", "lock", "log", "md",
-    "orc", "pdf", "png", "py", "sql", "tmp", "toml", "xls", "xlsx", "xml", "yaml", "yml", "zip",
+_OTHER_TABLES = _TEXT_TABLES - {"txt"} | {"avro", "gz", "orc", "xls", "xlsx", "zip"}
+_SIDE_FILES = _OTHER_TABLES | {
+    "avsc", "bak", "crc", "db", "html", "inprogress", "ipynb", "lock", "log", "md", "pdf", "png",
+    "py", "sql", "tmp", "toml", "txt", "xml", "yaml", "yml",
 }  # fmt: skip
 _TABLE_FORMATS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 _ICEBERG = re.compile(r"(^|/)metadata/[^/]*\.metadata\.json$")
 _HIDDEN = re.compile(r"/(\.|_[^/=]*/|_[^/]*$)")
-_HIVE_NULLS = ("__HIVE_DEFAULT_PARTITION__", "NULL")
+HIVE_NULLS = ("__HIVE_DEFAULT_PARTITION__", "NULL")
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,20 @@ class Listing:
     root: Location
     files: dict[str, Stamp]
     """By path relative to the root, in natural order."""
-    skipped: list[str] = field(default_factory=list)
+    skipped: dict[str, Stamp] = field(default_factory=dict)
+    """The files that are empty, or not Parquet by their names."""
     partitions: dict[str, dict[str, str | None]] | None = None
     declared: Any = None
     """A Delta table's log gives each file's partition values, and the table's Arrow schema."""
+    links: list[str] = field(default_factory=list)
+    """Paths that lead to a file which is listed under another."""
+    checksums: dict[str, str] = field(default_factory=dict)
+    """Of the files whose content had to be compared with that of others."""
+    elsewhere: dict[str, Location] = field(default_factory=dict)
+    """Where the files are read that do not lie at their path below the root."""
+
+    def location(self, path: str) -> Location:
+        return self.elsewhere.get(path) or self.root / path
 
     def would_list(self, location: Location) -> bool:
         """Whether a file there would be part of INPUT."""
@@ -83,11 +95,33 @@ def _keys_of(root: str, folder: str) -> dict[str, str | None]:
     above = re.search(r"(/[^/=]+=[^/]*)*$", root)
     names = f"{above[0] if above else ''}/{folder}".split("/")
     pairs = (name.partition("=") for name in names if "=" in name[1:])
-    return {unquote(k): None if v in _HIVE_NULLS else unquote(v) for k, _, v in pairs}
+    return {unquote(k): None if v in HIVE_NULLS else unquote(v) for k, _, v in pairs}
 
 
-def list_input(source: Location) -> Listing:
-    return retried(lambda: _list(source))
+def list_input(source: Location, may_be_empty: bool = False) -> Listing:
+    found = retried(lambda: _list(source))
+    if not may_be_empty:
+        refuse_empty(found)
+    return found
+
+
+def refuse_empty(found: Listing) -> None:
+    source, skipped = found.source, found.skipped
+    if found.files:
+        return
+    if found.declared is not None:
+        raise InputError(f"The Delta table {source} is empty.")
+    if tables := [path for path in skipped if _extension(path) in _TEXT_TABLES | {"gz"}]:
+        raise not_parquet(found.root / tables[0])
+    if not skipped and not retried(source.exists):
+        raise InputError(f"{source} does not exist, or matches no file. Check the path.")
+    others = f", only {listing(skipped)}" if skipped else ""
+    raise InputError(f"{source} holds no Parquet files{others}. Check the path.")
+
+
+def may_hold_rows(path: str) -> bool:
+    """Whether a skipped file is named like a table, in Parquet or in another format."""
+    return _extension(path) in _OTHER_TABLES or _extension(path) not in _SIDE_FILES
 
 
 def _list(source: Location) -> Listing:
@@ -112,15 +146,20 @@ def _list(source: Location) -> Listing:
 
     visible = sorted((path for path in found if not _is_hidden(path)), key=natural)
     files = {p: found[p] for p in visible if found[p].size and _extension(p) not in _SIDE_FILES}
-    skipped = [path for path in visible if path not in files]
-    if files:
-        return Listing(source, root, files, skipped)
-    if tables := [path for path in skipped if _extension(path) in _TEXT_TABLES | {"gz"}]:
-        raise not_parquet(root / tables[0])
-    if not found and not source.exists():
-        raise InputError(f"{source} does not exist, or matches no file. Check the path.")
-    others = f", only {listing(skipped)}" if skipped else ""
-    raise InputError(f"{source} holds no Parquet files{others}. Check the path.")
+    skipped = {path: found[path] for path in visible if path not in files}
+    links = _links(root, files) if isinstance(root, Local) else set()
+    files = {path: stamp for path, stamp in files.items() if path not in links}
+    return Listing(source, root, files, skipped, links=sorted(links))
+
+
+def _links(root: Location, files: dict[str, Stamp]) -> set[str]:
+    """The paths that would read a file a second time, as `latest -> 2026-03-02` does."""
+    repeated = {stamp for stamp, count in Counter(files.values()).items() if count > 1}
+    targets = {p: (root / p).resolved() for p, stamp in files.items() if stamp in repeated}
+    real_root, first = root.resolved(), dict[str, str]()
+    for path in sorted(targets, key=lambda p: targets[p] != f"{real_root}/{p}"):
+        first.setdefault(targets[path], path)
+    return targets.keys() - first.values()
 
 
 def not_parquet(location: Location) -> InputError:

@@ -1,0 +1,177 @@
+"""Decides which partitions are held back, and keeps a hold until its files change."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from impute_dask.errors import InputError, listing
+from impute_dask.incremental import waiting
+from impute_dask.incremental.changes import Changes
+from impute_dask.incremental.partitions import folder_of, partition_of
+from impute_dask.incremental.request import Evidence, Fault, Request, finding
+from impute_dask.incremental.waiting import Blocked
+from impute_dask.recipe import Recipe
+from impute_dask.storage.checksums import fingerprint
+from impute_dask.storage.output.manifest import Finding, HeldFile, Hold, Release
+
+_SETTINGS = {"outage": "outage", "sentinel": "outage", "volume": "volume"}
+_SETTINGS |= {"max_filled": "max_filled", "max_unfilled": "max_unfilled"}
+"""The setting behind each check. All others are checks of drift."""
+_RELEASES: list[Release] = ["accept", "refit", "repair"]
+
+
+@dataclass(frozen=True)
+class Holding:
+    holds: dict[str, Hold] = field(default_factory=dict)
+    blocked: Blocked = field(default_factory=lambda: Blocked({}, {}))
+    accepted: frozenset[str] = frozenset()
+    lapsed: dict[str, Hold] = field(default_factory=dict)
+    """Earlier holds whose files have changed, and whose faulty rows may now be in others."""
+    unreadable: frozenset[str] = frozenset()
+
+
+def state_of(recipe: Recipe, findings: list[Finding]) -> str:
+    """Changing one of these settings makes the next run check the files again."""
+    names = sorted({_SETTINGS.get(found["check"], "drift") for found in findings})
+    sentinels = [recipe.missing_values.get(found["column"] or "") for found in findings]
+    return fingerprint([getattr(recipe.checks, n) for n in names], sentinels, recipe.aliases())
+
+
+def is_unchanged(hold: Hold, changes: Changes) -> bool:
+    arrivals = changes.arrivals
+    return all(p in arrivals and arrivals[p].is_file(file) for p, file in hold["files"].items())
+
+
+def decide(
+    request: Request,
+    run: str,
+    changes: Changes,
+    earlier: Mapping[str, Hold],
+    deferred: Collection[str],
+    evidence: Evidence,
+) -> Holding:
+    """`deferred` are the partitions outside the range, whose changes are left to another run."""
+    unchanged = {name for name, hold in earlier.items() if is_unchanged(hold, changes)}
+    accepted = request.accept | {name for name in unchanged if earlier[name].get("accepted")}
+    valid = {
+        name: hold
+        for name, hold in earlier.items()
+        if hold["state"] == state_of(request.recipe, hold["checks"]) and name not in accepted
+    }
+    standing = {
+        name: hold
+        for name, hold in valid.items()
+        if name in unchanged and not _may_be_complete(name, hold, changes)
+    }
+    apart = {path: name for name, hold in standing.items() for path in hold["files"]}
+
+    faults: dict[str, list[Fault]] = {}
+    for fault in (*_not_parquet(changes), *evidence.faults):
+        if fault.partition in accepted and fault.release == "repair":
+            raise InputError(f"{fault.partition} cannot be accepted. {fault.finding['message']}")
+        if fault.partition not in accepted and fault.partition not in deferred:
+            faults.setdefault(fault.partition, []).append(fault)
+    faulty = {
+        path: partition_of(path)
+        for path in changes.arrivals
+        if partition_of(path) in faults and path not in apart
+    }
+    unreadable = {p for p, name in faulty.items() if any(f.is_unreadable for f in faults[name])}
+    replaced = waiting.predecessors(changes, faulty, unreadable, evidence.overlaps) | {
+        path: name
+        for name, hold in standing.items()
+        for path in hold["keeps"]
+        if path in changes.departures
+    }
+    later = Blocked(
+        *(
+            {path: partition_of(path) for path in files if partition_of(path) in deferred}
+            for files in (changes.arrivals, changes.departures)
+        )
+    )
+    seeds = Blocked(later.new | apart | faulty, later.old | replaced)
+    blocked = waiting.close(changes, seeds, apart, evidence.overlaps, bool(request.recipe.key))
+
+    holds: dict[str, Hold] = {name: hold for name, hold in earlier.items() if name in deferred}
+    for name, hold in standing.items():
+        holds.setdefault(name, hold | {"files": {}, "keeps": []})  # type: ignore[arg-type]
+    for name in set(faulty.values()):
+        holds[name] = _hold(request.recipe, run, faults[name], holds.get(name))
+    for path, cause in (*blocked.new.items(), *blocked.old.items()):
+        name = partition_of(path)
+        if name not in deferred and cause not in holds:
+            raise InputError(
+                f"Rows may have moved between {name} and {cause}, which lies outside the range. "
+                "Widen the range, or run with --incremental first."
+            )
+        if name not in deferred and name not in holds:
+            holds[name] = _wait(run, name, cause, name in accepted)
+    for path in blocked.new:
+        if partition_of(path) not in deferred:
+            holds[partition_of(path)]["files"][path] = _held_file(path, changes, earlier)
+    for path in blocked.old:
+        for name in {partition_of(path), replaced.get(path)} & holds.keys() - set(deferred):
+            holds[name]["keeps"].append(path)
+    lapsed = {name: hold for name, hold in valid.items() if name not in unchanged}
+    return Holding(holds, blocked, frozenset(accepted), lapsed, frozenset(unreadable))
+
+
+def _may_be_complete(name: str, hold: Hold, changes: Changes) -> bool:
+    """A partition that was too small is repaired by further files."""
+    return all(found["check"] == "volume" for found in hold["checks"]) and any(
+        folder_of(path) == name for path in changes.arrivals.keys() - hold["files"].keys()
+    )
+
+
+def _not_parquet(changes: Changes) -> Iterator[Fault]:
+    by_partition: dict[str, list[str]] = {}
+    for path in sorted(changes.not_parquet):
+        by_partition.setdefault(partition_of(path), []).append(changes.arrivals[path].path)
+    for name, paths in by_partition.items():
+        said = (
+            f"Empty, or not Parquet: {listing(paths)}. Write it again as Parquet, or accept the "
+            "partition to go on without it."
+        )
+        yield Fault(finding("skipped", "fail", name, None, said), is_unreadable=True)
+
+
+def _hold(recipe: Recipe, run: str, faults: list[Fault], standing: Hold | None) -> Hold:
+    """With the findings of the partition's files that were held before, if those still are."""
+    checks = [*(standing["checks"] if standing else []), *(fault.finding for fault in faults)]
+    checks = list({(f["check"], f["column"], f["message"]): f for f in checks}.values())
+    releases = [standing["release"] if standing else "accept", *(f.release for f in faults)]
+    # A fault that may go away hides no other: the files are then checked in full.
+    is_lasting = standing or all(fault.is_lasting for fault in faults)
+    hold: Hold = {
+        "run": run,
+        "state": state_of(recipe, checks) if is_lasting else "",
+        "checks": checks,
+        "release": max(releases, key=_RELEASES.index),
+        "files": {},
+        "keeps": [],
+    }
+    samples = [standing and standing.get("sample"), *(fault.sample for fault in faults)]
+    if sample := next(filter(None, samples), None):
+        hold["sample"] = sample
+    return hold
+
+
+def _wait(run: str, name: str, cause: str, is_accepted: bool) -> Hold:
+    said = f"Rows may have moved between it and {cause}, which is held back."
+    return {
+        "run": run,
+        "state": "",
+        "checks": [finding("waiting", "fail", name, None, said)],
+        "release": "wait",
+        "waits_for": cause,
+        "accepted": is_accepted,
+        "files": {},
+        "keeps": [],
+    }
+
+
+def _held_file(path: str, changes: Changes, earlier: Mapping[str, Hold]) -> HeldFile:
+    source, hold = changes.arrivals[path], earlier.get(partition_of(path))
+    if hold and path in hold["files"] and source.is_file(hold["files"][path]):
+        return hold["files"][path]
+    size, version = source.stamp
+    return {"source": source.path, "size": size, "version": version, "partition": source.partition}

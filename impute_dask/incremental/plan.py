@@ -1,0 +1,284 @@
+"""`plan`: the pure function that decides what any kind of run does to an output."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from impute_dask.incremental import holds, refusals
+from impute_dask.incremental.changes import Changes, Policy, Removal, Source, compare
+from impute_dask.incremental.holds import Holding
+from impute_dask.incremental.partitions import folder_of, in_range, partition_of
+from impute_dask.incremental.request import Evidence, Request, finding
+from impute_dask.incremental.waiting import Blocked
+from impute_dask.errors import listing as listed
+from impute_dask.storage.output.manifest import FileEntry, Finding, Hold, Manifest, held_files
+from impute_dask.storage.reading.listing import Listing, natural
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    """Files are named by their path in the output. Each published one is kept or removed."""
+
+    changes: Changes
+    sources: dict[str, Source]
+    """Where the rows of the table are read, as it is after the run. In the files' order."""
+    keep: dict[str, FileEntry]
+    """The published files whose rows stay."""
+    remove: dict[str, Removal]
+    write: frozenset[str]
+    """New files, and kept ones that are filled again."""
+    fit: tuple[str, ...] | None
+    """The files that a new model is fitted on."""
+    holding: Holding = field(default_factory=Holding)
+    findings: list[Finding] = field(default_factory=list)
+    erases_from: int | None = None
+    """The models of this commit and of later ones may hold erased rows, and are deleted."""
+    is_nightly: bool = False
+    """Whether a fault holds back its partition, rather than the whole run."""
+    keeps_copies: bool = False
+    """Whether held files are copied to the output, because the input will not keep them."""
+
+    @property
+    def arrivals(self) -> list[str]:
+        """The files that are published for the first time."""
+        return [path for path in self.sources if path in self.write and path not in self.keep]
+
+    @property
+    def writes_all(self) -> bool:
+        return self.write >= self.keep.keys() & self.sources.keys()
+
+    def refilling(self, paths: Iterable[str]) -> Self:
+        """The plan with these kept files filled again. A lost one is marked for later."""
+        paths = self.keep.keys() & set(paths)
+        keep = self.keep | {p: self.keep[p] | {"outdated": True} for p in paths - self.sources.keys()}  # type: ignore[operator]
+        return replace(self, write=self.write | (paths & self.sources.keys()), keep=keep)
+
+
+def plan(
+    request: Request,
+    listing: Listing,
+    manifest: Manifest | None,
+    evidence: Evidence | None = None,
+    run: str = "",
+) -> RunPlan:
+    """Raises `InputError` or `CheckError` where no plan would keep every row exactly once."""
+    evidence = evidence or Evidence()
+    changes = compare(request, listing, manifest, evidence.lost)
+    arrivals = {p: s for p, s in changes.arrivals.items() if p not in evidence.superseded}
+    changes = replace(changes, arrivals=arrivals)
+    entries = {entry["path"]: entry for entry in manifest["files"]} if manifest else {}
+    if request.command == "forget":
+        assert manifest is not None
+        return _erasure(request, manifest, changes, entries, evidence)
+    policy = Policy.of(request, listing, manifest)
+    refusals.refuse_unsafe(request, listing, manifest, changes, policy)
+    is_nightly = request.command == "incremental" or (
+        request.command == "reprocess" and bool(manifest and manifest["incremental"])
+    )
+
+    paths = entries.keys() | changes.arrivals.keys()
+    wanted = in_range(paths, request.start, request.end)
+    deferred = set(map(partition_of, paths)) - set(map(partition_of, wanted))
+    holding = _holding(request, run, manifest, changes, deferred, evidence)
+    remove = {p: why for p, why in changes.departures.items() if p not in holding.blocked.old}
+    keep = {path: _as_now(e, changes) for path, e in entries.items() if path not in remove}
+    new = {p: source for p, source in changes.arrivals.items() if p not in holding.blocked.new}
+
+    sources, damaged = _sources(keep, changes, evidence)
+    findings = list(changes.findings)
+    lost = sorted(damaged - sources.keys())
+    for path in (path for path in lost if partition_of(path) in request.accept):
+        if f"data/{path}" in evidence.lost:
+            remove[path] = "lost"
+            del keep[path]
+        else:
+            sources[path] = replace(Source.published(keep[path]), place="data")
+    holding = _with_lost(holding, run, [p for p in lost if p in keep and p not in sources])
+    if mended := sorted(damaged & sources.keys()):
+        said = f"Files were missing from the output, and are written again: {listed(mended)}."
+        findings.append(finding("lost", "warn", None, None, said))
+
+    needs_refit = any(
+        fault.release == "refit" and fault.partition in set(map(partition_of, new))
+        for fault in evidence.faults
+    )
+    write = {path for path in sources if path in damaged or keep[path].get("outdated")}
+    if request.command == "reprocess":
+        write |= wanted & sources.keys()
+    is_renewed = request.command == "run" and not (
+        _is_up_to_date(request, listing, manifest, changes) and not evidence.lost
+    )
+    if is_renewed or request.overwrite or needs_refit:
+        write |= sources.keys()
+    write |= new.keys()
+    sources |= new
+    if not is_nightly and not holding.blocked.old:
+        sources = changes.arrivals | sources  # a model learns from outside the range too
+    sources = {path: sources[path] for path in sorted(sources, key=natural)}
+
+    erases_from = None
+    if is_nightly and manifest and not request.has_model:
+        erases_from = _deleted_from_model(manifest, entries, remove, new, evidence)
+    fits = request.fits and (request.command != "run" or is_renewed)
+    fit = None
+    if fits or needs_refit or erases_from is not None:
+        recent = in_range(sources, request.fit_from, None)
+        fit = tuple(path for path in sources if path in recent)
+    keeps_copies = is_nightly and "keep" in policy
+    return RunPlan(
+        changes, sources, keep, remove, frozenset(write), fit, holding, findings, erases_from,
+        is_nightly, keeps_copies,
+    )  # fmt: skip
+
+
+def _holding(
+    request: Request,
+    run: str,
+    manifest: Manifest | None,
+    changes: Changes,
+    deferred: set[str],
+    evidence: Evidence,
+) -> Holding:
+    earlier = _without_lost(manifest["held"]) if manifest else {}
+    if manifest and _is_as_before(request, manifest, changes, earlier):
+        new = {path: name for name, hold in earlier.items() for path in hold["files"]}
+        return Holding(earlier, Blocked(new, dict.fromkeys(changes.departures, "")))
+    return holds.decide(request, run, changes, earlier, deferred, evidence)
+
+
+def _is_as_before(
+    request: Request, manifest: Manifest, changes: Changes, earlier: Mapping[str, Hold]
+) -> bool:
+    """Whether all changes are those that the last run held back, under the same recipe."""
+    return (
+        request.command == "incremental"
+        and not request.accept
+        and manifest["last_run"]["command"] != "forget"
+        and request.recipe.document() == manifest["recipe"]
+        and all(holds.is_unchanged(hold, changes) for hold in earlier.values())
+        and all(hold["files"] or hold["keeps"] for hold in earlier.values())
+        and changes.arrivals.keys() == held_files(manifest).keys()
+        and changes.departures.keys() == {p for hold in earlier.values() for p in hold["keeps"]}
+    )
+
+
+def _is_up_to_date(
+    request: Request, listing: Listing, manifest: Manifest | None, changes: Changes
+) -> bool:
+    """For a full run: whether it would write what is there already."""
+    return bool(
+        manifest
+        and not (changes.arrivals or changes.departures or request.overwrite)
+        and all(entry["model"] == manifest["model"] for entry in manifest["files"])
+        and manifest["input"] == listing.source.url
+        and manifest["refitted"] == request.fits
+    )
+
+
+def _as_now(entry: FileEntry, changes: Changes) -> FileEntry:
+    """The entry with its source's present path and stamp, or the mark that it has none."""
+    path, entry = entry["path"], entry.copy()
+    if (source := changes.standing.get(path)) is not None:
+        entry["source"] = entry["source"] | {"version": source.stamp.version, "path": source.path}
+        entry.pop("left", None)
+        if source.path == path:
+            del entry["source"]["path"]
+    elif path not in changes.departures:
+        entry["left"] = True
+    return entry
+
+
+def _sources(
+    keep: Mapping[str, FileEntry], changes: Changes, evidence: Evidence
+) -> tuple[dict[str, Source], set[str]]:
+    """Where the kept files can be read, if anywhere, and those of which a part is lost."""
+    damaged = {path for path, entry in keep.items() if not evidence.lost.isdisjoint(entry["outputs"])}
+    sources = {
+        path: changes.standing.get(path) or Source.published(entry)
+        for path, entry in keep.items()
+        if path in changes.standing or path not in damaged
+    }
+    return sources, damaged
+
+
+def _without_lost(earlier: Mapping[str, Hold]) -> dict[str, Hold]:
+    """Every run finds out anew what is lost."""
+    checks = {
+        name: [found for found in hold["checks"] if found["check"] != "lost"]
+        for name, hold in earlier.items()
+    }
+    return {name: hold | {"checks": checks[name]} for name, hold in earlier.items() if checks[name]}
+
+
+def _with_lost(holding: Holding, run: str, lost: Iterable[str]) -> Holding:
+    found = dict(holding.holds)
+    for path in lost:
+        name = partition_of(path)
+        said = (
+            f"data/{path} or its audit is missing from the output, and the input no longer has "
+            "its source. Put it back from a backup, or accept the loss."
+        )
+        empty: Hold = {
+            "run": run, "state": "", "checks": [], "release": "accept", "files": {}, "keeps": [],
+        }  # fmt: skip
+        hold = found.get(name, empty)
+        found[name] = hold | {"checks": [*hold["checks"], finding("lost", "fail", name, None, said)]}
+    return replace(holding, holds=found)
+
+
+def _deleted_from_model(
+    manifest: Manifest,
+    entries: Mapping[str, FileEntry],
+    remove: Mapping[str, Removal],
+    new: Mapping[str, Source],
+    evidence: Evidence,
+) -> int | None:
+    """If single rows were deleted that the model may hold as donors: since when they were there."""
+    model = manifest["models"][manifest["model"]]
+    if not (model["own"] and any("holds_real_rows" in step for step in manifest["steps"])):
+        return None
+    if not new.keys() <= evidence.rows.keys():
+        return None
+    growth, rewritten = Counter[str](), set(map(folder_of, new))
+    for path in new:
+        growth[folder_of(path)] += evidence.rows[path]
+    for path in remove:
+        growth[folder_of(path)] -= entries[path]["source"]["rows"]
+    shrunk = (path for path in remove if folder_of(path) in rewritten and growth[folder_of(path)] < 0)
+    since = min((entries[path]["since"] for path in shrunk), default=None)
+    return since if since is not None and since <= model["commit"] else None
+
+
+def _erasure(
+    request: Request,
+    manifest: Manifest,
+    changes: Changes,
+    entries: Mapping[str, FileEntry],
+    evidence: Evidence,
+) -> RunPlan:
+    """What has changed in the input is left to the next night."""
+    erasure = request.erasure
+    remove = dict.fromkeys(sorted(erasure.whole | erasure.partly), "forgotten")
+    keep = {path: entry for path, entry in entries.items() if path not in remove}
+    sources = _sources(keep, changes, evidence)[0]
+    sources |= {path: Source.published(entries[path]) for path in erasure.partly}
+    sources = {path: sources[path] for path in sorted(sources, key=natural)}
+
+    since = [entries[path]["since"] for path in remove]
+    if erasure.earlier and manifest["oldest_removed"] is not None:
+        since.append(manifest["oldest_removed"])
+    erases_from = min(since, default=None)
+    is_in_model = erases_from is not None and (
+        erases_from <= manifest["models"][manifest["model"]]["commit"]
+    )
+    held: dict[str, Hold] = {}
+    for name, hold in manifest["held"].items():
+        files = {path: file for path, file in hold["files"].items() if path not in erasure.held}
+        if files or not hold["files"]:
+            keeps = [path for path in hold["keeps"] if path not in erasure.whole]
+            held[name] = hold | {"files": files, "keeps": keeps}
+    fit = tuple(sources) if is_in_model else None
+    return RunPlan(
+        changes, sources, keep, remove, erasure.partly, fit, Holding(held), [], erases_from, True  # type: ignore[arg-type]
+    )  # fmt: skip

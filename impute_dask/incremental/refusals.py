@@ -1,0 +1,123 @@
+"""The runs that would lose rows or double them, and are refused: before planning, and at commit."""
+
+from collections.abc import Collection, Mapping
+
+from impute_dask.errors import CheckError, ImputeError, InputError, listing, suggest
+from impute_dask.incremental.changes import Changes, Policy, Removal
+from impute_dask.incremental.partitions import folder_of, partition_of
+from impute_dask.incremental.request import DELTA_CHANGE, OTHER_INPUT, Request, finding
+from impute_dask.storage.location import locate
+from impute_dask.storage.output.manifest import Manifest, held_files
+from impute_dask.storage.reading.listing import Listing, refuse_empty
+
+_CHOICES = """\
+  checks: {replaced: drop, deleted: drop}   a maintained table: keep exactly the input's rows
+  checks: {replaced: drop}                  old partitions expire: keep those too
+  checks: {replaced: keep}                  a landing folder: keep every delivery"""
+
+
+def refuse_unsafe(
+    request: Request, found: Listing, manifest: Manifest | None, changes: Changes, policy: Policy
+) -> None:
+    # An empty folder may be a mount that is down, or a table in the middle of an overwrite.
+    is_emptied = policy.deleted == "drop" and found.declared is None
+    if manifest is None or request.command == "run" or is_emptied:
+        refuse_empty(found)
+    _refuse_unknown_partitions(request, found, manifest, changes)
+    if manifest is None:
+        return
+    if manifest["incremental"] or request.command != "run":
+        _refuse_other_input(request, found, manifest, changes)
+    if request.command == "run":
+        _refuse_full_run(manifest, changes)
+    elif changes.undeclared:
+        said = f"Published files have left the input: {listing(changes.undeclared)}."
+        present = set(map(folder_of, found.files))
+        check = "replaced" if folder_of(changes.undeclared[0]) in present else "deleted"
+        raise CheckError(
+            f"{said} Nothing was published, because the recipe does not say whether their rows "
+            f"stay. Add one of these lines to it, or give that line alone as the recipe:\n{_CHOICES}",
+            [finding(check, "fail", None, None, said)],
+        )
+    if changes.not_parquet and request.command != "incremental" and not manifest["incremental"]:
+        raise InputError(_not_parquet(changes))
+
+
+def _refuse_unknown_partitions(
+    request: Request, found: Listing, manifest: Manifest | None, changes: Changes
+) -> None:
+    if not (unknown := request.accept - {OTHER_INPUT, DELTA_CHANGE}):
+        return
+    paths = [*found.files, *found.skipped, *changes.arrivals]
+    paths += [entry["path"] for entry in manifest["files"]] if manifest else []
+    partitions = dict.fromkeys([*map(partition_of, paths), *(manifest["held"] if manifest else ())])
+    for name in sorted(unknown - partitions.keys()):
+        raise InputError(f"--accept: there is no partition {name!r}. {suggest(name, partitions)}")
+
+
+def _refuse_other_input(
+    request: Request, found: Listing, manifest: Manifest, changes: Changes
+) -> None:
+    """A table that has only moved has the same files under the same names."""
+    before = locate(manifest["input"])
+    if before.resolved() == found.source.resolved() or OTHER_INPUT in request.accept:
+        return
+    live = {entry["path"] for entry in manifest["files"] if not entry.get("left")}
+    live -= {path for hold in manifest["held"].values() for path in hold["keeps"]}
+    if not live or not live <= changes.standing.keys():
+        raise InputError(
+            f"The output was made from {before}, and {found.source} does not have the same files. "
+            f"Nothing was changed. Check both paths; if the table has moved, add --accept "
+            f"{OTHER_INPUT} once."
+        )
+
+
+def _refuse_full_run(manifest: Manifest, changes: Changes) -> None:
+    """A full run writes the input's rows and no others, and holds nothing back."""
+    remedy = "Add --incremental, which keeps them; with --overwrite it also fits a new model."
+    known = changes.standing.keys() | changes.departures.keys()
+    if only := [entry["path"] for entry in manifest["files"] if entry["path"] not in known]:
+        raise InputError(
+            "A full run would delete rows that have left the input, and that only the output "
+            f"holds: {listing(only)}. {remedy}"
+        )
+    if manifest["held"]:
+        raise InputError(f"A full run would end the holds of {listing(manifest['held'])}. {remedy}")
+    if changes.not_parquet:
+        raise InputError(_not_parquet(changes))
+
+
+def _not_parquet(changes: Changes) -> str:
+    paths = sorted(changes.arrivals[path].path for path in changes.not_parquet)
+    return (
+        f"Empty, or not Parquet: {listing(paths)}. Nothing was changed. Write it again as Parquet, "
+        f"or go on without it with --accept {partition_of(paths[0])}"
+    )
+
+
+def refuse_loss(
+    before: Manifest | None,
+    after: Manifest,
+    arrivals: Collection[str],
+    removals: Mapping[str, Removal],
+    released: Collection[str],
+) -> None:
+    """The last guard before a commit: the rows after it are those before it, without the planned
+    removals and with the planned arrivals. `released` are the held copies that may go."""
+    old = {entry["path"]: entry["source"] for entry in before["files"]} if before else {}
+    new = {entry["path"]: entry["source"] for entry in after["files"]}
+    kept, held = old.keys() - removals.keys(), held_files(after)
+    wrong = (kept | set(arrivals)) ^ new.keys() | kept & set(arrivals)
+    wrong |= {
+        path
+        for path in kept & new.keys()
+        if any(old[path].get(fact) != new[path].get(fact) for fact in ("checksum", "rows"))
+    }
+    wrong |= {path for hold in after["held"].values() for path in hold["keeps"]} - kept - {*arrivals}
+    copies = {p for p, file in held_files(before).items() if "copy" in file} if before else set()
+    wrong |= copies - {p for p, file in held.items() if "copy" in file} - {*arrivals, *released}
+    if wrong or len(new) < len(after["files"]):
+        raise ImputeError(
+            f"The commit would lose or repeat rows of {listing(sorted(wrong))}, against its plan. "
+            "Nothing was published. This is a fault of impute-dask: please report it."
+        )

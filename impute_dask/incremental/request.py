@@ -1,0 +1,94 @@
+"""What a plan is made from, besides the listing and the manifest."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from impute_dask.recipe import Recipe
+from impute_dask.storage.output.manifest import Finding, Release, RowSample
+
+Command = Literal["run", "incremental", "reprocess", "forget"]
+
+OTHER_INPUT, DELTA_CHANGE = "input", "delta"
+"""What can be accepted besides partitions."""
+
+
+@dataclass(frozen=True)
+class Erasure:
+    """The files that hold rows which are to be forgotten."""
+
+    whole: frozenset[str] = frozenset()
+    partly: frozenset[str] = frozenset()
+    held: frozenset[str] = frozenset()
+    """Copies of held files."""
+    earlier: bool = False
+    """Whether such rows may also be among those that earlier runs removed."""
+
+
+@dataclass(frozen=True)
+class Request:
+    command: Command
+    recipe: Recipe
+    fits: bool = False
+    """Whether a new model is asked for."""
+    has_model: bool = False
+    """Whether a saved model was named, which no refit may replace."""
+    overwrite: bool = False
+    accept: frozenset[str] = frozenset()
+    start: str | None = None
+    end: str | None = None
+    fit_from: str | None = None
+    erasure: Erasure = Erasure()
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A failed check of one partition's new files."""
+
+    finding: Finding
+    release: Release = "accept"
+    is_lasting: bool = True
+    """False if it can go away while the files stay as they are, as a repeated key can."""
+    is_unreadable: bool = False
+    sentinel: str | None = None
+    sample: RowSample | None = None
+    """Of an earlier hold, whose rows have moved here."""
+
+    @property
+    def partition(self) -> str:
+        return str(self.finding["partition"])
+
+
+class Overlap(NamedTuple):
+    """Some rows are in exactly these published files and these new ones."""
+
+    old: frozenset[str]
+    new: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What only reading files can tell. A run plans again whenever it has learnt more."""
+
+    lost: frozenset[str] = frozenset()
+    """The output's files that are missing or cut short."""
+    faults: tuple[Fault, ...] = ()
+    rows: Mapping[str, int] = field(default_factory=dict)
+    """Of the new files."""
+    overlaps: Mapping[Overlap, int] = field(default_factory=dict)
+    """How many rows the changing files have in common."""
+    superseded: frozenset[str] = frozenset()
+    """The copies of held files that have been delivered again."""
+
+
+def finding(
+    check: str, level: str, partition: str | None, column: str | None, message: str
+) -> Finding:
+    status = "failed" if level == "fail" else "warning"
+    return {
+        "check": check,
+        "status": status,
+        "partition": partition,
+        "column": column,
+        "message": message,
+    }

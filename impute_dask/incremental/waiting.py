@@ -1,0 +1,98 @@
+"""Which other changes must wait for the files that are held back.
+
+Removing a file whose rows went to a held one would lose them. Publishing a file whose rows came
+from one that is kept would double them. So the blocked files are closed under both rules.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+from impute_dask.incremental.changes import Changes
+from impute_dask.incremental.partitions import folder_of
+from impute_dask.incremental.request import Overlap
+
+
+@dataclass(frozen=True)
+class Blocked:
+    """For each file, the partition that it is blocked by."""
+
+    new: dict[str, str]
+    old: dict[str, str]
+
+
+def predecessors(
+    changes: Changes,
+    faulty: Mapping[str, str],
+    unreadable: Collection[str],
+    overlaps: Mapping[Overlap, int],
+) -> dict[str, str]:
+    """The departures that these newly faulty files may replace, whatever rows they have now."""
+    by_folder = {folder_of(path): cause for path, cause in faulty.items()}
+    # Files directly in the input are no unit, so there a file with a sound successor is free.
+    succeeded = {p for tie in overlaps if tie.new - faulty.keys() for p in tie.old}
+    succeeded = set() if "" in map(folder_of, unreadable) else succeeded
+    succeeded |= changes.arrivals.keys() - faulty.keys()
+    growth = Counter[str]()
+    for tie, rows in overlaps.items():
+        growth.update(dict.fromkeys(map(folder_of, tie.new), rows))
+        growth.subtract(dict.fromkeys(map(folder_of, tie.old), rows))
+    vanished = {path for tie in overlaps if not tie.new for path in tie.old}
+
+    found = {}
+    for path in changes.departures:
+        folder = folder_of(path)
+        if folder in by_folder and (folder or path not in succeeded):
+            found[path] = faulty.get(path, by_folder[folder])
+        elif unreadable and path in vanished and growth[folder] < 0:
+            found[path] = faulty[min(unreadable)]
+    return found
+
+
+def close(
+    changes: Changes,
+    blocked: Blocked,
+    apart: Collection[str],
+    overlaps: Iterable[Overlap],
+    has_key: bool,
+) -> Blocked:
+    """`apart` are files that earlier runs held, which do not block their folders by themselves."""
+    new, old = dict(blocked.new), dict(blocked.old)
+    successions = {path: path for path in changes.arrivals if path in changes.departures}
+    ties = [tie for tie in overlaps if tie.old and tie.new]
+    certain = [
+        Overlap(frozenset([before]), frozenset([after]))
+        for after, before in (*successions.items(), *changes.renamed.items())
+    ]
+    traced = Overlap(
+        frozenset(path for tie in ties + certain for path in tie.old),
+        frozenset(path for tie in ties + certain for path in tie.new),
+    )
+    size = -1
+    while size < (size := len(new) + len(old)):
+        for tie in ties + certain:
+            _spread(tie.new, new, tie.old, old)
+            _spread(tie.old, old, tie.new, new)
+        folders = {folder_of(p): cause for p, cause in new.items() if p not in apart}
+        folders |= {folder_of(p): cause for p, cause in old.items()}
+        for files, own in ((changes.arrivals, new), (changes.departures, old)):
+            for path in files:
+                if (folder := folder_of(path)) and folder in folders:
+                    own.setdefault(path, folders[folder])
+        # Without a key, rows whose values changed on the way cannot be traced.
+        untraced = [c for p, c in old.items() if not folder_of(p) and p not in traced.old]
+        for path in changes.arrivals if untraced and not has_key else ():
+            if not folder_of(path) and path not in traced.new:
+                new.setdefault(path, untraced[0])
+    return Blocked(new, old)
+
+
+def _spread(
+    these: frozenset[str], blocked: dict[str, str], those: frozenset[str], others: dict[str, str]
+) -> None:
+    """Rows that are equal by chance tie no file whose own folder accounts for them."""
+    if causes := sorted(blocked[path] for path in these if path in blocked):
+        accounted = {folder_of(path) for path in these if path not in blocked} - {""}
+        for path in those:
+            if folder_of(path) not in accounted:
+                others.setdefault(path, causes[0])
