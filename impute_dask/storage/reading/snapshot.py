@@ -31,10 +31,10 @@ def snapshot(root: Location) -> Listing:
     paths = paths_of(actions)
     if any("://" in path or path.startswith("/") or ".." in path.split("/") for path in paths):
         raise _unsupported(root, "files outside its folder (a shallow clone)")
-    if not paths:
-        raise InputError(f"The Delta table {root} is empty.")
 
     schema, names = pa.schema(table.schema().to_arrow()), table.metadata().partition_columns
+    if not paths:
+        return Listing(root, root, {}, partitions={}, declared=schema)
     texts = {n: as_text(actions[f"partition.{n}"].combine_chunks()).to_pylist() for n in names}
     sizes = dict(zip(paths, actions["size_bytes"].to_pylist(), strict=True))
     return Listing(
