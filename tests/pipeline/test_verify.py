@@ -41,6 +41,7 @@ def forge(output, folder, column, values):
         (lambda r: (r.output / "model/arrays.npz").write_text(""), "arrays.npz has changed"),
         (lambda r: (r.output / "manifest.json").write_text("{"), "missing or damaged"),
         (lambda r: write(r.output / "data/stray.parquet", {"x": [1]}), "not in the manifest"),
+        (lambda r: write(r.output / "data/.copy.parquet", {"x": [1]}), "not in the manifest"),
         (lambda r: write(r.source / "part-0.parquet", {"x": [1]}), "has changed since the run"),
         (lambda r: write(r.source / "part-1.parquet", {"x": [1]}), "is new since the run"),
         (lambda r: shutil.rmtree(r.source), "--no-input"),
@@ -105,3 +106,17 @@ def test_a_key_finds_its_fills_in_python_and_in_sql(ran):
     assert duckdb.sql(query).fetchall() == [(2, donors)]
     with pytest.raises(imp.InputError, match="Did you mean 'x'"):
         ran.audit(column="X")
+
+
+def test_verify_finds_replaced_rows_that_the_recipe_drops(tmp_path):
+    source, output = tmp_path / "in", tmp_path / "out"
+    files = [
+        write(source / f"{p}.parquet", {"x": [1.0, None]}) for p in ("k=1/a", "k=1/b", "k=2/a")
+    ]
+    recipe = {"steps": ["mean"], "checks": {"replaced": "drop"}}
+    imp.run(source, output, recipe=recipe, incremental=True)
+    for file in files[1:]:
+        file.unlink()
+    assert imp.verify(output).problems == [
+        "data/k=1/b.parquet holds 2 surplus rows: its file has left the input."
+    ]

@@ -7,13 +7,15 @@ import pytest
 from deltalake import DeltaTable, write_deltalake
 
 import impute_dask as imp
+from impute_dask.storage.location import locate
 from impute_dask.storage.output import delta
+from impute_dask.storage.reading.listing import list_input
 from tests.support import snapshot, write
 
 
 def rows(place, version=None):
-    table = DeltaTable(str(place), version=version).to_pyarrow_table()
-    return table.sort_by("id").to_pydict()
+    table = pa.table(DeltaTable(str(place), version=version).scan().read_all())
+    return pa.Table.from_pylist(sorted(table.to_pylist(), key=lambda row: row["id"])).to_pydict()
 
 
 @pytest.fixture
@@ -120,7 +122,7 @@ def test_tables_on_s3(s3):
     )
     imp.run(f"{s3.url}/in", f"{s3.url}/out", method="mean")
     table = DeltaTable(f"{s3.url}/out/delta", storage_options={"allow_http": "true"})
-    assert table.to_pyarrow_table()["x"].to_pylist() == [4.0, 4.0]
+    assert table.scan().read_all()["x"].to_pylist() == [4.0, 4.0]
 
 
 def file_actions(table, version):
@@ -156,3 +158,36 @@ def test_names_that_differ_only_in_case_are_refused_before_anything_is_published
     with pytest.raises(imp.InputError, match="cannot tell 'x', 'X' apart"):
         imp.run(source, tmp_path / "out", method="mean", delta=True)
     assert snapshot(tmp_path / "out") == {}
+
+
+def test_nested_names_that_differ_only_in_case_are_refused():
+    columns = pa.schema({"s": pa.list_(pa.struct({"a": pa.int8(), "A": pa.int8()}))})
+    with pytest.raises(imp.InputError, match=r"cannot tell 's\.a', 's\.A' apart"):
+        delta.table_schema(columns, {})
+
+
+def test_a_binary_partition_column_is_refused():
+    with pytest.raises(imp.InputError, match="binary partition values, as in 'k'"):
+        delta.table_schema(pa.schema({"x": pa.int8()}), {"k": pa.binary()})
+
+
+def test_an_input_without_rows_has_no_files_and_still_a_schema(source):
+    DeltaTable(source).delete()
+    found = list_input(locate(source))
+    assert (found.files, found.declared.names) == ({}, ["id", "x", "day", "city"])
+
+
+def test_verify_compares_the_table_with_the_data(source, tmp_path):
+    imp.run(source, tmp_path / "out", method="mean")
+    DeltaTable(tmp_path / "out/delta").delete("id = 3")
+    assert imp.verify(tmp_path / "out").problems == [
+        "delta/ has 1 row fewer than data/ in day=2026-01-02/city=NULL."
+    ]
+
+
+@pytest.mark.parametrize("incremental", [False, True])
+def test_verify_finds_rows_that_the_input_has_deleted(source, tmp_path, incremental):
+    imp.run(source, tmp_path / "out", method="mean", incremental=incremental)
+    DeltaTable(source).delete("id = 3")
+    (problem,) = imp.verify(tmp_path / "out").problems
+    assert "has left the input" in problem

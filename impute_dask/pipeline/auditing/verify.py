@@ -1,4 +1,4 @@
-"""`verify`: data, audit and manifest agree with each other and with the input."""
+"""`verify`: data, audit, manifest and Delta table agree with each other and with the input."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -25,7 +25,7 @@ from impute_dask.storage.output.manifest import FileEntry, Manifest
 from impute_dask.storage.output.publishing import Output
 from impute_dask.storage.output.replay import Block, Columns, Replay, split_by, with_action
 from impute_dask.storage.reading.dataset import TASK_BYTES, TASK_FILES
-from impute_dask.storage.reading.listing import list_input
+from impute_dask.storage.reading.listing import CONTROL, Listing, list_input
 from impute_dask.storage.writing.audit import value_column
 from impute_dask.table.arrays import plain, whole
 from impute_dask.table.changes import Action
@@ -92,6 +92,7 @@ def verify(
                 p for p in found.files if p not in known and partition_of(p) not in manifest["held"]
             ]
             problems += [f"{root / path} is new since the run." for path in new]
+            problems += _surplus_problems(manifest, found)
             # An incremental output keeps what has left the input, and what is held back.
             skipped = {path for path in known if partition_of(path) in manifest["held"]}
             skipped |= known - found.files.keys() if manifest["incremental"] else set()
@@ -110,8 +111,27 @@ def verify(
     with open_engine(options, watcher.progress) as engine:
         engine.expect(len(manifest["files"]), sum(e["source"]["size"] for e in manifest["files"]))
         results = engine.map(check, bundles(manifest["files"]), "Verifying")
-    problems += [problem for found_, _ in results for problem in found_]
+        problems += [problem for found_, _ in results for problem in found_]
+        if manifest.get("delta"):
+            from impute_dask.storage.output import delta
+
+            problems += delta.problems(output.folder, manifest, engine.map)
     return Verdict(output.folder.url, problems, len(manifest["files"]), sum(n for _, n in results))
+
+
+def _surplus_problems(manifest: Manifest, found: Listing) -> Iterator[Problem]:
+    """The published files whose rows should have gone when their input file did."""
+    checks, is_table = manifest["recipe"].get("checks", {}), found.declared is not None
+    if manifest["held"] or not (manifest["incremental"] or is_table):
+        return  # a removal may wait for a hold, and a full run's missing input is reported anyway
+    present = {path.rpartition("/")[0] for path in found.files}
+    for entry in manifest["files"]:
+        check = "replaced" if entry["path"].rpartition("/")[0] in present else "deleted"
+        if entry["path"] not in found.files and (is_table or checks.get(check) == "drop"):
+            yield (
+                f"data/{entry['path']} holds {entry['rows']:,} surplus rows: its file has left "
+                "the input."
+            )
 
 
 def inventory_problems(output: Output, manifest: Manifest) -> Iterator[Problem]:
@@ -120,6 +140,11 @@ def inventory_problems(output: Output, manifest: Manifest) -> Iterator[Problem]:
     for path in sorted(output.visible_files().keys() - listed.keys() - {manifests.NAME}):
         if path.partition("/")[0] not in manifests.inner_folders(manifest):
             yield f"{path} is not in the manifest."
+    # A glob such as data/*.parquet also takes in the names that other readers skip as hidden.
+    for path in sorted(retried((output.folder / "data").files)):
+        is_hidden = path.rpartition("/")[2].startswith(".") or CONTROL in path.split("/")
+        if is_hidden and path.endswith(".parquet") and f"data/{path}" not in listed:
+            yield f"data/{path} is not in the manifest."
     for path, written in manifest["other_files"].items():
         yield from file_problems(output.folder, path, written)
     tallies = [tally for entry in manifest["files"] for tally in entry["tally"]]
