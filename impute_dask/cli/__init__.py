@@ -28,6 +28,7 @@ for command in (
     commands.fit,
     commands.reprocess,
     flows.serve,
+    inspecting.history,
     inspecting.audit,
     inspecting.verify,
     inspecting.restore,

@@ -79,6 +79,20 @@ def verify(
         raise Exit(CheckError.exit_code)
 
 
+def history(output: o.Output, json: o.Json = False) -> None:
+    """List the runs: what each read, filled, held and removed, and its model."""
+    from impute_dask.cli import terminal
+    from impute_dask.cli.history import as_table
+    from impute_dask.incremental.history import history as read
+
+    with terminal.watching():
+        records = read(output)
+    if json:
+        terminal.print_json({"runs": records})
+    else:
+        terminal.out.print(as_table(records))
+
+
 def restore(
     output: o.Output,
     folder: Annotated[str, Argument(metavar="FOLDER", help="A new or empty folder.")],

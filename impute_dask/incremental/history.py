@@ -5,15 +5,20 @@ The files hold names and counts, never a cell's value.
 """
 
 import json
+import logging
+import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from impute_dask.storage.output.manifest import FileEntry, RunRecord
+from impute_dask.retrying import retried
+from impute_dask.storage.location import Location, locate
+from impute_dask.storage.output.manifest import FileEntry, Manifest, RunRecord, read_manifest
 from impute_dask.table.changes import Action
 
 FOLDER = "runs"
@@ -31,6 +36,9 @@ SCHEMA = pa.schema(
     }
 )
 _RECORD = b"impute-dask.run"
+_READERS = 8
+
+logger = logging.getLogger(__name__)
 
 
 def path(run: str) -> str:
@@ -75,6 +83,40 @@ def encode(record: RunRecord, entries: Mapping[str, FileEntry], columns: Sequenc
         writer.write_table(pa.table(arrays, SCHEMA))
         writer.add_key_value_metadata({_RECORD: json.dumps(record, separators=(",", ":"))})
     return bytes(sink.getvalue())
+
+
+def history(output: str | os.PathLike[str]) -> list[RunRecord]:
+    """Each run that changed the output, oldest first: what it read, filled, held and removed."""
+    folder = locate(output)
+    return records(folder, read_manifest(folder))
+
+
+def records(folder: Location, manifest: Manifest, most: int | None = None) -> list[RunRecord]:
+    """The last `most` runs, oldest first. The manifest need not be committed yet."""
+    last = manifest["last_run"]
+    own = path(last["run"])
+    paths = [p for p in manifest["other_files"] if p.startswith(f"{FOLDER}/") and p != own]
+    # A run's name is its time to the second, a dash and random digits. Ties stay as listed.
+    paths.sort(key=lambda p: p.partition("-")[0])
+    if most is not None:
+        paths = paths[max(len(paths) - most + 1, 0) :]
+    with ThreadPoolExecutor(_READERS) as pool:
+        found = pool.map(_record, (folder / p for p in paths))
+        return [*filter(None, found), last]
+
+
+def _record(file: Location) -> RunRecord | None:
+    """A lost or damaged file leaves a gap in the history, and stops no run."""
+
+    def read() -> RunRecord:
+        with file.open(fetch=False) as opened:
+            return json.loads((pq.read_metadata(opened).metadata or {})[_RECORD])
+
+    try:
+        return retried(read)
+    except (OSError, ValueError, KeyError):
+        logger.warning("%s cannot be read, so the history lacks that run.", file)
+        return None
 
 
 def _partition_of(source: str) -> str:
