@@ -1,6 +1,6 @@
 """What a run, a fit or a dry run did, for the terminal."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from rich.console import Group, RenderableType
@@ -9,10 +9,11 @@ from impute_dask.cli.terminal import line, table, text, without_gaps
 from impute_dask.drawing.figures import counted
 from impute_dask.engine.memory import spell_size
 from impute_dask.errors import listing
-from impute_dask.pipeline.publishing.report import grids
+from impute_dask.pipeline.publishing.report import grids, story
+from impute_dask.pipeline.publishing.report.advice import findings_without_hold
 from impute_dask.pipeline.publishing.report.pictures import step_title
 from impute_dask.pipeline.result import FitResult, Imputations, Result
-from impute_dask.storage.output.manifest import Manifest
+from impute_dask.storage.output.manifest import Manifest, RunRecord
 
 if TYPE_CHECKING:
     from impute_dask.pipeline.dry_run import Plan
@@ -20,26 +21,46 @@ if TYPE_CHECKING:
 _MOST_ROWS = 100
 _MOST_PROBLEMS = 30
 _MOST_SHIFTS = 5
+_MOST_NAMED = 12
+_MOST_HOLDS = 5
+_MOST_REASONS = 5
 
 
 def of_run(result: Result | Imputations) -> RenderableType:
     if isinstance(result, Sequence):
         places = f"Each of the {len(result)} imputations is in {result.output}/imputation-N."
         return Group(of_run(result[0]), line(places, "bold"))
-    manifest = result.manifest
-    notes = (text(note, "yellow") for note in manifest["notes"])
-    remarks = [*notes, *_advice(manifest), *_checks(manifest)]
-    return Group(
-        *_columns(manifest),
-        *_steps(manifest),
-        "",
-        *remarks,
-        *[""] * bool(remarks),
-        text(_totals(result), "bold"),
+    manifest, record = result.manifest, result.this_run
+    is_whole = story.is_whole(manifest, record)
+    opening = [text(story.headline(manifest, record), "bold")]
+    opening += map(text, story.partitions(record, _MOST_NAMED))
+    paragraphs: list[Iterable[RenderableType]] = [opening]
+    if record is None:
+        opening.append(text(story.last_change(manifest)))
+    else:
+        notes = (text(note, "yellow") for note in manifest["notes"])
+        paragraphs += [
+            _columns(manifest) if is_whole else _own_columns(manifest, record),
+            *(_steps(manifest) if is_whole or record["fitted"] else ()),
+            [*notes, *_advice(manifest, record), *_checks(manifest)],
+        ]
+    closing = [] if is_whole else [text(f"Whole output: {story.totals(manifest)}")]
+    closing += [
         line(f"Data:   {result.data}"),
         line(f"Audit:  {result.audit}"),
         line(f"Report: {result.report}"),
-    )
+    ]
+    paragraphs += [_holds(result), closing]
+    lines = [part for parts in map(list, paragraphs) if parts for part in ("", *parts)]
+    return Group(*lines[1:])
+
+
+def _own_columns(manifest: Manifest, record: RunRecord) -> Iterator[RenderableType]:
+    headings, rows, numbers = story.columns(manifest, record)
+    if rows:
+        yield table(headings, rows[:_MOST_ROWS], numbers)
+    if len(rows) > _MOST_ROWS:
+        yield f"{len(rows) - _MOST_ROWS:,} more columns with gaps are in manifest.json."
 
 
 def _columns(manifest: Manifest) -> Iterator[RenderableType]:
@@ -53,47 +74,47 @@ def _columns(manifest: Manifest) -> Iterator[RenderableType]:
         yield text(f"{title}: {listing(names, 12)}")
 
 
-def _steps(manifest: Manifest) -> Iterator[RenderableType]:
-    for step in manifest["steps"]:
-        if columns := step.get("convergence"):
-            settled = sum(column["converged"] for column in columns.values())
-            yield (
-                f"{step_title(step)}: {settled} of {counted(len(columns), 'column')} converged in "
-                f"{counted(step['sweeps'], 'sweep')}."
-            )
+def _steps(manifest: Manifest) -> Iterator[list[RenderableType]]:
+    """Paragraphs on the fit."""
+    yield [
+        f"{step_title(step)}: {sum(column['converged'] for column in columns.values())} of "
+        f"{counted(len(columns), 'column')} converged in {counted(step['sweeps'], 'sweep')}."
+        for step in manifest["steps"]
+        if (columns := step.get("convergence"))
+    ]
     for headings, rows, numbers in (grids.held_out(manifest), grids.shifts(manifest, _MOST_SHIFTS)):
         if rows:
-            yield from ("", table(headings, rows[:_MOST_ROWS], numbers))
+            yield [table(headings, rows[:_MOST_ROWS], numbers)]
 
 
-def _advice(manifest: Manifest) -> Iterator[RenderableType]:
-    if steps := [column["advice"] for column in manifest["columns"].values() if column["advice"]]:
+def _advice(manifest: Manifest, record: RunRecord) -> Iterator[RenderableType]:
+    left = (name for name, cells in record["columns"].items() if cells["filled"] < cells["missing"])
+    if steps := [step for name in left if (step := manifest["columns"][name]["advice"])]:
         yield "To fill what was left, add to the recipe's steps:"
         yield from (line(f"  - {step}") for step in steps[:_MOST_PROBLEMS])
 
 
 def _checks(manifest: Manifest) -> Iterator[RenderableType]:
-    for found in manifest["checks"][:_MOST_PROBLEMS]:
+    findings = findings_without_hold(manifest)
+    for found in findings[:_MOST_PROBLEMS]:
         where = f" in {found['partition']}" if found["partition"] else ""
         style = "red" if found["status"] == "failed" else "yellow"
         yield text(f"{found['status'].capitalize()}{where}: {found['message']}", style)
-    if (more := len(manifest["checks"]) - _MOST_PROBLEMS) > 0:
+    if (more := len(findings) - _MOST_PROBLEMS) > 0:
         yield text(f"{more:,} more findings are in manifest.json.")
-    if manifest["held"]:
-        yield text(f"Held back until mended or accepted: {listing(manifest['held'], 12)}", "red")
 
 
-def _totals(result: Result) -> str:
-    counts = result.counts
-    said = f"Filled {counts['filled']:,} of {counted(counts['missing'], 'missing cell')}"
-    said += f" in {counted(counts['rows_in'], 'row')}"
-    for verb in ("dropped", "added"):
-        said += f"; {verb} {counted(rows, 'row')}" if (rows := counts[f"{verb}_rows"]) else ""
-    if not result.changed:
-        return f"{said}. Nothing has changed since, so nothing was written."
-    if counts["files_written"] < counts["files"]:
-        said += ". This run wrote {files_written:,} of the {files:,} files".format_map(counts)
-    return f"{said}."
+def _holds(result: Result) -> Iterator[RenderableType]:
+    holds = story.holds(result.manifest, result.this_run, result.output)
+    for hold in holds[:_MOST_HOLDS]:
+        yield text(hold.title, "bold red")
+        yield from (text(f"  {reason}", "red") for reason in hold.reasons[:_MOST_REASONS])
+        for remedy in hold.remedies:
+            yield text(f"  {remedy.said}")
+            if remedy.command:
+                yield line(f"    {remedy.command.line()}")
+    if others := [hold.partition for hold in holds[_MOST_HOLDS:]]:
+        yield text(f"Also holding back {story.named(others, _MOST_NAMED)}", "bold red")
 
 
 def of_fit(result: FitResult) -> RenderableType:

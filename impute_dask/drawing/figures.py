@@ -14,3 +14,8 @@ def number(value: float) -> str:
 
 def counted(count: int, thing: str) -> str:
     return f"{count:,} {thing}{'' if count == 1 else 's'}"
+
+
+def minute(timestamp: str) -> str:
+    """An ISO 8601 time without its seconds and its zone."""
+    return timestamp[:16].replace("T", " ")

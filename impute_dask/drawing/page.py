@@ -37,8 +37,12 @@ def document(title: str, *parts: object) -> str:
 
 
 def heading(title: str, subject: str, facts: Mapping[str, str]) -> Markup:
-    tiles = (tag("div", tag("b", value), label) for label, value in facts.items())
-    return join(tag("h1", title), remark(subject), tag("div", *tiles, class_="tiles"))
+    return join(tag("h1", title), remark(subject), tiles(facts))
+
+
+def tiles(facts: Mapping[str, str]) -> Markup:
+    parts = [tag("div", tag("b", value), " ", label) for label, value in facts.items()]
+    return tag("div", *parts, class_="tiles") if parts else Markup()
 
 
 def section(title: str, lead: str, *parts: object) -> Markup:

@@ -30,7 +30,21 @@ class Remedy:
     command: Command | None = None
 
     def line(self) -> str:
-        return f"{self.said} {self.command.line()}" if self.command else self.said
+        return Wording().remedy(self)
+
+
+class Wording:
+    """How a front words advice. As it stands, for the command line."""
+
+    def text(self, said: str) -> str:
+        """A message, which may name options of the command line."""
+        return said
+
+    def command(self, command: Command) -> str:
+        return command.line()
+
+    def remedy(self, remedy: Remedy) -> str:
+        return f"{remedy.said} {self.command(remedy.command)}" if remedy.command else remedy.said
 
 
 def way_out(partition: str, hold: Hold, input: str, output: str) -> list[Remedy]:

@@ -6,7 +6,8 @@ from typing import Any
 
 from impute_dask.pipeline.publishing.report import page
 from impute_dask.pipeline.publishing.report.pictures import main_pictures
-from impute_dask.storage.output.manifest import REPORT, ColumnEntry, Head, Manifest
+from impute_dask.storage.location import locate
+from impute_dask.storage.output.manifest import REPORT, ColumnEntry, Head, Hold, Manifest, RunRecord
 
 _BULK = ("files", "other_files", "source_schemas", "schema", "keys", "effects")
 
@@ -36,7 +37,18 @@ class Result:
         return f"{self.output}/{REPORT}"
 
     @property
+    def this_run(self) -> RunRecord | None:
+        """What this run read, filled, held and removed. None if it had nothing to do."""
+        return self.manifest["last_run"] if self.changed else None
+
+    @property
+    def held(self) -> dict[str, Hold]:
+        """The partitions that are held back, by this run or an earlier one."""
+        return self.manifest["held"]
+
+    @property
     def counts(self) -> dict[str, int]:
+        """Of the whole output."""
         return self.manifest["counts"]
 
     @property
@@ -46,14 +58,18 @@ class Result:
     def document(self) -> dict[str, Any]:
         """The manifest without its lists of files, as `--json` prints it."""
         places = {"output": self.output, "data": self.data, "audit": self.audit}
-        return places | {"report": self.report, "changed": self.changed} | _brief(self.manifest)
+        own = {"report": self.report, "changed": self.changed, "this_run": self.this_run}
+        return places | own | _brief(self.manifest)
 
     def pictures(self) -> list[tuple[str, str]]:
         """The report's main pictures: a title and a standalone SVG document for each."""
         return list(main_pictures(self.manifest))
 
     def _repr_html_(self) -> str:
-        return page.cell(self.manifest, self.report)
+        return self._page().cell()
+
+    def _page(self) -> page.Report:
+        return page.Report(self.manifest, locate(self.output), self.changed)
 
 
 @dataclass(frozen=True)
@@ -73,7 +89,7 @@ class Imputations(Sequence[Result]):
         return {"output": self.output, "imputations": [result.document() for result in self]}
 
     def _repr_html_(self) -> str:
-        return page.cell_of_imputations({result.report: result.manifest for result in self})
+        return page.cell_of_imputations([result._page() for result in self])
 
 
 @dataclass(frozen=True)

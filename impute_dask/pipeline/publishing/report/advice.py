@@ -19,7 +19,7 @@ _MOST_REASONS = 6
 _REMEDIES = {
     "max_filled": "Mend the source, or raise `max_filled` in the recipe's checks.",
     "max_unfilled": "Name the column in a step, or raise `max_unfilled` in the recipe's checks.",
-    "outage": "Find out why the column is blank, and deliver the files again.",
+    "outage": "Find out why the column is blank at the source.",
     "missing_rate": "Find out what changed at the source: the new gaps may have another cause.",
     "new_categories": "They are kept, but predict nothing. `reprocess --refit` learns them.",
     "distribution": "If the change is real, fit anew with `reprocess --refit`.",
@@ -63,16 +63,19 @@ def concerns(manifest: Manifest) -> list[Concern]:
     return sorted(found, key=lambda concern: ("failed", "warning", "note").index(concern.level))
 
 
+def findings_without_hold(manifest: Manifest) -> list[Finding]:
+    held = manifest["held"]
+    return [
+        found
+        for found in manifest["checks"]
+        if found["partition"] not in held or found not in held[found["partition"]]["checks"]
+    ]
+
+
 def _checks(manifest: Manifest) -> Iterator[Concern]:
-    if held := manifest["held"]:
-        yield Concern(
-            "failed",
-            f"Held back, and not in the output: {listing(held)}.",
-            "Mend the files, or release a partition as it is with",
-            f"--accept {next(iter(held))}",
-        )
+    """Those that hold a partition back are told with their hold."""
     alike: dict[tuple[str, str, str], list[Finding]] = {}
-    for found in manifest["checks"]:
+    for found in findings_without_hold(manifest):
         own = found["message"] if found["check"] == "doubts" else ""  # no two are alike
         alike.setdefault((found["check"], found["status"], own), []).append(found)
     for (check, status, _), (first, *others) in alike.items():
@@ -110,7 +113,7 @@ def _effects(manifest: Manifest) -> Iterator[Concern]:
             f"Filling narrowed {listing(narrow)}, down to {kept[narrow[0]]:.0%} of the variance.",
             "That is harmless for prediction, but makes intervals too tight. For inference, draw "
             "several imputations and pool the results:",
-            "--method mice --imputations 20",
+            "impute-dask run INPUT OUTPUT --method mice --imputations 20",
         )
     if swollen := [
         name for name in manifest["effects"]["columns"] if _gain(manifest, name) > _MOVED_SHARE

@@ -1,42 +1,155 @@
 """Lays out the report of a run, as a file and as a notebook cell."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from markupsafe import Markup
 
 from impute_dask.drawing import page
-from impute_dask.drawing.figures import counted, percent
-from impute_dask.drawing.markup import join
+from impute_dask.drawing.figures import counted, minute, percent
+from impute_dask.drawing.markup import join, tag
 from impute_dask.drawing.page import folded, gallery, section, table
 from impute_dask.errors import listing
-from impute_dask.pipeline.publishing.report import grids, pictures
-from impute_dask.pipeline.publishing.report.advice import concerns
-from impute_dask.storage.output.manifest import Manifest
+from impute_dask.incremental import history
+from impute_dask.incremental.remedies import Remedy, Wording
+from impute_dask.pipeline.publishing.report import grids, pictures, story, trend
+from impute_dask.pipeline.publishing.report.advice import concerns, findings_without_hold
+from impute_dask.storage.location import Location
+from impute_dask.storage.output.manifest import REPORT, Manifest, RunRecord
 
 _TITLE = "What filling did to the data"
+_MOST_NAMED = 12
+_MOST_HOLDS = 10
+_MOST_REASONS = 5
 
 
-def report(manifest: Manifest) -> str:
-    return page.document(_TITLE, _overview(manifest), _details(manifest))
+def report(manifest: Manifest, output: Location) -> str:
+    """The file that is committed with the manifest."""
+    return page.document(_TITLE, Report(manifest, output).body())
 
 
-def cell(manifest: Manifest, place: str) -> str:
-    rest = folded("The rest of the report", _details(manifest))
-    return str(page.fragment(_overview(manifest), rest, page.remark(f"Saved as {place}")))
-
-
-def cell_of_imputations(manifests: Mapping[str, Manifest]) -> str:
-    """`manifests` is keyed by the place of each imputation's report."""
-    rows = [[i, m["counts"]["filled"], at] for i, (at, m) in enumerate(manifests.items(), 1)]
+def cell_of_imputations(reports: Sequence["Report"]) -> str:
+    rows = [[i, r.manifest["counts"]["filled"], r.place] for i, r in enumerate(reports, 1)]
     listed = section(
         counted(len(rows), "imputation"),
         "The first is shown above. Analyse each by itself, and combine the results with `pool`.",
         table(["Imputation", "Fills", "Report"], rows),
     )
-    return str(page.fragment(_overview(next(iter(manifests.values()))), listed))
+    return str(page.fragment(reports[0].overview(), listed))
 
 
-def _overview(manifest: Manifest) -> Markup:
+@dataclass(frozen=True)
+class Report:
+    manifest: Manifest
+    output: Location
+    changed: bool = True
+    """False if the run committed nothing, so that the manifest is an earlier run's."""
+    wording: Wording = field(default_factory=Wording)
+
+    @property
+    def place(self) -> str:
+        return str(self.output / REPORT)
+
+    @property
+    def record(self) -> RunRecord | None:
+        return self.manifest["last_run"] if self.changed else None
+
+    def body(self) -> Markup:
+        return join(self.overview(), _details(self.manifest, self.wording))
+
+    def cell(self) -> str:
+        rest = folded("The rest of the report", _details(self.manifest, self.wording))
+        return str(page.fragment(self.overview(), rest, page.remark(f"Saved as {self.place}")))
+
+    def overview(self) -> Markup:
+        """This run first, and then the output that it belongs to."""
+        manifest, record = self.manifest, self.record
+        own = whole = Markup()
+        if record and not story.is_whole(manifest, record):
+            lead = "The gaps in the rows that this run wrote."
+            own = section("This run by column", lead, table(*story.columns(manifest, record)))
+        if not story.is_whole(manifest, record):
+            lead = "With what earlier runs wrote."
+            whole = section("The whole output", lead, page.tiles(_facts(manifest)))
+        return join(
+            self.top(),
+            own,
+            self.trend,
+            whole,
+            section(
+                "Fills by column",
+                "The columns with most gaps, and what became of these.",
+                gallery(pictures.by_column(manifest)),
+                _columns(manifest),
+            ),
+        )
+
+    def top(self) -> Markup:
+        """The run's figures, its partitions, the open holds and the warnings."""
+        manifest, record = self.manifest, self.record
+        methods = ", ".join(dict.fromkeys(step["method"] for step in manifest["steps"]))
+        subject = f"{manifest['input'].rstrip('/').rpartition('/')[2]} · {methods}"
+        if record is None:
+            return join(
+                page.heading(_TITLE, subject, {}),
+                tag("p", story.IDLE, class_="verdict"),
+                *self._holds(),
+                section("Earlier warnings", story.last_change(manifest), *self._warnings()),
+            )
+        subject += f" · {minute(manifest['finished'])} UTC"
+        facts = _facts(manifest) if story.is_whole(manifest, record) else _own_facts(record)
+        if record["rows_removed"]:
+            facts["earlier rows removed or replaced"] = f"{record['rows_removed']:,}"
+        is_calm = not manifest["held"] and all(c.level == "note" for c in concerns(manifest))
+        return join(
+            page.heading(_TITLE, subject, facts),
+            *(tag("p", said) for said in story.partitions(record, _MOST_NAMED)),
+            page.notice("good", "No check failed, and there is no warning.") if is_calm else "",
+            *self._holds(),
+            *self._warnings(),
+        )
+
+    @cached_property
+    def trend(self) -> Markup:
+        records = history.records(self.output, self.manifest, trend.RUNS)
+        found = trend.trends(records)
+        return section(
+            "Missing share over the runs",
+            f"In the rows that each of the last {len(trend.nights(records))} runs wrote. The "
+            "columns that the latest moved furthest from their median come first.",
+            gallery(trend.picture(records, found)),
+            folded(f"Figures for {counted(len(found), 'column')}", table(*trend.grid(found))),
+        )
+
+    def _holds(self) -> Iterator[Markup]:
+        holds = story.holds(self.manifest, self.record, self.output.url)
+        for hold in holds[:_MOST_HOLDS]:
+            reasons = map(self.wording.text, hold.reasons[:_MOST_REASONS])
+            items = [*reasons, *map(self._remedy, hold.remedies)]
+            yield page.notice("failed", hold.title, items=items)
+        if others := [hold.partition for hold in holds[_MOST_HOLDS:]]:
+            yield page.notice("failed", f"Also holding back {story.named(others, _MOST_NAMED)}")
+
+    def _remedy(self, remedy: Remedy) -> Markup:
+        code = tag("code", self.wording.command(remedy.command)) if remedy.command else ""
+        return join(remedy.said, " ", code)
+
+    def _warnings(self) -> Iterator[Markup]:
+        word = self.wording.text
+        for level, said, advice, code in concerns(self.manifest):
+            yield page.notice(level, word(said), word(advice), word(code))
+
+
+def _own_facts(record: RunRecord) -> dict[str, str]:
+    return {
+        f"rows in this run, in {counted(record['files'], 'file')}": f"{record['rows']:,}",
+        "missing cells": f"{record['missing']:,}",
+        "filled": f"{record['filled']:,}",
+    }
+
+
+def _facts(manifest: Manifest) -> dict[str, str]:
     counts = manifest["counts"]
     share = percent(counts["missing"] / (counts["rows_in"] * len(manifest["columns"]) or 1))
     facts = {
@@ -45,25 +158,10 @@ def _overview(manifest: Manifest) -> Markup:
         "filled": counts["filled"],
         "left missing": counts["unfilled"],
     } | {f"rows {verb}": n for verb in ("dropped", "added") if (n := counts[f"{verb}_rows"])}
-    methods = ", ".join(dict.fromkeys(step["method"] for step in manifest["steps"]))
-    name = manifest["input"].rstrip("/").rpartition("/")[2]
-    subject = f"{name} · {methods} · {manifest['finished'][:16].replace('T', ' ')} UTC"
-    found = concerns(manifest)
-    is_calm = all(concern.level == "note" for concern in found)
-    return join(
-        page.heading(_TITLE, subject, {label: f"{n:,}" for label, n in facts.items()}),
-        page.notice("good", "No check failed, and there is no warning.") if is_calm else "",
-        *(page.notice(*concern) for concern in found),
-        section(
-            "Fills by column",
-            "The columns with most gaps, and what became of these.",
-            gallery(pictures.by_column(manifest)),
-            _columns(manifest),
-        ),
-    )
+    return {label: f"{n:,}" for label, n in facts.items()}
 
 
-def _details(manifest: Manifest) -> Markup:
+def _details(manifest: Manifest, wording: Wording) -> Markup:
     counts, sampled = manifest["counts"], manifest["effects"]["rows"]
     basis = "all rows" if sampled == counts["rows_in"] else f"a sample of {counted(sampled, 'row')}"
     if counts["files_written"] < counts["files"]:
@@ -107,8 +205,12 @@ def _details(manifest: Manifest) -> Markup:
             table(*grids.shifts(manifest, 12)),
         ),
         section("Classes", "Rows before and after rebalancing.", _classes(manifest)),
-        section("Checks", "", _checks(manifest)),
-        section("This run", "manifest.json has every figure on this page.", _about(manifest)),
+        section("Checks", "", _checks(manifest, wording)),
+        section(
+            "About this run",
+            "The figures on this page are in manifest.json and runs/.",
+            _about(manifest),
+        ),
     )
 
 
@@ -138,12 +240,13 @@ def _classes(manifest: Manifest) -> Markup:
     return table(["Class", "Before", "After"], rows, ["Before", "After"])
 
 
-def _checks(manifest: Manifest) -> Markup:
-    earlier = [
-        f for h in manifest["held"].values() if h["run"] != manifest["run"] for f in h["checks"]
+def _checks(manifest: Manifest, wording: Wording) -> Markup:
+    found = [f for hold in manifest["held"].values() for f in hold["checks"]]
+    found += sorted(findings_without_hold(manifest), key=lambda f: f["status"] != "failed")
+    rows = [
+        [f["partition"] or "all", f["check"], f["status"], wording.text(f["message"])]
+        for f in found
     ]
-    found = sorted([*manifest["checks"], *earlier], key=lambda f: f["status"] != "failed")
-    rows = [[f["partition"] or "all", f["check"], f["status"], f["message"]] for f in found]
     if rows:
         return table(["Partition", "Check", "Status", "Finding"], rows)
     if manifest["recipe"].get("checks") or not manifest["refitted"]:

@@ -1,0 +1,128 @@
+"""What one run did and what is still held, in the words that every front uses."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from impute_dask.drawing.figures import counted, minute, percent
+from impute_dask.drawing.grid import Grid
+from impute_dask.errors import listing
+from impute_dask.incremental.remedies import Remedy, way_out
+from impute_dask.storage.output.manifest import Manifest, RunRecord
+
+IDLE = "Nothing has changed, so nothing was written."
+
+
+class OpenHold(NamedTuple):
+    partition: str
+    run: str
+    """The run that held it back."""
+    is_new: bool
+    reasons: list[str]
+    remedies: list[Remedy]
+
+    @property
+    def title(self) -> str:
+        if self.is_new:
+            return f"Held back: {self.partition!r}"
+        return f"Still held back: {self.partition!r}, since run {self.run}"
+
+
+def is_whole(manifest: Manifest, record: RunRecord | None) -> bool:
+    """Whether the run wrote every file, so that the output's figures are its own."""
+    return record is not None and 0 < record["files"] == manifest["counts"]["files"]
+
+
+def headline(manifest: Manifest, record: RunRecord | None) -> str:
+    """The figures of this run alone. `record` is None if it committed nothing."""
+    if record is None:
+        return IDLE
+    if is_whole(manifest, record):
+        said = [totals(manifest)]
+    elif record["files"]:
+        said = [f"{_filled(record['filled'], record['missing'], record['rows'])}."]
+    else:
+        said = []
+    if record["rows_removed"]:
+        said.append(f"Removed or replaced {counted(record['rows_removed'], 'earlier row')}.")
+    return " ".join(said) or "No rows were written."
+
+
+def totals(manifest: Manifest) -> str:
+    """The figures of the whole output."""
+    counts = manifest["counts"]
+    said = _filled(counts["filled"], counts["missing"], counts["rows_in"])
+    for verb in ("dropped", "added"):
+        said += f"; {verb} {counted(rows, 'row')}" if (rows := counts[f"{verb}_rows"]) else ""
+    return f"{said}."
+
+
+def _filled(filled: int, missing: int, rows: int) -> str:
+    return f"Filled {filled:,} of {counted(missing, 'missing cell')} in {counted(rows, 'row')}"
+
+
+def partitions(record: RunRecord | None, most: int) -> Iterator[str]:
+    """A sentence for each thing that the run did to partitions, naming up to `most`."""
+    if record is None:
+        return
+    for verb, names in (
+        ("Wrote", record["written"]),
+        ("Removed files from", record["removed"]),
+        ("Accepted", record["accepted"]),
+    ):
+        if names:
+            yield f"{verb} {named(names, most)}"
+
+
+def named(names: list[str], most: int) -> str:
+    """Of many partitions, the first and the last say most."""
+    if len(names) <= most:
+        return f"{counted(len(names), 'partition')}: {listing(names, most)}."
+    return f"{len(names):,} partitions: {listing(names[: most - 1], most)}, ..., {names[-1]!r}."
+
+
+def brief(manifest: Manifest, record: RunRecord | None) -> str:
+    """The whole story in one line."""
+    held = [f"Holding back {named(list(manifest['held']), 3)}"] if manifest["held"] else []
+    return " ".join([headline(manifest, record), *partitions(record, 3), *held])
+
+
+def columns(manifest: Manifest, record: RunRecord) -> Grid:
+    """The gaps in the rows that the run wrote, most first, beside those of the whole output."""
+    rows = [
+        [
+            name,
+            cells["missing"],
+            cells["filled"],
+            percent(cells["missing"] / (record["rows"] or 1)),
+            percent(manifest["columns"][name]["missing"] / (manifest["counts"]["rows_in"] or 1)),
+        ]
+        for name, cells in sorted(record["columns"].items(), key=lambda item: -item[1]["missing"])
+    ]
+    figures = ["missing", "filled", "missing share", "in the whole output"]
+    return Grid(["column", *figures], rows, figures)
+
+
+def holds(manifest: Manifest, record: RunRecord | None, output: str) -> list[OpenHold]:
+    """Every open hold: this run's before earlier ones, and those that only wait last."""
+    new = set(record["held"] if record else ())
+    ranked = sorted(
+        manifest["held"].items(),
+        key=lambda item: (item[1]["release"] == "wait", item[0] not in new),
+    )
+    return [
+        OpenHold(
+            partition,
+            hold["run"],
+            partition in new,
+            [found["message"] for found in hold["checks"]],
+            way_out(partition, hold, manifest["input"], output),
+        )
+        for partition, hold in ranked
+    ]
+
+
+def last_change(manifest: Manifest) -> str:
+    record = manifest["last_run"]
+    return (
+        f"The output was last changed at {minute(record['finished'])} UTC, by run {record['run']}."
+    )
