@@ -7,9 +7,20 @@ from impute_dask.errors import CheckError, ImputeError, InputError, RecipeError
 from impute_dask.version import __version__
 
 if TYPE_CHECKING:
-    from impute_dask.api import audit, evaluate, fit, profile, reprocess, restore, run, verify
+    from impute_dask.api import (
+        audit,
+        evaluate,
+        fit,
+        forget,
+        profile,
+        reprocess,
+        restore,
+        run,
+        verify,
+    )
     from impute_dask.frames.impute import impute
     from impute_dask.frames.imputer import Imputer
+    from impute_dask.incremental.history import history
     from impute_dask.pipeline.result import Result
     from impute_dask.recipe import Recipe
     from impute_dask.statistics.pooling import pool
@@ -26,6 +37,8 @@ __all__ = [
     "audit",
     "evaluate",
     "fit",
+    "forget",
+    "history",
     "impute",
     "pool",
     "profile",
@@ -37,6 +50,7 @@ __all__ = [
 
 # Imported on first use, so that `impute-dask --help` loads no heavy library.
 _HOMES = {
+    "history": "incremental.history",
     "impute": "frames.impute",
     "Imputer": "frames.imputer",
     "pool": "statistics.pooling",

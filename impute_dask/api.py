@@ -13,6 +13,8 @@ from impute_dask.pipeline.auditing import questions
 from impute_dask.pipeline.auditing import restore as restoring
 from impute_dask.pipeline.auditing import verify as verifying
 from impute_dask.pipeline.dry_run import plan
+from impute_dask.pipeline.forgetting import forget as forgetting
+from impute_dask.pipeline.forgetting.selection import Selector
 from impute_dask.pipeline.imputations import run_job
 from impute_dask.pipeline.job import Choice, Job, Place, RecipeLike, Reprocess
 from impute_dask.pipeline.result import FitResult, Result
@@ -67,6 +69,7 @@ def reprocess(
     end: str | None = None,
     *,
     refit: bool = False,
+    fit_from: str | None = None,
     recipe: RecipeLike | None = None,
     model: Place | None = None,
     accept: str | Sequence[str] = (),
@@ -78,10 +81,31 @@ def reprocess(
     _refuse_all_but_places(input, output)
     choice = Choice(recipe=recipe, model=model)
     engine = EngineOptions(workers, memory_limit, scheduler)
-    job = Job(
-        input, output, choice, engine, accept=listed(accept), reprocess=Reprocess(start, end, refit)
-    )
+    wanted = Reprocess(start, end, refit, fit_from)
+    job = Job(input, output, choice, engine, accept=listed(accept), reprocess=wanted)
     return pipeline.run(job, Watcher())
+
+
+def forget(
+    output: Place,
+    *,
+    where: Mapping[str, Any] | str | Sequence[str] = (),
+    partition: str | Sequence[str] = (),
+    run: str | None = None,
+    dry_run: bool = False,
+    workers: int | None = None,
+    memory_limit: str | int | None = None,
+    scheduler: str | None = None,
+) -> forgetting.Forgotten:
+    """Erase rows that have left the input from `output`, with whatever was made from them.
+
+    `where` gives columns' values, such as `{"customer_id": [1042, 1043]}`.
+    """
+    selector = Selector(
+        where if isinstance(where, Mapping) else listed(where), listed(partition), run
+    )
+    engine = EngineOptions(workers, memory_limit, scheduler)
+    return forgetting.forget(output, selector, dry_run, engine, Watcher())
 
 
 def fit(

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from impute_dask.cli import commands, evaluating, flows, inspecting, profiling, startup
+from impute_dask.cli import commands, evaluating, flows, forgetting, inspecting, profiling, startup
 from impute_dask.errors import ImputeError
 from impute_dask.retrying import is_passing
 from impute_dask.version import __version__
@@ -29,6 +29,7 @@ for command in (
     commands.reprocess,
     flows.serve,
     inspecting.history,
+    forgetting.forget,
     inspecting.audit,
     inspecting.verify,
     inspecting.restore,

@@ -58,7 +58,11 @@ def reprocess(
         str | None, Option("--from", metavar="PARTITION", help="The first, such as day=2026-03-01.")
     ] = None,
     end: Annotated[str | None, Option("--to", metavar="PARTITION", help="The last.")] = None,
-    refit: Annotated[bool, Option("--refit", help="Fit a new model on the whole input.")] = False,
+    refit: Annotated[bool, Option("--refit", help="Fit a new model first.")] = False,
+    fit_from: Annotated[
+        str | None,
+        Option(metavar="PARTITION", help="Fit it on this partition and later ones only."),
+    ] = None,
     method: o.Method = None,
     settings: o.Settings = None,
     recipe: o.Recipe = None,
@@ -76,7 +80,8 @@ def reprocess(
     from impute_dask.engine import EngineOptions
     from impute_dask.pipeline.job import Choice, Job, Reprocess
 
-    choice, wanted = Choice(method, settings or (), recipe, model), Reprocess(start, end, refit)
+    choice = Choice(method, settings or (), recipe, model)
+    wanted = Reprocess(start, end, refit, fit_from)
     engine = EngineOptions(workers, memory_limit, scheduler, stall_timeout)
     _perform(
         Job(input, output, choice, engine, accept=accept or (), reprocess=wanted),

@@ -23,7 +23,11 @@ Recipe = Annotated[
 ]
 Model = Annotated[
     str | None,
-    Option(metavar="FOLDER", help="Apply a saved model, with no refit.", rich_help_panel=_HOW),
+    Option(
+        metavar="FOLDER",
+        help="Apply a saved model, or one that OUTPUT keeps, by its id.",
+        rich_help_panel=_HOW,
+    ),
 ]
 Target = Annotated[
     str | None,

@@ -143,5 +143,14 @@ def of_plan(plan: "Plan") -> RenderableType:
         f"Passes: {fewest if fewest == most else f'{fewest} to {most}'} over the data",
         f"Memory: about {spell_size(plan.memory_needed)} for each of {plan.workers} workers; "
         f"the limit is {spell_size(plan.memory_limit)}",
+        *(
+            text(f"{title}: {listing(names, _MOST_NAMED)}")
+            for title, names in (
+                ("Write", plan.write),
+                ("Remove", plan.remove),
+                ("Hold", plan.hold),
+            )
+            if names
+        ),
         "Nothing was written.",
     )

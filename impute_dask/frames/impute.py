@@ -53,7 +53,7 @@ def _fill(frame: Any, choice: Choice, is_quiet: bool) -> Any:
 def _warn(program: Program, left: Mapping[str, str | None]) -> None:
     """A frame has no summary and no audit, so the log tells what nobody asked for."""
     model, recipe = program.model, program.model.recipe
-    for said in doubts(model) if program.is_fitted_data and recipe.checks.doubts == "warn" else ():
+    for said in doubts(model) if program.is_surveyed and recipe.checks.doubts == "warn" else ():
         logger.warning("%s", said)
     is_sweeping = any(step.fills and step.columns is None for step in recipe.steps)
     by_reason: dict[str | None, list[str]] = {}

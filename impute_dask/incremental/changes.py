@@ -85,14 +85,18 @@ class Changes:
 def unidentified(request: Request, listing: Listing, manifest: Manifest | None) -> list[str]:
     """The input's files whose checksums a plan needs: their stamps are new, their sizes not."""
     stamps, sizes = set[tuple[str, tuple[int, str]]](), Counter[int]()
+    is_landing = Policy.of(request, listing, manifest).is_landing
     if manifest:
         held = held_files(manifest).values()
-        stamps = {*map(_published_as, manifest["files"]), *map(_held_as, held)}
-        stamps |= {(path, Stamp(*stamp)) for path, stamp in manifest["ignored"].items()}
+        stamps = set(map(_published_as, manifest["files"]))
+        if is_landing:
+            stamps |= {_held_as(file) for file in held if "copy" in file}
+            ignored = {} if request.accept else manifest["ignored"]
+            stamps |= {(path, Stamp(*stamp)) for path, stamp in ignored.items()}
         known = [entry["source"]["size"] for entry in manifest["files"]]
         sizes.update([*known, *(file["size"] for file in (*held, *manifest["forgotten"]))])
     new = {path: s.size for path, s in listing.files.items() if (path, s) not in stamps}
-    if request.command == "incremental" and Policy.of(request, listing, manifest).is_landing:
+    if is_landing and request.command != "run":
         sizes.update(size for size, files in Counter(new.values()).items() if files > 1)
     return [path for path, size in new.items() if size in sizes]
 
@@ -170,7 +174,8 @@ class _Comparison:
         for path, file in self._copies.items():
             by_content.setdefault(file["copy"]["checksum"], []).append(path)
         # A file that was only touched takes its place first, so that no other is taken for it.
-        for path in sorted(unknown, key=lambda p: p not in by_content.get(checksums.get(p, ""), ())):
+        touched = {p for p in unknown if p in by_content.get(checksums.get(p, ""), ())}
+        for path in sorted(unknown, key=lambda path: path not in touched):
             same = by_content.setdefault(checksums[path], []) if path in checksums else []
             if not self._is_repeated(path, same):
                 same.append(self._free_path(path))
@@ -260,13 +265,14 @@ class _Comparison:
         changes, policy = self.changes, self._policy
         gone = {path: e for path, e in self._entries.items() if path not in changes.standing}
         present = {folder_of(source.path) for source in self._present().values()}
-        by_content = {
-            entry["source"]["checksum"]: path
-            for path, entry in gone.items()
-            if entry["source"]["rows"] and not (entry.get("left") and folder_of(path) not in present)
-        }
+        # An expired partition is history: a later one with the same content has not moved.
+        expired = {p for p, e in gone.items() if e.get("left") and folder_of(p) not in present}
+        by_content: dict[str, list[str]] = {}
+        for path in (path for path in gone if path not in expired):
+            by_content.setdefault(gone[path]["source"]["checksum"], []).append(path)
         for path, source in changes.arrivals.items() if not policy.is_landing else ():
-            if old := by_content.pop(self._listing.checksums.get(source.path, ""), None):
+            if same := by_content.get(self._listing.checksums.get(source.path, "-")):
+                old = same.pop(0)
                 changes.renamed[path], changes.departures[old] = old, "renamed"
         awaited = {
             path

@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from impute_dask.incremental.partitions import partition_of
 from impute_dask.retrying import retried
 from impute_dask.storage.location import Location, locate
 from impute_dask.storage.output.manifest import FileEntry, Manifest, RunRecord, read_manifest
@@ -50,14 +51,14 @@ def encode(record: RunRecord, entries: Mapping[str, FileEntry], columns: Sequenc
     """The run's file. `entries` are the files that it wrote, by their path in the input."""
     rows = Counter[str]()
     for source, entry in entries.items():
-        rows[_partition_of(source)] += entry["source"]["rows"]
+        rows[partition_of(source)] += entry["source"]["rows"]
     partitions = {name: i for i, name in enumerate(rows)}
     positions = {name: i for i, name in enumerate(columns)}
     missing, filled = np.zeros((2, len(rows), len(columns)), np.int64)
     for source, entry in entries.items():
         for column, outcome, _, _, cells in entry["tally"]:
             if column in positions:
-                at = partitions[_partition_of(source)], positions[column]
+                at = partitions[partition_of(source)], positions[column]
                 missing[at] += cells
                 filled[at] += cells * (outcome == Action.FILLED)
 
@@ -117,7 +118,3 @@ def _record(file: Location) -> RunRecord | None:
     except (OSError, ValueError, KeyError):
         logger.warning("%s cannot be read, so the history lacks that run.", file)
         return None
-
-
-def _partition_of(source: str) -> str:
-    return source.rpartition("/")[0] or source

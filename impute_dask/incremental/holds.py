@@ -26,7 +26,6 @@ class Holding:
     accepted: frozenset[str] = frozenset()
     lapsed: dict[str, Hold] = field(default_factory=dict)
     """Earlier holds whose files have changed, and whose faulty rows may now be in others."""
-    unreadable: frozenset[str] = frozenset()
 
 
 def state_of(recipe: Recipe, findings: list[Finding]) -> str:
@@ -75,7 +74,7 @@ def decide(
         for path in changes.arrivals
         if partition_of(path) in faults and path not in apart
     }
-    unreadable = {p for p, name in faulty.items() if any(f.is_unreadable for f in faults[name])}
+    unreadable = faulty.keys() & {p for own in faults.values() for f in own for p in f.unreadable}
     replaced = waiting.predecessors(changes, faulty, unreadable, evidence.overlaps) | {
         path: name
         for name, hold in standing.items()
@@ -93,7 +92,7 @@ def decide(
 
     holds: dict[str, Hold] = {name: hold for name, hold in earlier.items() if name in deferred}
     for name, hold in standing.items():
-        holds.setdefault(name, hold | {"files": {}, "keeps": []})  # type: ignore[arg-type]
+        holds.setdefault(name, hold | {"files": {}, "keeps": []})
     for name in set(faulty.values()):
         holds[name] = _hold(request.recipe, run, faults[name], holds.get(name))
     for path, cause in (*blocked.new.items(), *blocked.old.items()):
@@ -107,12 +106,14 @@ def decide(
             holds[name] = _wait(run, name, cause, name in accepted)
     for path in blocked.new:
         if partition_of(path) not in deferred:
-            holds[partition_of(path)]["files"][path] = _held_file(path, changes, earlier)
+            file = _held_file(path, changes, earlier)
+            file |= {"unreadable": True} if path in unreadable else {}
+            holds[partition_of(path)]["files"][path] = file
     for path in blocked.old:
-        for name in {partition_of(path), replaced.get(path)} & holds.keys() - set(deferred):
+        for name in {partition_of(path), replaced.get(path, "")} & holds.keys() - set(deferred):
             holds[name]["keeps"].append(path)
     lapsed = {name: hold for name, hold in valid.items() if name not in unchanged}
-    return Holding(holds, blocked, frozenset(accepted), lapsed, frozenset(unreadable))
+    return Holding(holds, blocked, frozenset(accepted), lapsed)
 
 
 def _may_be_complete(name: str, hold: Hold, changes: Changes) -> bool:
@@ -125,13 +126,13 @@ def _may_be_complete(name: str, hold: Hold, changes: Changes) -> bool:
 def _not_parquet(changes: Changes) -> Iterator[Fault]:
     by_partition: dict[str, list[str]] = {}
     for path in sorted(changes.not_parquet):
-        by_partition.setdefault(partition_of(path), []).append(changes.arrivals[path].path)
+        by_partition.setdefault(partition_of(path), []).append(path)
     for name, paths in by_partition.items():
         said = (
             f"Empty, or not Parquet: {listing(paths)}. Write it again as Parquet, or accept the "
             "partition to go on without it."
         )
-        yield Fault(finding("skipped", "fail", name, None, said), is_unreadable=True)
+        yield Fault(finding("skipped", "fail", name, None, said), unreadable=tuple(paths))
 
 
 def _hold(recipe: Recipe, run: str, faults: list[Fault], standing: Hold | None) -> Hold:
@@ -172,6 +173,6 @@ def _wait(run: str, name: str, cause: str, is_accepted: bool) -> Hold:
 def _held_file(path: str, changes: Changes, earlier: Mapping[str, Hold]) -> HeldFile:
     source, hold = changes.arrivals[path], earlier.get(partition_of(path))
     if hold and path in hold["files"] and source.is_file(hold["files"][path]):
-        return hold["files"][path]
+        return hold["files"][path].copy()
     size, version = source.stamp
     return {"source": source.path, "size": size, "version": version, "partition": source.partition}

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from impute_dask.errors import listing as listed
 from impute_dask.incremental import holds, refusals
 from impute_dask.incremental.changes import Changes, Policy, Removal, Source, compare
 from impute_dask.incremental.holds import Holding
 from impute_dask.incremental.partitions import folder_of, in_range, partition_of
 from impute_dask.incremental.request import Evidence, Request, finding
 from impute_dask.incremental.waiting import Blocked
-from impute_dask.errors import listing as listed
 from impute_dask.storage.output.manifest import FileEntry, Finding, Hold, Manifest, held_files
 from impute_dask.storage.reading.listing import Listing, natural
 
@@ -51,7 +51,9 @@ class RunPlan:
     def refilling(self, paths: Iterable[str]) -> Self:
         """The plan with these kept files filled again. A lost one is marked for later."""
         paths = self.keep.keys() & set(paths)
-        keep = self.keep | {p: self.keep[p] | {"outdated": True} for p in paths - self.sources.keys()}  # type: ignore[operator]
+        keep = self.keep | {
+            p: self.keep[p] | {"outdated": True} for p in paths - self.sources.keys()
+        }
         return replace(self, write=self.write | (paths & self.sources.keys()), keep=keep)
 
 
@@ -89,12 +91,10 @@ def plan(
     findings = list(changes.findings)
     lost = sorted(damaged - sources.keys())
     for path in (path for path in lost if partition_of(path) in request.accept):
-        if f"data/{path}" in evidence.lost:
-            remove[path] = "lost"
-            del keep[path]
-        else:
-            sources[path] = replace(Source.published(keep[path]), place="data")
-    holding = _with_lost(holding, run, [p for p in lost if p in keep and p not in sources])
+        remove[path], entry = "lost", keep.pop(path)
+        if f"data/{path}" not in evidence.lost:  # only the record of its fills is lost
+            new[path] = replace(Source.published(entry), place="data")
+    holding = _with_lost(holding, run, [path for path in lost if path in keep])
     if mended := sorted(damaged & sources.keys()):
         said = f"Files were missing from the output, and are written again: {listed(mended)}."
         findings.append(finding("lost", "warn", None, None, said))
@@ -193,7 +193,9 @@ def _sources(
     keep: Mapping[str, FileEntry], changes: Changes, evidence: Evidence
 ) -> tuple[dict[str, Source], set[str]]:
     """Where the kept files can be read, if anywhere, and those of which a part is lost."""
-    damaged = {path for path, entry in keep.items() if not evidence.lost.isdisjoint(entry["outputs"])}
+    damaged = {
+        path for path, entry in keep.items() if not evidence.lost.isdisjoint(entry["outputs"])
+    }
     sources = {
         path: changes.standing.get(path) or Source.published(entry)
         for path, entry in keep.items()
@@ -223,7 +225,9 @@ def _with_lost(holding: Holding, run: str, lost: Iterable[str]) -> Holding:
             "run": run, "state": "", "checks": [], "release": "accept", "files": {}, "keeps": [],
         }  # fmt: skip
         hold = found.get(name, empty)
-        found[name] = hold | {"checks": [*hold["checks"], finding("lost", "fail", name, None, said)]}
+        found[name] = hold | {
+            "checks": [*hold["checks"], finding("lost", "fail", name, None, said)]
+        }
     return replace(holding, holds=found)
 
 
@@ -245,7 +249,9 @@ def _deleted_from_model(
         growth[folder_of(path)] += evidence.rows[path]
     for path in remove:
         growth[folder_of(path)] -= entries[path]["source"]["rows"]
-    shrunk = (path for path in remove if folder_of(path) in rewritten and growth[folder_of(path)] < 0)
+    shrunk = (
+        path for path in remove if folder_of(path) in rewritten and growth[folder_of(path)] < 0
+    )
     since = min((entries[path]["since"] for path in shrunk), default=None)
     return since if since is not None and since <= model["commit"] else None
 
@@ -259,7 +265,7 @@ def _erasure(
 ) -> RunPlan:
     """What has changed in the input is left to the next night."""
     erasure = request.erasure
-    remove = dict.fromkeys(sorted(erasure.whole | erasure.partly), "forgotten")
+    remove: dict[str, Removal] = dict.fromkeys(sorted(erasure.whole | erasure.partly), "forgotten")
     keep = {path: entry for path, entry in entries.items() if path not in remove}
     sources = _sources(keep, changes, evidence)[0]
     sources |= {path: Source.published(entries[path]) for path in erasure.partly}
@@ -279,6 +285,5 @@ def _erasure(
             keeps = [path for path in hold["keeps"] if path not in erasure.whole]
             held[name] = hold | {"files": files, "keeps": keeps}
     fit = tuple(sources) if is_in_model else None
-    return RunPlan(
-        changes, sources, keep, remove, erasure.partly, fit, Holding(held), [], erases_from, True  # type: ignore[arg-type]
-    )  # fmt: skip
+    write = erasure.partly | erasure.refill
+    return RunPlan(changes, sources, keep, remove, write, fit, Holding(held), [], erases_from, True)

@@ -36,7 +36,8 @@ def refuse_unsafe(
         check = "replaced" if folder_of(changes.undeclared[0]) in present else "deleted"
         raise CheckError(
             f"{said} Nothing was published, because the recipe does not say whether their rows "
-            f"stay. Add one of these lines to it, or give that line alone as the recipe:\n{_CHOICES}",
+            f"stay. Add one of these lines to it, or give that line alone as the recipe:"
+            f"\n{_CHOICES}",
             [finding(check, "fail", None, None, said)],
         )
     if changes.not_parquet and request.command != "incremental" and not manifest["incremental"]:
@@ -113,7 +114,9 @@ def refuse_loss(
         for path in kept & new.keys()
         if any(old[path].get(fact) != new[path].get(fact) for fact in ("checksum", "rows"))
     }
-    wrong |= {path for hold in after["held"].values() for path in hold["keeps"]} - kept - {*arrivals}
+    wrong |= (
+        {path for hold in after["held"].values() for path in hold["keeps"]} - kept - {*arrivals}
+    )
     copies = {p for p, file in held_files(before).items() if "copy" in file} if before else set()
     wrong |= copies - {p for p, file in held.items() if "copy" in file} - {*arrivals, *released}
     if wrong or len(new) < len(after["files"]):

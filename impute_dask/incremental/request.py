@@ -23,6 +23,8 @@ class Erasure:
     """Copies of held files."""
     earlier: bool = False
     """Whether such rows may also be among those that earlier runs removed."""
+    refill: frozenset[str] = frozenset()
+    """Other files, whose fills may have come from those rows."""
 
 
 @dataclass(frozen=True)
@@ -43,20 +45,30 @@ class Request:
 
 @dataclass(frozen=True)
 class Fault:
-    """A failed check of one partition's new files."""
+    """What a check found in one partition's new files."""
 
     finding: Finding
     release: Release = "accept"
     is_lasting: bool = True
     """False if it can go away while the files stay as they are, as a repeated key can."""
-    is_unreadable: bool = False
+    unreadable: tuple[str, ...] = ()
+    """The files whose rows cannot be read."""
     sentinel: str | None = None
     sample: RowSample | None = None
     """Of an earlier hold, whose rows have moved here."""
 
     @property
     def partition(self) -> str:
-        return str(self.finding["partition"])
+        return self.finding["partition"] or ""
+
+    @property
+    def is_failure(self) -> bool:
+        return self.finding["status"] == "failed"
+
+    @property
+    def tag(self) -> str:
+        """How a file's entry names the check once it is accepted."""
+        return f"{self.finding['check']}:{self.finding['column']}"
 
 
 class Overlap(NamedTuple):

@@ -3,18 +3,21 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from impute_dask.incremental.partitions import partition_of
+from impute_dask.incremental.plan import RunPlan
 from impute_dask.pipeline.budget import memory_need
 from impute_dask.pipeline.filling import accounts
 from impute_dask.pipeline.fitted.model import FittedStep, Model
 from impute_dask.pipeline.fitting.steps import for_step, with_columns_of
+from impute_dask.pipeline.fitting.view import View
 from impute_dask.pipeline.job import Job
-from impute_dask.pipeline.run import discover
-from impute_dask.pipeline.scoping import scope
-from impute_dask.pipeline.session import Session
+from impute_dask.pipeline.session import Session, open_session
+from impute_dask.pipeline.sources import Sources
+from impute_dask.pipeline.staging.binding import Binder
+from impute_dask.pipeline.staging.discovery import Discovery
 from impute_dask.pipeline.watcher import Watcher
 from impute_dask.storage.location import locate
 from impute_dask.storage.output.manifest import imputation_folder
-from impute_dask.storage.reading.dataset import Dataset
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,11 @@ class Plan:
     memory_limit: int
     """In bytes, for each worker."""
     columns: dict[str, dict[str, Any]]
+    fits: bool
+    write: list[str]
+    remove: list[str]
+    hold: list[str]
+    """The partitions that it writes, removes files from and holds, as far as footers tell."""
 
     def document(self) -> dict[str, Any]:
         return {"dry_run": True, **vars(self)}
@@ -39,18 +47,20 @@ def plan(job: Job, watcher: Watcher) -> Plan:
     if job.choice.imputations:
         first = (locate(job.output) / imputation_folder(1)).url
         job = replace(job, choice=job.choice.chains()[0], output=first)
-    session = Session(job, watcher)
-    session.output.refuse_foreign()
-    session.take_up_output()
-    due = scope.choose(session)
-    with session.working():
-        dataset = discover(session, due)[0]
-        model = session.given.model if session.given else _unfitted(session, dataset)
+    with open_session(job, watcher, writes=False) as session:
+        sources = Sources(session, restores=False)
+        binder, saved = Binder(session, sources), session.settings.model
+        planned = Discovery(session, session.settings.request, sources).plan(reads_rows=False)
+        if session.settings.request.command == "run" and not planned.write:
+            planned = planned.refilling(planned.keep)  # what it would take, if it were not done
+        draft = binder.draft(planned)
+        saved = saved if draft.plan.fit is None else None
+        model = saved.model if saved else _unfitted(session, binder.profile(draft.dataset, None))
         engine = session.engine
 
-    methods, dataset = model.recipe.steps, dataset.only(due.todo)
-    fixed = 1 + bool(model.recipe.key) + (session.given is None)
-    passes = [m.passes(dataset.rows) for m in methods if m.is_series or session.given is None]
+    methods, dataset = model.recipe.steps, draft.dataset.only(draft.plan.write)
+    fixed = 1 + bool(model.recipe.key) + (saved is None)
+    passes = [m.passes(dataset.rows) for m in methods if m.is_series or saved is None]
     steps: dict[str, list[str]] = {name: [] for name in dataset.layout.types}
     for step in model.steps:
         for name in steps.keys() & step.targets:
@@ -59,7 +69,7 @@ def plan(job: Job, watcher: Watcher) -> Plan:
         name: {
             "kind": str(model.columns[name].kind) if name in model.columns else "unknown",
             "missing": None
-            if session.given or name not in model.summaries
+            if saved or name not in model.summaries
             else model.summaries[name].missing,
             "steps": names,
             "left_alone": accounts.left_alone(model, name),
@@ -76,14 +86,26 @@ def plan(job: Job, watcher: Watcher) -> Plan:
         memory_needed=engine.need(*memory_need(dataset, model.recipe)),
         memory_limit=engine.memory_limit,
         columns=columns,
+        fits=saved is None,
+        **_partitions(draft.plan),
     )
 
 
-def _unfitted(session: Session, dataset: Dataset) -> Model:
+def _partitions(planned: RunPlan) -> dict[str, list[str]]:
+    written = (path for path in planned.sources if path in planned.write)
+    removed = (path for path, why in planned.remove.items() if why != "renamed")
+    return {
+        "write": list(dict.fromkeys(map(partition_of, written))),
+        "remove": list(dict.fromkeys(map(partition_of, removed))),
+        "hold": list(planned.holding.holds),
+    }
+
+
+def _unfitted(session: Session, view: View) -> Model:
     """The model with each step's columns chosen, and nothing learnt."""
-    view, steps = session.profile(dataset, None), []
-    for number, method in enumerate(session.recipe.steps):
-        targets = list(for_step(view, number, session.mistakes.origin).targets)
+    steps = []
+    for number, method in enumerate(session.settings.recipe.steps):
+        targets = list(for_step(view, number, session.settings.mistakes.origin).targets)
         steps.append(FittedStep(number, targets, [], targets if method.indicator else [], [], None))
         view = replace(view, columns=with_columns_of(view.columns, steps[-1]))
     return replace(view.program.model, steps=steps)

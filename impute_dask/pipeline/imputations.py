@@ -5,7 +5,7 @@ from dataclasses import replace
 from impute_dask.pipeline.job import Job
 from impute_dask.pipeline.result import Imputations, Result
 from impute_dask.pipeline.run import run
-from impute_dask.pipeline.session import Session
+from impute_dask.pipeline.session import open_session
 from impute_dask.pipeline.watcher import Watcher
 from impute_dask.storage.output.manifest import imputation_folder
 
@@ -17,20 +17,15 @@ def run_job(job: Job, watcher: Watcher) -> Result | Imputations:
 
 def _run_chains(job: Job, watcher: Watcher) -> Imputations:
     chains = job.choice.chains()
-    session = Session(replace(job, choice=chains[0]), watcher)
-    output = session.output
-    with output.claim():
-        session.refuse_other_recipe("imputations")
+    with open_session(replace(job, choice=chains[0]), watcher, kind="imputations") as session:
+        output, folders = session.output, list(map(imputation_folder, range(1, len(chains) + 1)))
+        output.refuse_replacing(folders)
         results = [
-            run(
-                replace(job, choice=chain, output=(output.folder / imputation_folder(i)).url),
-                watcher,
-            )
-            for i, chain in enumerate(chains, 1)
+            run(replace(job, choice=chain, output=(output.folder / folder).url), watcher)
+            for chain, folder in zip(chains, folders, strict=True)
         ]
-        folders = [imputation_folder(i) for i in range(1, len(chains) + 1)]
         if (output.previous or {}).get("imputations") != folders or any(r.changed for r in results):
             head = session.head("imputations", results[0].manifest["model"], [], [])
             head["imputations"] = folders
-            output.commit({}, head, output.staging(session.run))
+            output.commit({}, head, session.area)
     return Imputations(output.folder.url, results)

@@ -55,7 +55,7 @@ def fit(source: Source, draft: Draft, seed: int, engine: Engine) -> Program:
 
 def bind(source: Source, model: Model, engine: Engine) -> Program:
     steps.check_model(model, source.layout)
-    return steps.bind(steps.view_of(source, model, engine, None, is_fitted_data=False), model)
+    return steps.bind(steps.view_of(source, model, engine, None), model)
 
 
 def revise(batches: Iterable[RawBatch], program: Program) -> Revision:

@@ -100,8 +100,9 @@ class Reprocess:
     end: str | None = None
     """The first and the last partition, such as day=2026-03-01. Default: all."""
     refit: bool = False
-    """Fit a new model, on the whole input, instead of using the output's."""
+    """Fit a new model instead of using the output's."""
     fit_from: str | None = None
+    """The first partition that the new model learns from. Default: all."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,8 @@ class Job:
             raise InputError("A run is incremental or reprocesses partitions, not both.")
         if self.reprocess and self.reprocess.refit and self.choice.model is not None:
             raise InputError("Give --refit or --model, not both.")
+        if self.reprocess and self.reprocess.fit_from is not None and not self.reprocess.refit:
+            raise InputError("--fit-from says what a new model learns from. Add --refit.")
 
 
 def read_settings(location: Location, what: str) -> bytes:

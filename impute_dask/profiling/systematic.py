@@ -87,7 +87,7 @@ def _groups(view: View, census: Census) -> Iterator[_Candidate]:
     unfilled = [name for name in census.studied if name in model.unsafe and name in model.summaries]
     groupings = structural.level_groups(model.summaries)
     blanks = dict(model.blanks_by_column)
-    for blank in structural.find_blank_groups(view, unfilled, groupings, len(census.sample)):
+    for blank in structural.find_blank_groups(view, unfilled, groupings, len(census.sample), {}):
         blanks[blank.column] = [*blanks.get(blank.column, []), blank]
     keys = {key for values, _ in view.source.partitions()[:1] for key in values} if blanks else ()
     for name, own in blanks.items():

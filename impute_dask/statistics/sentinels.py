@@ -135,13 +135,13 @@ def suspects(
     seen = sample()
     near = numbers.floats(seen.values)
     common = np.flatnonzero(seen.counts >= _LEAST_SPIKE).tolist()
-    tall = [i for i in common if _is_code(near[i], is_time) and _is_spike(seen.counts, i)]
+    tall = [i for i in common if is_code(near[i], is_time) and _is_spike(seen.counts, i)]
     # Codes come in runs, such as 997, 998 and 999, so the values next to the ends count too.
     ends = sorted({*range(len(near))[:3], *range(len(near))[-3:]})
     tried = pa.concat_arrays(
         [seen.values.take(np.array(tall + ends, int)), summary.extremes(type_)]
     )
-    at = [i for i, value in enumerate(numbers.floats(tried)) if _is_code(value, is_time)]
+    at = [i for i, value in enumerate(numbers.floats(tried)) if is_code(value, is_time)]
     tried = tried.take(np.array(at, int))
     texts = as_text(tried).to_pylist()
     values = dict(zip(texts, numbers.floats(tried).tolist(), strict=True))
@@ -153,7 +153,7 @@ def evident(column: Column, summary: Summary) -> list[str]:
     levels, ends = summary.levels, []
     if numbers.is_number(working_type(column.type)) and summary.observed:
         ends = numbers.floats(summary.extremes(column.type)).tolist()
-        if not any(_is_code(end, is_time=False) for end in ends):
+        if not any(is_code(end, is_time=False) for end in ends):
             return []
     if levels is None:
         # Of very many values, the lowest is hardly ever -999 by chance, unless the highest is 999.
@@ -164,7 +164,12 @@ def evident(column: Column, summary: Summary) -> list[str]:
     return [sentinel["value"] for sentinel in judged if sentinel["likely"]]
 
 
-def _is_code(value: float, is_time: bool) -> bool:
+def is_usual(text: str) -> bool:
+    """Whether a category is a usual way to write a gap, and hardly ever a real answer."""
+    return text.strip().lower() in _BLANKS and text != "NA"
+
+
+def is_code(value: float, is_time: bool) -> bool:
     if is_time:
         return bool(value in _SECONDS or value >= _SECONDS[-1])
     return (

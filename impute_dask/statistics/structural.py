@@ -69,9 +69,14 @@ class _Suspects(NamedTuple):
 
 
 def find_blank_groups(
-    data: Data, columns: Sequence[str], groupings: Mapping[Grouping, Large], sample_rows: int
+    data: Data,
+    columns: Sequence[str],
+    groupings: Mapping[Grouping, Large],
+    sample_rows: int,
+    only: Mapping[str, Sequence[BlankGroups]],
 ) -> list[BlankGroups]:
-    """Rule out on a sample the groups that observe a column, then check the rest on all rows."""
+    """Rule out on a sample the groups that observe a column, then check the rest on all rows.
+    For the columns in `only`, no other groups than those are candidates."""
     summaries = {
         n: s for n, s in data.summaries(columns).items() if LEAST_ROWS <= s.missing < s.rows
     }
@@ -84,6 +89,11 @@ def find_blank_groups(
         groups = sorted(large)
         rows = np.array([large[group][1] for group in groups], np.int64)[:, None]
         suspects[by] = _Suspects(np.array(groups, np.uint64), (least <= rows) & (rows <= most))
+        for name in only.keys() & summaries.keys():
+            allowed = {g for blank in only[name] if blank.by == by for g in blank.groups.tolist()}
+            suspects[by].blank[:, columns.index(name)] &= np.array(
+                [g in allowed for g in groups], bool
+            )
 
     def unsettled() -> tuple[np.ndarray, list[Grouping]]:
         open_columns = np.any([own.blank.any(axis=0) for own in suspects.values()], axis=0)

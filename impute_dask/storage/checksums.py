@@ -1,5 +1,6 @@
 """Files are written with a running checksum, so that the manifest costs no second read."""
 
+import json
 from collections.abc import Iterator
 from contextlib import suppress
 from types import TracebackType
@@ -83,6 +84,11 @@ def copy_file(source: Location, target: Location) -> Written:
     with source.open() as file, Sink(target) as sink:
         sink.copy(file, 0, file.size())
     return sink.written
+
+
+def fingerprint(*parts: Any) -> str:
+    """A short digest of JSON values."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(parts, sort_keys=True).encode())
 
 
 def bytes_written(content: bytes) -> Written:

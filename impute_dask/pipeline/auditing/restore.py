@@ -7,19 +7,15 @@ from uuid import uuid4
 
 from impute_dask.engine import EngineOptions, open_engine
 from impute_dask.errors import CheckError, ImputeError, InputError, listing
-from impute_dask.pipeline.auditing.verify import bundles, file_problems
+from impute_dask.pipeline.auditing.verify import bundles
 from impute_dask.pipeline.job import Place
 from impute_dask.pipeline.watcher import Watcher
 from impute_dask.retrying import retried
-from impute_dask.storage.checksums import Sink, copy_file
 from impute_dask.storage.location import Location, locate
 from impute_dask.storage.moving import Move, move_all
 from impute_dask.storage.output.manifest import FileEntry, read_manifest
+from impute_dask.storage.output.original import file_problems, write_original
 from impute_dask.storage.output.publishing import Output
-from impute_dask.storage.output.replay import Block, Replay
-from impute_dask.storage.parquet.assembler import Assembler
-from impute_dask.storage.parquet.encoding import Unencoded, encode
-from impute_dask.storage.parquet.style import Style
 
 _UNFINISHED = "_restoring"
 
@@ -67,30 +63,7 @@ def _restore_files(
         for path, written in entry["outputs"].items():
             for problem in file_problems(output, path, written):
                 raise CheckError(f"Cannot restore from {output}: {problem} Nothing was written.")
-        data, target = f"data/{entry['path']}", staging / uuid4().hex
-        if entry["outputs"][data]["checksum"] == entry["source"]["checksum"]:
-            copy_file(output / data, target)
-        else:
-            with Replay(output, entry, schemas.get(entry.get("source_schema", ""))) as replay:
-                _write(replay, target)
+        target = staging / uuid4().hex
+        write_original(output, entry, schemas.get(entry.get("source_schema", "")), target)
         restored.append((entry["path"], target))
     return restored
-
-
-def _write(replay: Replay, target: Location) -> None:
-    styles = dict.fromkeys(replay.footer.columns, Style(dictionary=True))
-    written = replay.data.footer
-    for group in written.meta.row_groups[:1]:
-        for name, column in written.columns.items():
-            like = Style.like(group.columns[column.first_leaf])
-            styles[name] = Style(like.codec, like.dictionary)
-
-    def restored(block: Block, name: str) -> Unencoded:
-        return Unencoded(block.columns[name], replay.footer.columns[name], styles[name])
-
-    with Sink(target) as sink:
-        assembler = Assembler(sink, replay.footer)
-        for block in replay.blocks():
-            encoded = encode(partial(restored, block), list(replay.footer.columns), len(block.keep))
-            assembler.add([chunk for chunks in encoded for chunk in chunks], len(block.keep))
-        assembler.finish()

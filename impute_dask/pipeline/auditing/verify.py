@@ -13,15 +13,19 @@ from pyarrow import types
 from impute_dask import threads
 from impute_dask.engine import EngineOptions, open_engine
 from impute_dask.errors import InputError
-from impute_dask.pipeline.checking.checks import partition_of
+from impute_dask.incremental.changes import compare
+from impute_dask.incremental.partitions import partition_of
+from impute_dask.incremental.request import Request
 from impute_dask.pipeline.editing.missing import Cleaned
 from impute_dask.pipeline.job import Place
 from impute_dask.pipeline.watcher import Watcher
+from impute_dask.recipe import Recipe
 from impute_dask.retrying import is_passing, retried
-from impute_dask.storage.checksums import Written, checksum
+from impute_dask.storage.checksums import checksum
 from impute_dask.storage.location import Location, locate
 from impute_dask.storage.output import manifest as manifests
-from impute_dask.storage.output.manifest import FileEntry, Manifest
+from impute_dask.storage.output.manifest import FileEntry, Manifest, source_path
+from impute_dask.storage.output.original import file_problems
 from impute_dask.storage.output.publishing import Output
 from impute_dask.storage.output.replay import Block, Columns, Replay, split_by, with_action
 from impute_dask.storage.reading.dataset import TASK_BYTES, TASK_FILES
@@ -85,17 +89,10 @@ def verify(
     root, skipped = None, set[str]()
     if with_input:
         try:
-            found = list_input(locate(source or manifest["input"]))
+            found = list_input(locate(source or manifest["input"]), manifest["incremental"])
             root = found.root
-            known = {entry["path"] for entry in manifest["files"]}
-            new = [
-                p for p in found.files if p not in known and partition_of(p) not in manifest["held"]
-            ]
-            problems += [f"{root / path} is new since the run." for path in new]
-            problems += _surplus_problems(manifest, found)
-            # An incremental output keeps what has left the input, and what is held back.
-            skipped = {path for path in known if partition_of(path) in manifest["held"]}
-            skipped |= known - found.files.keys() if manifest["incremental"] else set()
+            skipped, differences = _compare_listing(manifest, found)
+            problems += differences
         except InputError as error:
             problems.append(
                 f"{error} Give its new place with --input, or leave it out with --no-input."
@@ -119,19 +116,29 @@ def verify(
     return Verdict(output.folder.url, problems, len(manifest["files"]), sum(n for _, n in results))
 
 
-def _surplus_problems(manifest: Manifest, found: Listing) -> Iterator[Problem]:
-    """The published files whose rows should have gone when their input file did."""
-    checks, is_table = manifest["recipe"].get("checks", {}), found.declared is not None
-    if manifest["held"] or not (manifest["incremental"] or is_table):
-        return  # a removal may wait for a hold, and a full run's missing input is reported anyway
-    present = {path.rpartition("/")[0] for path in found.files}
-    for entry in manifest["files"]:
-        check = "replaced" if entry["path"].rpartition("/")[0] in present else "deleted"
-        if entry["path"] not in found.files and (is_table or checks.get(check) == "drop"):
-            yield (
-                f"data/{entry['path']} holds {entry['rows']:,} surplus rows: its file has left "
-                "the input."
-            )
+def _compare_listing(manifest: Manifest, found: Listing) -> tuple[set[str], list[Problem]]:
+    """The published files that rightly have no source, and the rows that either side lacks."""
+    entries, held = {e["path"]: e for e in manifest["files"]}, manifests.held_files(manifest)
+    waiting = {path for hold in manifest["held"].values() for path in hold["keeps"]}
+    # A hold of format 1 names its partition and no files.
+    unlisted = {name for name, hold in manifest["held"].items() if not hold["files"]}
+    known = {*map(source_path, entries.values()), *manifest["ignored"]}
+    known |= {file["source"] for file in held.values()}
+    new = [path for path in found.files if path not in known and partition_of(path) not in unlisted]
+    problems = [f"{found.root / path} is new since the run." for path in new]
+    if not manifest["incremental"] and found.declared is None:
+        return set(), problems
+    waiting |= {path for path in entries if partition_of(path) in unlisted}
+    gone = {p for p, e in entries.items() if e.get("left") or source_path(e) not in found.files}
+    request = Request("incremental", Recipe.model_validate(manifest["recipe"]))
+    changes = compare(request, found, manifest, frozenset())
+    for path in sorted(gone - waiting):
+        said = f"data/{path} holds {entries[path]['rows']:,}"
+        if path in changes.departures:
+            problems.append(f"{said} surplus rows: its file has left the input.")
+        elif path in changes.undeclared:
+            problems.append(f"{said} rows whose file has left the input, which no check allows.")
+    return gone | waiting, problems
 
 
 def inventory_problems(output: Output, manifest: Manifest) -> Iterator[Problem]:
@@ -154,15 +161,6 @@ def inventory_problems(output: Output, manifest: Manifest) -> Iterator[Problem]:
         yield "The manifest's counts of filled cells disagree with each other."
 
 
-def file_problems(folder: Location, path: str, written: Written) -> Iterator[Problem]:
-    if retried((folder / path).stamp) is None:
-        yield f"{path} is missing."
-        return
-    with (folder / path).open() as file:
-        if checksum(file) != written["checksum"]:
-            yield f"{path} has changed since it was written: its checksum differs."
-
-
 def _check_files(
     folder: Location,
     root: Location | None,
@@ -174,7 +172,7 @@ def _check_files(
     problems, compared = [], 0
     for entry in entries:
         damage = [p for path, w in entry["outputs"].items() for p in file_problems(folder, path, w)]
-        source = root / entry["path"] if root and entry["path"] not in skipped else None
+        source = root / source_path(entry) if root and entry["path"] not in skipped else None
         if source and source.stamp() is None:
             problems.append(f"The input file {source} is gone.")
             source = None

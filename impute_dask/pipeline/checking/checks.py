@@ -1,103 +1,140 @@
-"""The checks that stand between the staged files and the commit."""
+"""The checks of filled files: the recipe's limits, and drift from the data that was fitted."""
 
 import json
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
+import numpy as np
+
 from impute_dask.errors import listing
-from impute_dask.pipeline.checking.doubts import doubts
-from impute_dask.pipeline.editing.ledger import LEFT_ALONE, TallyKey
+from impute_dask.incremental.partitions import folder_of, partition_of
+from impute_dask.incremental.request import Fault, finding
+from impute_dask.pipeline.editing.ledger import LEFT_ALONE
 from impute_dask.pipeline.filling import accounts
 from impute_dask.pipeline.fitted import drift
 from impute_dask.pipeline.fitted.drift import Packed, Seen
 from impute_dask.pipeline.fitted.model import Model
+from impute_dask.recipe import Recipe
 from impute_dask.recipe.schema import Checks
+from impute_dask.statistics import sentinels
 from impute_dask.storage.output.manifest import FileEntry, Finding
+from impute_dask.table import numbers
 from impute_dask.table.changes import Action
 
-_BLANK = 0.99
+BLANK = 0.9
+"""The missing share from which a column is out. A feed that is down often still trickles."""
 _MOSTLY_PRESENT = 0.5
 _BY_CHANCE = 1e-4
 _RATE_SHIFT = 0.1
 _INSTABILITY = 0.25
+_LEAST_CELLS, _LEAST_SHARE = 5, 0.01
+"""Fewer cells of one value make no sentinel, and fewer gaps are not missed."""
 
 
-def partition_of(path: str) -> str:
-    """A file's folder; a file that has none is a partition by itself."""
-    return path.rpartition("/")[0] or path
+def check_limits(recipe: Recipe, entries: Sequence[FileEntry], is_nightly: bool) -> Iterator[Fault]:
+    for partition, files in _groups(entries, is_nightly).items():
+        rows = _Rows(partition, files)
+        yield from rows.over_limits(recipe)
+        if partition is None or is_nightly:
+            yield from rows.all_dropped()
 
 
-def check_files(
+def check_drift(
     checks: Checks,
     model: Model,
     entries: Sequence[FileEntry],
-    seen: Mapping[str, Sequence[Packed]] | None,
-    is_incremental: bool,
-) -> list[Finding]:
-    """`seen` holds each file's distributions, unless the model was fitted on these files."""
-    groups: dict[str | None, list[FileEntry]] = {} if is_incremental else {None: list(entries)}
-    for entry in entries:
-        if is_incremental or "/" in entry["path"]:
-            groups.setdefault(partition_of(entry["path"]), []).append(entry)
-    findings: list[Finding] = []
-    if seen is None and checks.doubts == "warn":
-        findings += [finding("doubts", "warn", None, None, said) for said in doubts(model)]
+    seen: Mapping[str, Sequence[Packed]],
+    is_nightly: bool,
+) -> Iterator[Fault]:
+    """Told for each partition, and for the whole only if there are none."""
+    groups = _groups(entries, is_nightly)
     for partition, files in groups.items():
-        rows = _Rows(model, partition, files)
-        findings += rows.over_limits(checks)
-        if partition is None or is_incremental:
-            findings += rows.all_dropped()
-        # Drift is told for each partition, and for the whole only if there are none.
-        if seen is not None and (partition is not None or len(groups) == 1):
-            outage = checks.outage or ("fail" if is_incremental else "warn")
-            findings += rows.drifts(
-                checks.drift, outage, (p for f in files for p in seen.get(f["path"], ()))
-            )
-    return findings
+        if partition is not None or len(groups) == 1:
+            splits = (packed for file in files for packed in seen[file["path"]])
+            levels = checks.drift, _outage_level(checks, is_nightly)
+            yield from _Drift(model, _Rows(partition, files), splits).faults(*levels)
 
 
-def finding(
-    check: str, level: str, partition: str | None, column: str | None, message: str
-) -> Finding:
-    status = "failed" if level == "fail" else "warning"
-    return {
-        "check": check,
-        "status": status,
-        "partition": partition,
-        "column": column,
-        "message": message,
-    }
+def check_compacted(
+    checks: Checks, model: Model, new: Iterable[FileEntry], replaced: Iterable[FileEntry]
+) -> Iterator[Fault]:
+    """Finds an outage that was compacted with older rows before any run saw it by itself: the
+    files have about as many more gaps than those they replace as they have more rows."""
+    level, folders = _outage_level(checks, True), dict[str, tuple[list[FileEntry], ...]]()
+    for side, entries in enumerate((new, replaced) if level != "ignore" else ()):
+        for entry in entries:
+            folders.setdefault(folder_of(entry["path"]), ([], []))[side].append(entry)
+    for files, old in folders.values():
+        now, before = _Rows(None, files), _Rows(None, old)
+        if not before.rows or (added := now.rows - before.rows) <= 0:
+            continue
+        for name, missing in (now.gaps - before.gaps).items():
+            then = _missing_share(model, name)
+            is_beyond_chance = missing > 5 * (2 * before.gaps[name]) ** 0.5
+            if then is None or name in model.blanks_by_column or not is_beyond_chance:
+                continue
+            if missing * BLANK <= added and _is_out(then, missing / added, added):
+                said = f"{name!r} is missing in nearly all of its {added:,} new rows."
+                for partition in dict.fromkeys(partition_of(file["path"]) for file in files):
+                    yield Fault(finding("outage", level, partition, name, said))
 
 
 def spell(found: Finding) -> str:
     return f"{found['partition']}: {found['message']}" if found["partition"] else found["message"]
 
 
+def _groups(entries: Sequence[FileEntry], is_nightly: bool) -> dict[str | None, list[FileEntry]]:
+    """The files by partition. Unless each may be held by itself, all are one group too."""
+    groups: dict[str | None, list[FileEntry]] = {} if is_nightly else {None: list(entries)}
+    for entry in entries:
+        if is_nightly or "/" in entry["path"]:
+            groups.setdefault(partition_of(entry["path"]), []).append(entry)
+    return groups
+
+
+def _outage_level(checks: Checks, is_nightly: bool) -> str:
+    return checks.outage or ("fail" if is_nightly else "warn")
+
+
+def _missing_share(model: Model, name: str) -> float | None:
+    """At fit, for a column that is checked."""
+    summary = model.summaries.get(name)
+    is_checked = summary and summary.rows and name != model.recipe.target
+    return summary.missing / summary.rows if summary and is_checked else None
+
+
+def _is_out(then: float, now: float, rows: int) -> bool:
+    if now < BLANK or then >= _MOSTLY_PRESENT:
+        return False
+    # The Chernoff bound on so many gaps by chance, in a column with at least 5% of them.
+    p, q = max(then, 0.05), min(now, 1 - 1e-12)
+    divergence = q * np.log(q / p) + (1 - q) * np.log((1 - q) / (1 - p))
+    return bool(-rows * divergence < np.log(_BY_CHANCE))
+
+
 class _Rows:
     """The files of one partition, or all."""
 
-    def __init__(self, model: Model, partition: str | None, files: Sequence[FileEntry]) -> None:
-        self._model, self._partition = model, partition
-        self._rows = sum(file["source"]["rows"] for file in files)
-        self._kept = sum(file["rows"] for file in files)
-        self._files = files
+    def __init__(self, partition: str | None, files: Sequence[FileEntry]) -> None:
+        self.partition, self._files = partition, files
+        self.rows = sum(file["source"]["rows"] for file in files)
 
     @cached_property
-    def _tally(self) -> Counter[TallyKey]:
-        return accounts.total(self._files)
+    def gaps(self) -> Counter[str]:
+        return self._cells(None)
 
-    def _cells(self, outcomes: Container[str] | None, but: Container[str] = ()) -> Counter[str]:
-        """Each column's gaps that had one of the outcomes, or any, but for some reasons."""
+    def _cells(self, outcomes: Container[str] | None) -> Counter[str]:
+        """Each column's gaps that had one of the outcomes, or any."""
         found = Counter[str]()
-        for (column, outcome, _, reason), cells in self._tally.items():
-            if column is not None:
-                counts = (outcomes is None or outcome in outcomes) and reason not in but
-                found[column] += cells * counts
+        for (column, outcome, _, _), cells in accounts.total(self._files).items():
+            if column is not None and (outcomes is None or outcome in outcomes):
+                found[column] += cells
         return found
 
-    def over_limits(self, checks: Checks) -> Iterator[Finding]:
-        recipe = self._model.recipe
+    def over_limits(self, recipe: Recipe) -> Iterator[Fault]:
+        checks = recipe.checks
         for check, limits, outcomes, verb in (
             ("max_filled", checks.max_filled, [Action.FILLED], "filled"),
             ("max_unfilled", checks.max_unfilled, [Action.UNFILLED, LEFT_ALONE], "left missing"),
@@ -109,54 +146,90 @@ class _Rows:
                 limit = (
                     limits.get(name) if isinstance(limits, dict) else None if is_meant else limits
                 )
-                if limit is not None and count / self._rows > limit:
-                    said = f"{count / self._rows:.1%} of {name!r} ({count:,} cells) was {verb}"
-                    yield self._finding(check, "fail", name, f"{said}; `{check}` is {limit:g}.")
+                if limit is not None and count / self.rows > limit:
+                    said = f"{count / self.rows:.1%} of {name!r} ({count:,} cells) was {verb}"
+                    yield self.fault(check, "fail", name, f"{said}; `{check}` is {limit:g}.")
 
-    def all_dropped(self) -> Iterator[Finding]:
-        if self._rows and not self._kept:
-            most = listing(name for name, gaps in self._cells(None).most_common(3) if gaps)
+    def all_dropped(self) -> Iterator[Fault]:
+        if self.rows and not any(file["rows"] for file in self._files):
+            most = listing(name for name, _ in self.gaps.most_common(3))
             said = (
                 f"Every row was dropped. Most gaps are in {most}: name other `columns` in the "
                 "step, or put `drop_columns` before it."
             )
-            yield finding("emptied", "warn", self._partition, None, said)
+            yield self.fault("emptied", "warn", None, said)
 
-    def drifts(self, level: str, outage: str, splits: Iterable[Packed]) -> Iterator[Finding]:
-        model, blanked = self._model, set()
-        expected = {blank.reason for blank in model.blank_groups}
-        for name, missing in self._cells(None, but=expected).items():
-            summary = model.summaries.get(name)
-            if not summary or not summary.rows or name == model.recipe.target:
+    def fault(self, check: str, level: str, column: str | None, message: str) -> Fault:
+        return Fault(finding(check, level, self.partition, column, message))
+
+
+class _Drift:
+    """Some new rows against those that a model was fitted on."""
+
+    def __init__(self, model: Model, rows: _Rows, splits: Iterable[Packed]) -> None:
+        self._model, self._rows, self._seen = model, rows, dict[str, Seen]()
+        for packed in splits:
+            drift.merge(self._seen, json.loads(packed))
+
+    def faults(self, level: str, outage: str) -> Iterator[Fault]:
+        model, rows = self._model, self._rows
+        for name in dict.fromkeys([*rows.gaps, *self._seen]) if rows.rows else ():
+            if (then := _missing_share(model, name)) is None:
                 continue
-            then, now = summary.missing / summary.rows, missing / self._rows
+            seen = self._seen.get(name, drift.nothing_seen())
+            now = max(rows.gaps[name] - seen["expected"], 0) / rows.rows
             said = f"{name!r} is {now:.0%} missing, against {then:.0%} when the model was fitted."
-            noise = 5 * (max(then * (1 - then), 0.05) * (1 / self._rows + 1 / summary.rows)) ** 0.5
-            if (
-                now >= _BLANK
-                and then < _MOSTLY_PRESENT
-                and max(then, 0.05) ** self._rows < _BY_CHANCE
-            ):
-                blanked.add(name)
+            if _is_out(then, now, rows.rows):
                 if outage != "ignore":
-                    yield self._finding("outage", outage, name, f"{said} Is its source down?")
-            elif level != "ignore" and now - then > max(_RATE_SHIFT, noise):
-                yield self._finding("missing_rate", level, name, said)
-
-        total: dict[str, Seen] = {}
-        for packed in splits if level != "ignore" else ():
-            drift.merge(total, json.loads(packed))
-        for name, own in total.items():
-            if own["new"]:
-                examples = listing(own["examples"])
-                said = f"{own['new']:,} cells of {name!r} hold new categories: {examples}."
-                yield self._finding("new_categories", level, name, said)
-            index = model.references[name].instability(own)
-            if index > _INSTABILITY and name not in blanked:
+                    yield rows.fault("outage", outage, name, f"{said} Is its source down?")
+            elif outage != "ignore" and (found := self._sentinel(name, seen, then, now)):
                 said = (
-                    f"{name!r} is distributed otherwise than at fit (stability index {index:.2f})."
+                    f"{found[1]:.0%} of {name!r} is {found[0]!r}, which looks like a code for a "
+                    f"gap. {said} If it is one, list it under `missing_values` and refit."
                 )
-                yield self._finding("distribution", level, name, said)
+                yield replace(rows.fault("sentinel", outage, name, said), sentinel=found[0])
+            elif level != "ignore":
+                variance = max(then * (1 - then), 0.05)
+                noise = 5 * (variance * (1 / rows.rows + 1 / model.summaries[name].rows)) ** 0.5
+                if now - then > max(_RATE_SHIFT, noise):
+                    yield rows.fault("missing_rate", level, name, said)
+                yield from self._shifts(name, seen, level) if seen["bins"] else ()
 
-    def _finding(self, check: str, level: str, column: str, message: str) -> Finding:
-        return finding(check, level, self._partition, column, message)
+    def _shifts(self, name: str, seen: Seen, level: str) -> Iterator[Fault]:
+        if seen["new"]:
+            examples = listing(seen["examples"])
+            said = f"{seen['new']:,} cells of {name!r} hold new categories: {examples}."
+            yield self._rows.fault("new_categories", level, name, said)
+        if (index := self._model.references[name].instability(seen)) > _INSTABILITY:
+            said = f"{name!r} is distributed otherwise than at fit (stability index {index:.2f})."
+            yield self._rows.fault("distribution", level, name, said)
+
+    def _sentinel(self, name: str, seen: Seen, then: float, now: float) -> tuple[str, float] | None:
+        """A value that was rare at fit and is common now, with its share. It stands for gaps if
+        it is far from all others or a usual word for one, or if the gaps have gone as it came."""
+        counted, rows = sum(seen["bins"]) + seen["new"], self._rows.rows
+        have_gone = then * rows >= 2 * _LEAST_CELLS and then >= _LEAST_SHARE and now < then / 4
+        if len(seen["examples"]) == 1:
+            spikes = [(text, seen["new"], sentinels.is_usual(text)) for text in seen["examples"]]
+        else:
+            spikes = list(self._spikes(name, seen, then))
+        for text, cells, is_evident in spikes:
+            share = cells / counted * (1 - now)
+            is_common = cells >= _LEAST_CELLS and share >= _LEAST_SHARE
+            if is_common and (is_evident or (have_gone and then / 2 <= share)):
+                return text, share
+        return None
+
+    def _spikes(self, name: str, seen: Seen, then: float) -> Iterator[tuple[str, int, bool]]:
+        """The suspect numbers that are commoner than at fit, and whether each is evidently one."""
+        for text, cells in seen["codes"].items():
+            reference, value = self._model.references[name], float(text)
+            extremes = self._model.summaries[name].extremes(self._model.columns[name].type)
+            low, high = numbers.floats(extremes)
+            assert reference.edges is not None
+            at, counted = np.searchsorted(reference.edges, value), sum(seen["bins"])
+            expected = counted * reference.counts[at] / reference.counts.sum()
+            enough = min(cells / 2, max(then * counted / 2, 4 * expected**0.5))
+            is_far = max(low - value, value - high) > (high - low) / 2 or value < 0 <= low
+            if not low <= value <= high or seen["bins"][at] - expected >= enough:
+                yield text, cells, bool(is_far and (value < 0 or value >= 999))

@@ -15,6 +15,7 @@ from impute_dask.pipeline.fitted.bounds import Bound
 from impute_dask.pipeline.fitted.model import FittedStep
 from impute_dask.pipeline.fitted.program import Program
 from impute_dask.recipe.checking import indicator_name
+from impute_dask.statistics.structural import BlankGroups
 from impute_dask.table.batch import Batch
 from impute_dask.table.changes import Action, Changes, Records
 from impute_dask.table.edits import AddedRows, Fill, LooseEnds
@@ -31,7 +32,8 @@ class Sheet:
         self.ledger = Ledger(self.cells, program.model)
         self.loose_ends: list[LooseEnds] = []
         for step, method in program.steps:
-            self._run(step, method)
+            if program.applies(method, raw.path):
+                self._run(step, method)
 
     def batch(self) -> Batch:
         """The rows that are left, as the steps have made them."""
@@ -78,15 +80,21 @@ class Sheet:
         for name in candidates:
             rows = np.flatnonzero(reduce(np.logical_and, scopes, cells.gaps(name)))
             is_named = method.columns is not None or model.recipe.rule(name).fill is True
-            for blank in (
-                model.blanks_by_column.get(name, []) if method.fills and not is_named else ()
-            ):
+            for blank in self._blanks(name) if method.fills and not is_named else ():
                 is_blank = blank.holds(cells.all_rows(), rows)
                 self._refuse(name, rows[is_blank], blank.reason, step, method)
                 rows = rows[~is_blank]
             if len(rows):
                 gaps[name] = cells.to_batch(rows)
         return gaps
+
+    def _blanks(self, name: str) -> list[BlankGroups]:
+        """A partition that was blank at fit and has values now has been repaired."""
+        return [
+            blank
+            for blank in self._program.model.blanks_by_column.get(name, [])
+            if not self.raw.is_one_group(blank.by) or self.as_read(name).null_count == self.raw.rows
+        ]
 
     def _fill(self, fill: Fill, rows: np.ndarray, step: FittedStep, method: Method) -> None:
         name, program = fill.column, self._program
@@ -104,7 +112,7 @@ class Sheet:
             origins=program.origins if method.is_series else program.model.origins,
             uncertainty=fill.uncertainty,
         )
-        parts, blanks = [whole], program.model.blanks_by_column.get(name, [])
+        parts, blanks = [whole], self._blanks(name)
         if blanks or np.count_nonzero(beyond_range | beyond_bounds | impossible):
             self._refuse(name, rows[impossible], "no value fits its bounds", step, method)
             in_blanks = (blank.holds(self.cells.all_rows(), rows) for blank in blanks)

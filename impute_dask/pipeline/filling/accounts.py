@@ -123,12 +123,14 @@ def _advice(model: Model, name: str, left: list[Outcome]) -> str | None:
     )
 
 
-def notes(model: Model, found: Listing, is_fitted_data: bool) -> list[str]:
+def notes(model: Model, found: Listing, was_fitted: bool, skips_steps: bool = False) -> list[str]:
     """What a user should know that no column's account shows."""
     said = []
     if found.skipped:
         said.append(f"Skipped as empty or not Parquet: {listing(found.skipped)}.")
-    for name, summary in model.summaries.items() if is_fitted_data else ():
+    if found.links:
+        said.append(f"Skipped as links to other files of the input: {listing(found.links)}.")
+    for name, summary in model.summaries.items() if was_fitted else ():
         if summary.infinite:
             said.append(
                 f"{name!r} has {summary.infinite:,} infinite values (inf). They stay as they are, "
@@ -144,7 +146,7 @@ def notes(model: Model, found: Listing, is_fitted_data: bool) -> list[str]:
             said.append(f"{title} did not converge for {listing(unsettled)}. Raise `sweeps`.")
         if rows := step.get("holds_real_rows"):
             said.append(f"{title} saved {rows:,} real rows in the model. Guard it like the data.")
-        if not is_fitted_data and not method.applies_to_new_data():
+        if skips_steps and not method.applies_to_new_data():
             said.append(
                 f"{title} was skipped: a saved model changes no rows unless it is asked to."
             )

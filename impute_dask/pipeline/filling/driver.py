@@ -25,11 +25,11 @@ class Filled:
     staged: dict[str, Location]
     source_schemas: dict[str, str]
     seen: dict[str, list[Packed]]
-    """For each file, its columns' distributions, if the model was fitted on other data."""
+    """For each file, its columns' distributions, if it was compared with a baseline."""
     glimpses: dict[str, list[Glimpse]]
 
 
-def fill(dataset: Dataset, filler: Filler, engine: Engine, model_id: str) -> Filled:
+def fill(dataset: Dataset, filler: Filler, engine: Engine, model_id: str, commit: int) -> Filled:
     """Fill every split, and join the fragments of large files."""
     staging = filler.staging
     filler = replace(filler, glimpser=Glimpser.of(dataset, filler.program))
@@ -60,6 +60,8 @@ def fill(dataset: Dataset, filler: Filler, engine: Engine, model_id: str) -> Fil
             "tally": accounts.listed(accounts.total(receipts))
             if receipts[1:]
             else receipts[0]["tally"],
+            "added": filler.run,
+            "since": commit,
         }
         if schema := receipts[0]["source_schema"]:
             entry["source_schema"] = checksum(pa.BufferReader(schema.encode()))[-16:]

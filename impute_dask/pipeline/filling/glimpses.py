@@ -74,7 +74,7 @@ class Glimpser:
         filled = [n for n in levels if n in model.filled_columns and not program.is_gapless(n)]
         filled = sorted(filled, key=lambda name: -model.summaries[name].missing)[:_MOST_COLUMNS]
         read = {name for step in model.steps for name in step.inputs}
-        is_cheap = dataset.rows <= _CHEAP_ROWS or not program.is_fitted_data
+        is_cheap = dataset.rows <= _CHEAP_ROWS or not program.is_surveyed
         partners = [
             name
             for name, own in levels.items()

@@ -13,13 +13,13 @@ import pyarrow as pa
 from impute_dask.pipeline.editing.ledger import TallyKey
 from impute_dask.pipeline.editing.sheet import Sheet
 from impute_dask.pipeline.filling import accounts
+from impute_dask.pipeline.filling.baseline import Baseline
 from impute_dask.pipeline.filling.glimpses import Glimpse, Glimpser
 from impute_dask.pipeline.filling.series_digest import SeriesDigest
 from impute_dask.pipeline.fitted import drift
-from impute_dask.pipeline.fitted.drift import Packed, Reference, Seen
-from impute_dask.pipeline.fitted.model import fingerprint
+from impute_dask.pipeline.fitted.drift import Packed, Seen
 from impute_dask.pipeline.fitted.program import Program
-from impute_dask.storage.checksums import checksum
+from impute_dask.storage.checksums import checksum, fingerprint
 from impute_dask.storage.location import Location
 from impute_dask.storage.output.manifest import SeriesEntry, Tally
 from impute_dask.storage.reading.layout import Layout, OpenSplit, Split
@@ -48,6 +48,7 @@ class Filler:
     program: Program
     staging: Location
     run: str
+    baseline: Baseline | None = None
     glimpser: Glimpser | None = None
 
     @cached_property
@@ -62,11 +63,6 @@ class Filler:
         return AuditFormat(
             {n: types[n] for n in program.model.recipe.key}, {n: types[n] for n in varied}
         )
-
-    @cached_property
-    def references(self) -> dict[str, Reference]:
-        known = {} if self.program.is_fitted_data else self.program.model.references
-        return {name: known[name] for name in known if name in self.layout.types}
 
     def __call__(self, task: Sequence[Split]) -> list[Receipt]:
         name = fingerprint([(split.file.path, split.number) for split in task])
@@ -107,9 +103,8 @@ class Filler:
                 changes, counted = sheet.finish()
                 tally += counted
                 series.add(batch, sheet)
-                drift.merge(
-                    seen, {n: r.count(sheet.as_read(n)) for n, r in self.references.items()}
-                )
+                if self.baseline:
+                    drift.merge(seen, self.baseline.observe(sheet))
                 if self.glimpser:
                     glimpses += self.glimpser.take(sheet, changes)
                 writer.write(batch, changes)

@@ -1,12 +1,14 @@
 """Compares new rows with the rows that a model was fitted on, column by column."""
 
 import operator
+from collections import Counter
 from collections.abc import Mapping
 from typing import TypedDict
 
 import numpy as np
 import pyarrow as pa
 
+from impute_dask.statistics import sentinels
 from impute_dask.statistics.summary import Summary
 from impute_dask.table import numbers
 from impute_dask.table.arrays import codes, is_present, plain
@@ -26,6 +28,14 @@ class Seen(TypedDict):
     new: int
     examples: list[str]
     """The cells whose category the model never saw, and a few such categories."""
+    codes: dict[str, int]
+    """Of the numbers in the bins, how many are 0, or extremes that look like codes for a gap."""
+    expected: int
+    """The gaps in groups that never observed the column."""
+
+
+def nothing_seen() -> Seen:
+    return {"bins": [], "new": 0, "examples": [], "codes": {}, "expected": 0}
 
 
 Packed = str
@@ -58,16 +68,19 @@ class Reference:
         if self.levels is None:
             assert self.edges is not None
             some = array.take(np.arange(0, len(array), max(len(array) // _ROWS_A_BATCH, 1)))
-            bins = np.bincount(
-                np.searchsorted(self.edges, _finite(some)), minlength=len(self.counts)
-            )
-            return {"bins": bins.tolist(), "new": 0, "examples": []}
+            values = _finite(some)
+            bins = np.bincount(np.searchsorted(self.edges, values), minlength=len(self.counts))
+            ends = {values.min(initial=0), values.max(initial=0)}
+            suspects = {0, *(end for end in ends if sentinels.is_code(end, is_time=False))}
+            cells = {f"{v:.15g}": int(np.count_nonzero(values == v)) for v in suspects}
+            return nothing_seen() | {"bins": bins.tolist(), "codes": dict(+Counter(cells))}
         found = codes(array, self.levels)
         bins = np.bincount(np.clip(found, -1, _BINS) + 1, minlength=_BINS + 2)
         if not (new := int(bins[0]) - array.null_count):
-            return {"bins": bins[1:].tolist(), "new": 0, "examples": []}
-        examples = plain(array.filter((found < 0) & is_present(array))).unique()[:_EXAMPLES]
-        return {"bins": bins[1:].tolist(), "new": new, "examples": as_text(examples).to_pylist()}
+            return nothing_seen() | {"bins": bins[1:].tolist()}
+        some = plain(array.filter((found < 0) & is_present(array))).unique()[:_EXAMPLES]
+        examples = as_text(some).to_pylist()
+        return nothing_seen() | {"bins": bins[1:].tolist(), "new": new, "examples": examples}
 
     def instability(self, seen: Seen) -> float:
         """The population stability index, or 0 where chance alone could give as much."""
@@ -88,6 +101,8 @@ def merge(total: dict[str, Seen], more: Mapping[str, Seen]) -> None:
                 "bins": list(map(operator.add, before["bins"], seen["bins"])),
                 "new": before["new"] + seen["new"],
                 "examples": list(dict.fromkeys(before["examples"] + seen["examples"]))[:_EXAMPLES],
+                "codes": dict(Counter(before["codes"]) + Counter(seen["codes"])),
+                "expected": before["expected"] + seen["expected"],
             }
         total[name] = seen
 

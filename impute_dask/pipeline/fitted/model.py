@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import xxhash
-
 from impute_dask.errors import InputError
 from impute_dask.pipeline.fitted.drift import Reference
 from impute_dask.recipe import Recipe
@@ -157,7 +155,3 @@ class SavedModel:
                     f"The model file {self.folder / path} is missing or damaged. Copy the model's "
                     "whole folder again, or fit anew."
                 )
-
-
-def fingerprint(*parts: Any) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(parts, sort_keys=True).encode())

@@ -18,15 +18,22 @@ class Program:
     model: Model
     types: Mapping[str, pa.DataType]
     origins: Origins
-    is_fitted_data: bool
-    """Whether this is the dataset that the model was fitted on, so that its summaries hold."""
+    is_surveyed: bool
+    """Whether the model's summaries are those of exactly this dataset."""
     contexts: Mapping[int, Mapping[int, Any]] = field(default_factory=dict)
     """By step and then by batch, what `prepare` worked out."""
+    new_files: frozenset[str] | None = frozenset()
+    """The files that count as new data, which some steps skip. None if all rows do."""
+
+    def applies(self, method: Method, path: str | None = None) -> bool:
+        """Whether a step runs on this file, or on any."""
+        is_new = self.new_files is None or path in self.new_files
+        return not is_new or method.applies_to_new_data()
 
     @cached_property
     def steps(self) -> list[tuple[FittedStep, Method]]:
         pairs = ((step, self.model.recipe.steps[step.number]) for step in self.model.steps)
-        return [pair for pair in pairs if self.is_fitted_data or pair[1].applies_to_new_data()]
+        return [pair for pair in pairs if self.applies(pair[1])]
 
     @cached_property
     def changes_rows(self) -> bool:
@@ -35,7 +42,7 @@ class Program:
     @cached_property
     def surveyed(self) -> Mapping[str, Any]:
         """The columns of which every cell has been decoded and counted already."""
-        return self.model.summaries if self.is_fitted_data else {}
+        return self.model.summaries if self.is_surveyed else {}
 
     @cached_property
     def bounds(self) -> Bounds:

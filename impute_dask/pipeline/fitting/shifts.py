@@ -40,9 +40,7 @@ def shifts(data: View, step: FittedStep) -> dict[str, dict[str, Any]]:
         sample |= {name: drawn[name] for name in part}
     table = pa.table(sample)
     types = {name: data.columns[name].type for name in names}
-    program = Program(
-        replace(model, steps=[step]), types, data.program.origins, is_fitted_data=True
-    )
+    program = Program(replace(model, steps=[step]), types, data.program.origins, is_surveyed=True)
     after = Sheet(MemoryBatch(table, 0, types), program).batch()
 
     found: dict[str, dict[str, Any]] = {}

@@ -118,8 +118,7 @@ def _is_default_target(
 def _advance(data: View, step: FittedStep) -> View:
     """The view after one more fitted step."""
     program, method = data.program, data.program.model.recipe.steps[step.number]
-    applies = program.is_fitted_data or method.applies_to_new_data()
-    prepared = method.prepare(step.learnt, data) if applies else {}
+    prepared = method.prepare(step.learnt, data) if program.applies(method) else {}
     contexts = {**program.contexts, step.number: prepared}
     model = replace(program.model, steps=[*program.model.steps, step])
     columns = with_columns_of(data.columns, step)
@@ -138,11 +137,16 @@ def with_columns_of(columns: Mapping[str, Column], step: FittedStep) -> dict[str
 
 
 def view_of(
-    source: Source, model: Model, engine: Engine, staging: Location | None, is_fitted_data: bool
+    source: Source,
+    model: Model,
+    engine: Engine,
+    staging: Location | None,
+    is_surveyed: bool = False,
+    new_files: frozenset[str] | None = None,
 ) -> View:
     """A dataset as a fitted model sees it before its first step."""
     types = source.layout.types
-    program = Program(replace(model, steps=[]), types, source.origins, is_fitted_data)
+    program = Program(replace(model, steps=[]), types, source.origins, is_surveyed, {}, new_files)
     columns = {n: replace(c, type=types[n]) for n, c in model.columns.items() if n in types}
     return View(source, engine, program, Known(source.rows), staging, columns=columns)
 

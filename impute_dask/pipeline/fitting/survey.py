@@ -1,6 +1,6 @@
 """The first pass: each column's kind and summary, and the groups that never observe it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from impute_dask.pipeline.fitting.view import Known, View
 from impute_dask.recipe import Recipe
 from impute_dask.statistics import structural
 from impute_dask.statistics.data import usual_sample
-from impute_dask.statistics.structural import Grouping, Large
+from impute_dask.statistics.structural import BlankGroups, Grouping, Large
 from impute_dask.statistics.summary import FEW_LEVELS, Summary
 from impute_dask.storage.location import Location
 from impute_dask.table.arrays import factorize
@@ -31,14 +31,23 @@ _HEAD_ROWS = 16_384
 
 
 def survey(
-    source: Source, recipe: Recipe, seed: int, engine: Engine, staging: Location | None
+    source: Source,
+    recipe: Recipe,
+    seed: int,
+    engine: Engine,
+    staging: Location | None,
+    outages: Mapping[str, Sequence[BlankGroups]] | None = None,
 ) -> View:
-    """A view of the input under a model that has no steps yet."""
+    """A view of the input under a model that has no steps yet.
+
+    `outages` are the columns whose outages were accepted, each with the blank groups that it had
+    before. Its other blank groups are those outages, which go on being filled.
+    """
     layout, partitions = source.layout, source.partitions()
     keys = list(dict.fromkeys(key for values, _ in partitions for key in values))
     columns = {n: kinds.by_type(n, type_, recipe, n in keys) for n, type_ in layout.types.items()}
     model = Model(recipe.document(), seed, columns, {}, {}, [], source.origins, [])
-    program = Program(model, layout.types, source.origins, is_fitted_data=True)
+    program = Program(model, layout.types, source.origins, is_surveyed=True)
     view = View(source, engine, program, Known(source.rows), staging, "Profiling")
 
     # The first rows are enough to show that a column is text, which then need not be counted.
@@ -65,7 +74,7 @@ def survey(
     groupings = structural.level_groups(grouping)
     groupings |= _partition_groups(partitions, [key for key in keys if key != recipe.target])
     fillable = [name for name in summaries if name not in unsafe or name in named]
-    blanks = structural.find_blank_groups(view, fillable, groupings, sample_rows)
+    blanks = structural.find_blank_groups(view, fillable, groupings, sample_rows, outages or {})
     model = replace(model, columns=columns, unsafe=unsafe, summaries=summaries, blank_groups=blanks)
     if staging:
         model = replace(model, references=_references(view, model, keys))

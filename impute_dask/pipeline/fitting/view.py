@@ -178,7 +178,7 @@ class View(Data):
             self,
             source=source,
             engine=LocalEngine(threads.allowed.get(), None, None, lambda *_: None),
-            program=Program(model, source.types, source.origins, is_fitted_data=False),
+            program=Program(model, source.types, source.origins, is_surveyed=False),
             known=Known(len(batch)),
             staging=None,
             filters=(),

@@ -1,217 +1,230 @@
 """Builds the manifest of what is staged and what is kept, and commits it."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 import pyarrow as pa
 
-from impute_dask.errors import InputError
 from impute_dask.incremental import history
-from impute_dask.pipeline.checking.checks import partition_of
+from impute_dask.incremental.partitions import partition_of
+from impute_dask.incremental.plan import RunPlan
+from impute_dask.incremental.refusals import refuse_loss
+from impute_dask.incremental.request import DELTA_CHANGE, OTHER_INPUT
 from impute_dask.pipeline.filling import accounts
-from impute_dask.pipeline.filling.driver import Filled
-from impute_dask.pipeline.filling.worker import Filler
-from impute_dask.pipeline.fitted.model import SavedModel
+from impute_dask.pipeline.publishing.attachments import Attachments
 from impute_dask.pipeline.publishing.effects import measure
+from impute_dask.pipeline.publishing.entries import written_entries
 from impute_dask.pipeline.publishing.report.page import report
-from impute_dask.pipeline.scoping.scope import Scope, state_of
 from impute_dask.pipeline.session import Session
-from impute_dask.retrying import retried
-from impute_dask.storage.checksums import Sink, Written, bytes_written
-from impute_dask.storage.location import Location
+from impute_dask.pipeline.sources import Sources
+from impute_dask.pipeline.staging.stage import Staged
 from impute_dask.storage.output.manifest import (
     REPORT,
     Acceptance,
     FileEntry,
-    Finding,
-    Hold,
+    Head,
     Manifest,
+    RunRecord,
     encode_schema,
+    held_files,
 )
+from impute_dask.storage.reading.layout import Layout
 from impute_dask.storage.reading.listing import natural
 from impute_dask.storage.schemas import stored_forms
-from impute_dask.storage.writing import audit
 
 
-@dataclass(frozen=True)
-class Work:
-    """What a run has staged, and what its checks made of it."""
+def publish(session: Session, staged: Staged, sources: Sources) -> Manifest:
+    plan, command = staged.bound.plan, session.settings.request.command
+    written = written_entries(session, staged)
+    entries = _numbered(plan.keep | written, staged)
+    attachments = Attachments(session, staged)
+    manifest = _manifest(session, staged, entries, written)
+    manifest["held"] = attachments.add_holds(sources)
+    manifest["models"] = attachments.add_models(entries)
+    attachments.add_key_index(entries, purges=command == "forget")
+    attachments.add_empty_audit()
+    record = history.encode(manifest["last_run"], written, list(manifest["columns"]))
+    attachments.add(history.path(session.run), record)
+    manifest["other_files"] = attachments.listed
+    attachments.add(REPORT, report(manifest, session.output.folder).encode())
 
-    scope: Scope
-    saved: SavedModel
-    filler: Filler
-    filled: Filled
-    findings: list[Finding]
-    attempted: list[str]
-    """The files that were due, with those that could not even be filled."""
-
-    @property
-    def failed(self) -> list[Finding]:
-        return [found for found in self.findings if found["status"] == "failed"]
+    read = (
+        plan.sources[file.path] for file in staged.bound.dataset.files if file.path in plan.sources
+    )
+    session.refuse_changed_input(source.path for source in read if source.place == "input")
+    files = {p: staged.filled.staged[p] for entry in written.values() for p in entry["outputs"]}
+    _commit(session, plan, manifest, files | attachments.staged)
+    return manifest
 
 
-def publish(session: Session, work: Work) -> Manifest:
-    layout, model, scope = work.filler.layout, work.saved.model, work.scope
-    before: Mapping = session.output.previous if scope.kept or scope.holds else {}
-    holds = _new_holds(session, work)
-    fresh = {e["path"]: e for e in work.filled.entries if partition_of(e["path"]) not in holds}
-    # In a table without folders, a held file may be the successor of any other.
-    held = scope.holds | holds
-    gone = {p for p in scope.superseded if (partition_of(p) not in held if "/" in p else not held)}
-    kept = {path: entry for path, entry in scope.kept.items() if path not in gone}
-    entries = sorted((kept | fresh).values(), key=lambda entry: natural(entry["path"]))
-    staged = {
-        path: work.filled.staged[path] for entry in fresh.values() for path in entry["outputs"]
+def note_listing(session: Session, plan: RunPlan) -> Manifest:
+    """For a run that changes no row: record which files were touched, or have left the input."""
+    before = session.previous
+    assert before is not None
+    entries = [plan.keep[entry["path"]] for entry in before["files"]]
+    manifest: Manifest = before | {
+        "files": entries,
+        "ignored": _ignored(plan),
+        "incremental": before["incremental"] or session.job.incremental,
+        "counts": before["counts"] | {"files_gone": sum("left" in entry for entry in entries)},
     }
-    other_files = _stage_models(session, work, entries, staged)
-    staged[audit.EMPTY] = work.filler.staging / "empty-audit"
-    other_files[audit.EMPTY] = retried(lambda: _write_empty_audit(staged[audit.EMPTY], work.filler))
+    if manifest != before:
+        _commit(session, plan, manifest, {})
+    return manifest
+
+
+def _commit(session: Session, plan: RunPlan, manifest: Manifest, files: Mapping) -> None:
+    before = session.previous
+    copies = held_files(before).keys() if before else set()
+    # A copy is let go if the input has replaced it, or if `forget` was asked to.
+    is_asked = session.settings.request.command == "forget"
+    arrivals = plan.changes.arrivals
+    released = {p for p in copies if is_asked or p not in arrivals or arrivals[p].place != "held"}
+    refuse_loss(before, manifest, plan.arrivals, plan.remove, released)
+    session.output.commit(files, manifest, session.area, session.engine.map if files else None)
+
+
+def _numbered(entries: Mapping[str, FileEntry], staged: Staged) -> list[FileEntry]:
+    """In order, each with its number in the key index."""
+    ids, ordered = staged.index.ids if staged.index else {}, []
+    for path in sorted(entries, key=natural):
+        ordered.append(entry := entries[path].copy())
+        entry.pop("key_id", None)
+        if path in ids:
+            entry["key_id"] = ids[path]
+    return ordered
+
+
+def _ignored(plan: RunPlan) -> dict:
+    return {path: list(stamp) for path, stamp in plan.changes.ignored.items()}
+
+
+def _manifest(
+    session: Session, staged: Staged, entries: list[FileEntry], written: Mapping[str, FileEntry]
+) -> Manifest:
+    """All but its holds, models and other files."""
+    bound, filled, previous = staged.bound, staged.filled, session.previous
+    plan, layout, model = bound.plan, bound.dataset.layout, bound.saved.model
+    command = session.settings.request.command
+    before: Mapping = previous if previous and command != "run" else {}
 
     tally = accounts.total(entries)
     columns = accounts.column_entries(model, layout.types, layout.keys, tally)
-    is_fitted_data = work.filler.program.is_fitted_data
-    schemas = before.get("source_schemas", {}) | work.filled.source_schemas
-    forms, unified = list(map(stored_forms, layout.schemas)), stored_forms(layout.schema)
-    widened = {
-        name: str(layout.types[name])
-        for name in unified
-        if any(form.get(name) != unified[name] for form in forms)
-    }
-    notes = accounts.notes(model, session.listing, is_fitted_data)
-    head = session.head("run", work.saved.id, model.diagnostics(), notes)
-    now = accounts.column_entries(model, layout.types, layout.keys, accounts.total(fresh.values()))
-    command = "incremental" if session.job.incremental else "run"
+    schemas = before.get("source_schemas", {}) | filled.source_schemas
+    skips_steps = bound.program.new_files is None or bool(bound.program.new_files & plan.write)
+    notes = accounts.notes(model, session.listing, plan.fit is not None, skips_steps)
+    head = session.head("run", bound.saved.id, model.diagnostics(), notes)
+    widened = {} if plan.writes_all else before.get("widened_columns", {})
+    gone = sum("left" in entry for entry in entries)
     manifest: Manifest = {
         **head,
-        "erased": None,
-        "last_run": {
-            "run": session.run,
-            "finished": head["finished"],
-            "command": "reprocess" if session.job.reprocess else command,  # type: ignore[typeddict-item]
-            "model": work.saved.id,
-            "fitted": session.given is None,
-            "files": len(fresh),
-            "rows": sum(entry["source"]["rows"] for entry in fresh.values()),
-            "missing": sum(column["missing"] for column in now.values()),
-            "filled": sum(column["filled"] for column in now.values()),
-            "columns": {
-                name: {"missing": column["missing"], "filled": column["filled"]}
-                for name, column in now.items()
-                if column["missing"]
-            },
-            "written": list(dict.fromkeys(map(partition_of, fresh))),
-            "removed": sorted(set(map(partition_of, gone))),
-            "held": list(holds),
-            "accepted": sorted(session.accepted),
-            "rows_removed": sum(scope.kept[path]["source"]["rows"] for path in gone),
-        },
-        "refitted": is_fitted_data and len(fresh) == len(entries) == len(session.listing.files),
-        "incremental": session.job.incremental or len(fresh) < len(entries),
+        "last_run": _record(session, staged, head, written),
+        "refitted": set(plan.fit or ()) == written.keys() == {entry["path"] for entry in entries},
+        "incremental": session.job.incremental
+        or bool((previous and previous["incremental"]) or gone),
         "delta": session.writes_delta,
         "counts": accounts.counts(entries, columns, tally)
-        | {
-            "files_written": len(fresh),
-            "files_gone": len(kept.keys() - session.listing.files.keys()),
-        },
+        | {"files_written": len(written), "files_gone": gone},
         "columns": columns,
-        "effects": measure([g for path in fresh for g in work.filled.glimpses[path]], model),
-        "checks": work.findings,
-        "held": held,
-        "accepted": before.get("accepted", []) + _acceptances(session, work, fresh),
+        "effects": measure([g for path in written for g in filled.glimpses[path]], model),
+        "checks": staged.findings,
+        "held": {},
+        "accepted": before.get("accepted", []) + _acceptances(session, staged),
         "dropped_columns": model.dropped_columns,
         "added_columns": model.added_columns,
-        "widened_columns": before.get("widened_columns", {}) | widened,
+        "widened_columns": widened | _widened(layout),
         "schema": encode_schema(layout.schema),
         "keys": encode_schema(pa.schema(layout.keys)),
         "source_schemas": {
             e["source_schema"]: schemas[e["source_schema"]] for e in entries if "source_schema" in e
         },
-        "other_files": other_files,
+        "erased": previous and previous["erased"],
+        "oldest_removed": previous and previous["oldest_removed"],
+        "forgotten": previous["forgotten"] if previous else [],
+        "ignored": _ignored(plan),
+        "models": {},
+        "key_index": staged.index.state if staged.index else None,
         "files": entries,
     }
-    listed = before.get("other_files", {})
-    other_files |= {p: w for p, w in listed.items() if p.startswith(f"{history.FOLDER}/")}
-    own, content = history.path(session.run), history.encode(manifest["last_run"], fresh, [*now])
-    staged[own], other_files[own] = work.filler.staging / own, bytes_written(content)
-    retried(lambda: staged[own].write(content))
-    page = report(manifest, session.output.folder).encode()
-    staged[REPORT] = work.filler.staging / f"{session.run}.html"
-    retried(lambda: staged[REPORT].write(page))
-    other_files[REPORT] = bytes_written(page)
-    session.refuse_changed_input()
-    session.output.commit(staged, manifest, work.filler.staging, session.engine.map)
+    removed = [session.entries[path] for path in plan.remove]
+    if command == "forget":
+        _mark_erasure(manifest, removed, plan.erases_from)
+    elif removed:
+        known = [] if manifest["oldest_removed"] is None else [manifest["oldest_removed"]]
+        manifest["oldest_removed"] = min(known + [entry["since"] for entry in removed])
     return manifest
 
 
-def _acceptances(session: Session, work: Work, published: Iterable[str]) -> list[Acceptance]:
-    return [
-        {
-            "run": session.run,
-            "partition": p,
-            "checks": [f for f in work.findings if f["partition"] == p],
-        }
-        for p in sorted(session.accepted & set(map(partition_of, published)))
+def _mark_erasure(manifest: Manifest, removed: list[FileEntry], erased_from: int | None) -> None:
+    if erased_from is None:
+        return  # only copies of held files go, which were never published
+    manifest["erased"], oldest = manifest["run"], manifest["oldest_removed"]
+    if oldest is not None and erased_from <= oldest:
+        manifest["oldest_removed"] = None
+    manifest["forgotten"] = manifest["forgotten"] + [
+        {"size": entry["source"]["size"], "checksum": entry["source"]["checksum"]}
+        for entry in removed
+    ]
+    # Of all findings, only these quote values.
+    manifest["accepted"] = [
+        record | {"checks": [f for f in record["checks"] if f["check"] != "new_categories"]}
+        for record in manifest["accepted"]
     ]
 
 
-def _new_holds(session: Session, work: Work) -> dict[str, Hold]:
-    failures: dict[str, list[Finding]] = {}
-    for found in work.failed:
-        failures.setdefault(str(found["partition"]), []).append(found)
-    paths: dict[str, list[str]] = {}
-    for path in work.attempted:
-        paths.setdefault(partition_of(path), []).append(path)
+def _widened(layout: Layout) -> dict[str, str]:
+    forms, unified = list(map(stored_forms, layout.schemas)), stored_forms(layout.schema)
     return {
-        partition: {
-            "run": session.run,
-            "state": state_of(session, paths.get(partition, [])),
-            "checks": found,
-            "release": "accept",
-        }
-        for partition, found in failures.items()
+        name: str(layout.types[name])
+        for name in unified
+        if any(form.get(name) != unified[name] for form in forms)
     }
 
 
-def _stage_models(
-    session: Session, work: Work, entries: list[FileEntry], staged: dict[str, Location]
-) -> dict[str, Written]:
-    """The current model goes in model/, and each earlier one that a file depends on in models/."""
-    saved, staging, output = work.saved, work.filler.staging, session.output
-    files = {f"model/{path}": written for path, written in saved.files.items()}
-    if saved.folder != output.folder / "model":
-        if saved.folder != staging / "model":
-            saved.copy_to(staging / "model")
-        staged |= {path: staging / path for path in files}
-    for model in {entry["model"] for entry in entries} - {saved.id}:
-        folder = f"models/{model}"
-        if model != output.previous["model"]:
-            files |= {
-                p: w
-                for p, w in output.previous["other_files"].items()
-                if p.startswith(f"{folder}/")
-            }
-            continue
-        earlier = SavedModel.load(output.folder / "model")
-        earlier.copy_to(staging / folder)
-        files |= {f"{folder}/{path}": written for path, written in earlier.files.items()}
-        staged |= {f"{folder}/{path}": staging / f"{folder}/{path}" for path in earlier.files}
-    return files
+def _acceptances(session: Session, staged: Staged) -> list[Acceptance]:
+    plan = staged.bound.plan
+    touched = {*map(partition_of, [*plan.write, *plan.remove, *plan.changes.ignored])}
+    return [
+        {
+            "run": session.run,
+            "partition": name,
+            "checks": [found for found in staged.findings if found["partition"] == name],
+        }
+        for name in sorted(plan.holding.accepted & {*touched, OTHER_INPUT, DELTA_CHANGE})
+    ]
 
 
-def refuse_other_columns(session: Session, scope: Scope, saved: SavedModel) -> None:
-    """Files that stay as they are must have the columns of those that are rewritten."""
-    before, model = session.output.previous, saved.model
-    if scope.kept.keys() - set(scope.todo) and (
-        (before["dropped_columns"], before["added_columns"], before["recipe"].get("key", []))
-        != (model.dropped_columns, model.added_columns, model.recipe.key)
-    ):
-        raise InputError(
-            "The new model adds or drops other columns than the old one, or has another key, so "
-            "the files would disagree. Reprocess all partitions, or name the columns in the recipe."
-        )
-
-
-def _write_empty_audit(location: Location, filler: Filler) -> Written:
-    with Sink(location) as sink:
-        audit.AuditWriter(sink, filler.audit, filler.run).finish(even_if_empty=True)
-    return sink.written
+def _record(
+    session: Session, staged: Staged, head: Head, written: Mapping[str, FileEntry]
+) -> RunRecord:
+    plan, layout = staged.bound.plan, staged.bound.dataset.layout
+    tally = accounts.total(written.values())
+    columns = accounts.column_entries(staged.bound.saved.model, layout.types, layout.keys, tally)
+    gone = [path for path, why in plan.remove.items() if why != "renamed"]
+    rows_removed = sum(session.entries[path]["source"]["rows"] for path in gone)
+    rows_removed -= sum(
+        written[path]["source"]["rows"]
+        for path in gone
+        if path in written and plan.remove[path] in ("forgotten", "lost")
+    )
+    failed = (found["partition"] for found in staged.findings if found["status"] == "failed")
+    return {
+        "run": session.run,
+        "finished": head["finished"],
+        "command": session.settings.request.command,
+        "model": head["model"],
+        "fitted": plan.fit is not None,
+        "files": len(written),
+        "rows": sum(entry["source"]["rows"] for entry in written.values()),
+        "missing": sum(column["missing"] for column in columns.values()),
+        "filled": sum(column["filled"] for column in columns.values()),
+        "columns": {
+            name: {"missing": column["missing"], "filled": column["filled"]}
+            for name, column in columns.items()
+            if column["missing"]
+        },
+        "written": list(dict.fromkeys(map(partition_of, written))),
+        "removed": sorted(set(map(partition_of, gone)), key=natural),
+        "held": list(dict.fromkeys(filter(None, failed))),
+        "accepted": [record["partition"] for record in _acceptances(session, staged)],
+        "rows_removed": rows_removed,
+    }

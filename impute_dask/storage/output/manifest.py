@@ -56,8 +56,7 @@ class FileEntry(TypedDict):
     outputs: dict[str, Written]
     tally: list[Tally]
     added: str
-    commit: int
-    """The run and the commit that first published this content."""
+    """The run that first published this content."""
     since: int
     """No row of the file was in the output before this commit, under any name."""
     left: NotRequired[bool]
@@ -97,6 +96,7 @@ class HeldFile(TypedDict):
     partition: dict[str, str | None]
     copy: NotRequired[Written]
     """Of its copy in held/."""
+    unreadable: NotRequired[bool]
 
 
 class RowSample(TypedDict):
@@ -134,7 +134,8 @@ class ModelEntry(TypedDict):
 
 
 class KeyIndex(TypedDict):
-    types: dict[str, str]
+    columns: list[str]
+    """The key's columns, with the types of those that stand in paths."""
     next_id: int
 
 
@@ -330,7 +331,7 @@ def parse(content: bytes, location: Location) -> Any:
         _validator(document["kind"] == "run").validate_python(document)
     except (ValidationError, LookupError, TypeError):
         return None
-    for path in inventory(document):
+    for path in inventory(document):  # type: ignore[arg-type]
         if path.startswith("/") or ".." in path.split("/"):
             raise InputError(f"{location} names {path!r}, outside its folder. It is damaged.")
     return document

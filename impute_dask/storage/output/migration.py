@@ -18,7 +18,7 @@ def _run_from_1(old: dict[str, Any]) -> dict[str, Any]:
     }
     files = []
     for entry in old["files"]:
-        entry = entry | {"added": entry["run"], "commit": old["commit"], "since": 0}
+        entry = entry | {"added": entry["run"], "since": 0}
         changed_rows = any(column is None for column, *_ in entry["tally"])
         entry |= {"fitted": True} if old["refitted"] or changed_rows else {}
         if checks := accepted.get(_partition(entry)):

@@ -34,7 +34,10 @@ class Output:
         self._inner: set[str] = set()
 
     def refuse_overlap(self, found: Listing) -> None:
-        source, examples = found.source, [f"data/{next(iter(found.files), 'a.parquet')}", "audit/a.parquet"]
+        source, examples = (
+            found.source,
+            [f"data/{next(iter(found.files), 'a.parquet')}", "audit/a.parquet"],
+        )
         if (
             any(found.would_list(self.folder / path) for path in examples)
             or self.folder.contains(source)

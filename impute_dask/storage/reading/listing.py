@@ -70,6 +70,19 @@ class Listing:
         wanted = set(paths)
         return replace(self, files={p: stamp for p, stamp in self.files.items() if p in wanted})
 
+    def each(self) -> list["Listing"]:
+        """A listing for each file, which can be sent to a worker by itself."""
+        return [
+            Listing(
+                self.source,
+                self.root,
+                {path: stamp},
+                partitions={path: self.partition(path)},
+                elsewhere={path: self.location(path)},
+            )
+            for path, stamp in self.files.items()
+        ]
+
     def partition(self, path: str) -> dict[str, str | None]:
         """The keys in a file's folders, with those that INPUT itself ends in."""
         if self.partitions is not None:

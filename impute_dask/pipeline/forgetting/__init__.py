@@ -1,0 +1,1 @@
+"""`forget`: erases rows from an output, and whatever was made from them."""

@@ -1,1 +1,0 @@
-"""Which files a run writes, when an output is there already."""

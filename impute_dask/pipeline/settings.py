@@ -1,0 +1,153 @@
+"""The recipe, seed and model of a run: those that were asked for, or else the output's own."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from impute_dask.errors import InputError
+from impute_dask.incremental.request import Command, Request
+from impute_dask.pipeline.fitted.model import SavedModel
+from impute_dask.pipeline.job import Choice, Job, Reprocess
+from impute_dask.recipe import Recipe
+from impute_dask.recipe.mistakes import Mistakes
+from impute_dask.storage.location import locate
+from impute_dask.storage.output.manifest import Manifest
+from impute_dask.storage.output.publishing import Output
+
+_KINDS = {"run": "the output of a run", "model": "a saved model", "imputations": "imputations"}
+_DECLARATIONS = ("replaced", "deleted")
+
+
+@dataclass(frozen=True)
+class Settings:
+    request: Request
+    seed: int
+    mistakes: Mistakes
+    model: SavedModel | None
+    """None if one is to be fitted."""
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.request.recipe
+
+
+def resolve(job: Job, output: Output, command: Command, kind: str = "run") -> Settings:
+    """`output` must have been read. `kind` is that of the manifest that is to be written."""
+    previous: Manifest | None = output.previous
+    if previous and previous["kind"] != kind:
+        output.refuse_replacing()
+    last = previous if previous and previous["kind"] == "run" == kind else None
+    extends, wanted = last is not None and command != "run", job.reprocess or Reprocess()
+    if job.reprocess and last is None and job.choice.is_open and not wanted.refit:
+        raise InputError(
+            f"{output.folder} holds no output to reprocess. Check the path, or give a method, a "
+            "recipe or a model to start one there."
+        )
+
+    given = _given_model(job.choice, output, last)
+    recipe, mistakes = (given.model.recipe, Mistakes()) if given else job.choice.draft()
+    seed = given.model.seed if given else job.choice.seed or 0
+    if last and (extends or last["incremental"]):
+        recipe, seed = _continued(job.choice, recipe, seed, last, extends)
+    request = Request(
+        command,
+        recipe,
+        fits=given is None and (not extends or job.overwrite or wanted.refit),
+        has_model=given is not None,
+        overwrite=job.overwrite,
+        accept=frozenset(partition.strip().strip("/") for partition in job.accept),
+        start=wanted.start,
+        end=wanted.end,
+        fit_from=wanted.fit_from,
+    )
+    if command == "incremental" and request.fits:
+        _refuse_steps_that_later_nights_skip(recipe, mistakes)
+    settings = Settings(request, seed, mistakes, given)
+    is_renewed = job.overwrite or (extends and job.reprocess and (wanted.refit or given))
+    if previous and not is_renewed and not mistakes.found:
+        _refuse_other_recipe(settings, output, kind)
+    if extends and given is None and not request.fits:
+        mistakes.raise_any()
+        return replace(settings, model=own_model(output))
+    return settings
+
+
+def own_model(output: Output) -> SavedModel:
+    if lost := sorted(path for path in output.lost_files() if path.startswith("model/")):
+        raise InputError(
+            f"{output.folder / lost[0]} is missing or cut short. Put it back from a backup, or fit "
+            "a new model with `reprocess --refit`."
+        )
+    return SavedModel.load(output.folder / "model")
+
+
+def fills(recipe: dict[str, Any]) -> dict[str, Any]:
+    """The part of a recipe's document that decides the fills."""
+    rules = {
+        name: {setting: value for setting, value in rule.items() if setting != "aliases"}
+        for name, rule in recipe.get("columns", {}).items()
+    }
+    return recipe | {"checks": None, "columns": {name: own for name, own in rules.items() if own}}
+
+
+def _given_model(choice: Choice, output: Output, last: Manifest | None) -> SavedModel | None:
+    """By its folder, or by the id of one that the output keeps."""
+    if choice.model is None:
+        return None
+    if last and choice.model == last["model"]:
+        return own_model(output)
+    is_kept = last and choice.model in last["models"]
+    folder = output.folder / f"models/{choice.model}" if is_kept else locate(choice.model)
+    return SavedModel.load(folder)
+
+
+def _continued(
+    choice: Choice, recipe: Recipe, seed: int, last: Manifest, extends: bool
+) -> tuple[Recipe, int]:
+    """What the user leaves unsaid stays as it was. Above all, what kind of input this is."""
+    own = Recipe.model_validate(last["recipe"])
+    if choice.recipe is None:
+        rules = {
+            name: recipe.rule(name).model_copy(update={"aliases": rule.aliases})
+            for name, rule in own.columns.items()
+            if rule.aliases
+        }
+        recipe = recipe.model_copy(update={"checks": own.checks, "columns": recipe.columns | rules})
+        return (own, last["seed"]) if extends and choice.is_open else (recipe, seed)
+    checks = recipe.checks
+    if checks.model_fields_set.isdisjoint(_DECLARATIONS):
+        checks = checks.model_copy(update={n: getattr(own.checks, n) for n in _DECLARATIONS})
+    if extends and recipe.model_fields_set == {"checks"} and replace(choice, recipe=None).is_open:
+        said = {name: getattr(checks, name) for name in (*checks.model_fields_set, *_DECLARATIONS)}
+        return own.model_copy(update={"checks": own.checks.model_copy(update=said)}), last["seed"]
+    return recipe.model_copy(update={"checks": checks}), seed
+
+
+def _refuse_steps_that_later_nights_skip(recipe: Recipe, mistakes: Mistakes) -> None:
+    for number, step in enumerate(recipe.steps):
+        if not step.applies_to_new_data():
+            remedy = "Remove the step" if step.rebalances else "Add `on_new_data: true`"
+            said = f"{step.name} would change the rows of the first night only. {remedy}."
+            mistakes.add(("steps", number), said)
+
+
+def _refuse_other_recipe(settings: Settings, output: Output, kind: str) -> None:
+    previous, command = output.previous, settings.request.command
+    asked = fills(settings.recipe.document()), settings.seed
+    if previous["kind"] != kind:
+        other = _KINDS[previous["kind"]]
+    elif (fills(previous["recipe"]), previous["seed"]) != asked:
+        methods = ", ".join(step["method"] for step in previous["recipe"]["steps"])
+        other = f"the result of another recipe or seed ({methods}; seed {previous['seed']})"
+    elif settings.model and previous["model"] != settings.model.id:
+        other = "the result of another model"
+    else:
+        return
+    option = "--refit" if command == "reprocess" else "--overwrite"
+    remedy = f"Add {option} to replace it, or choose another folder."
+    if previous.get("incremental"):
+        options = f"--incremental and {option}" if command == "run" else option
+        remedy = f"Add {options} to fill all its rows anew, which keeps every one of them."
+        remedy += " It was built with --incremental: add that to go on with it." * (
+            command == "run"
+        )
+    raise InputError(f"{output.folder} holds {other}. {remedy}")

@@ -1,0 +1,241 @@
+"""Turns a plan into the dataset that it reads and the program that fills it."""
+
+import logging
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from impute_dask.errors import InputError
+from impute_dask.incremental.changes import Source
+from impute_dask.incremental.partitions import folder_of
+from impute_dask.incremental.plan import RunPlan
+from impute_dask.pipeline.checking.checks import BLANK
+from impute_dask.pipeline.fitted.model import DOCUMENT, Model, SavedModel
+from impute_dask.pipeline.fitted.program import Program
+from impute_dask.pipeline.fitting import steps
+from impute_dask.pipeline.fitting.keys import check_key
+from impute_dask.pipeline.fitting.survey import survey
+from impute_dask.pipeline.fitting.view import View
+from impute_dask.pipeline.session import Session
+from impute_dask.pipeline.settings import own_model
+from impute_dask.pipeline.sources import Sources
+from impute_dask.pipeline.staging import lookback
+from impute_dask.retrying import retried
+from impute_dask.statistics.structural import BlankGroups
+from impute_dask.storage.checksums import fingerprint
+from impute_dask.storage.location import Location
+from impute_dask.storage.output.manifest import decode_schema
+from impute_dask.storage.reading.dataset import Dataset
+from impute_dask.storage.schemas import stored_forms
+from impute_dask.table.changes import Action
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A plan with the files that it reads, under the schema that the output will have."""
+
+    plan: RunPlan
+    dataset: Dataset
+
+
+@dataclass(frozen=True)
+class Bound(Draft):
+    saved: SavedModel
+    program: Program
+
+
+class Binder:
+    def __init__(self, session: Session, sources: Sources) -> None:
+        self._session, self._sources = session, sources
+        self._recipe, self._command = session.settings.recipe, session.settings.request.command
+        self._has_series = any(step.is_series for step in self._recipe.steps)
+
+    def draft(self, plan: RunPlan) -> Draft:
+        """All of data/ has one schema, so every file is written again if that grows."""
+        previous, model = self._session.previous, self._model(plan)
+        if previous is None or self._command == "run" or (plan.fit and plan.writes_all):
+            plan = plan.refilling(plan.keep)
+            return Draft(plan, self._sources.dataset(self._read(plan), model))
+        known, keys = decode_schema(previous["schema"]), decode_schema(previous["keys"])
+        dataset = self._sources.dataset(self._read(plan), model, known, keys)
+        if stored_forms(dataset.layout.schema) != stored_forms(known):
+            plan = plan.refilling(plan.keep)
+            dataset = self._sources.dataset(self._read(plan), model, known, keys)
+        return Draft(plan, dataset)
+
+    def bind(self, draft: Draft, outages: Collection[str]) -> Bound:
+        """`outages` are the columns whose outage this run accepts."""
+        plan, dataset, saved = draft.plan, draft.dataset, self._session.settings.model
+        program = None
+        if plan.fit is not None:
+            if not plan.fit:
+                raise InputError(
+                    "No row would be left to fit a model on. Nothing was changed. To erase all of "
+                    "an output, delete its folder."
+                )
+            fitted = dataset if len(plan.fit) == len(dataset.files) else self._part(draft, plan.fit)
+            saved, program = self.fit(fitted, outages)
+            program = program if fitted is dataset else None
+        assert saved is not None
+        if not plan.writes_all and self._has_other_columns(saved.model):
+            plan = plan.refilling(plan.keep)
+        if plan.write - {file.path for file in dataset.files}:
+            dataset, program = self._part(draft, self._read(plan)), None
+        new_files = self._new_files(plan)
+        if program is None:
+            program = self._session.watcher.stage(
+                "Prepare", lambda: self._prepare(saved, dataset, new_files, plan.fit is None)
+            )
+        program = replace(program, new_files=new_files)
+        if self._follows_series(plan):
+
+            def widen(paths: Iterable[str]) -> tuple[Dataset, Program]:
+                wider = self._part(draft, paths)
+                return wider, self._prepare(saved, wider, new_files, False)
+
+            changed, dataset, program = lookback.follow(
+                self._session, plan, dataset, program, widen
+            )
+            plan = plan.refilling(changed)
+        return Bound(plan, dataset, saved, program)
+
+    def fit(self, dataset: Dataset, outages: Collection[str] = ()) -> tuple[SavedModel, Program]:
+        """Or take the model that an interrupted run has fitted on the same files."""
+        session, paths = self._session, [file.path for file in dataset.files]
+        name = fingerprint(paths, dataset.layout.schema.to_string(), sorted(outages))
+        staging = session.area / f"fit-{name}"
+        if retried((staging / "model" / DOCUMENT).stamp):
+            logger.info("Resuming an interrupted run with the model that it fitted")
+            saved = SavedModel.load(staging / "model")
+            view = steps.view_of(dataset, saved.model, session.engine, staging, True, frozenset())
+            return saved, session.watcher.stage("Prepare", lambda: steps.bind(view, saved.model))
+        view = session.watcher.stage("Profile", lambda: self.profile(dataset, staging, outages))
+        program = steps.fit(view, session.watcher, session.settings.mistakes.origin)
+        session.refuse_changed_input(f.path for f in dataset.files if f.elsewhere is None)
+        return SavedModel.save(program.model, staging / "model"), program
+
+    def profile(
+        self, dataset: Dataset, staging: Location | None, outages: Collection[str] = ()
+    ) -> View:
+        session = self._session
+        accepted = self._outages(outages)
+        view = survey(
+            dataset, self._recipe, session.settings.seed, session.engine, staging, accepted
+        )
+        if staging:
+            self._check_key(view)
+        return view
+
+    def earlier_model(self) -> Model | None:
+        """The one that new files are compared with, if there is one."""
+        session = self._session
+        if session.settings.model:
+            return session.settings.model.model
+        is_lost = any(path.startswith("model/") for path in session.output.lost_files())
+        if session.previous is None or self._command == "run" or is_lost:
+            return None
+        return own_model(session.output).model
+
+    def _model(self, plan: RunPlan) -> Model | None:
+        saved = self._session.settings.model
+        return saved.model if saved and plan.fit is None else None
+
+    def _follows_series(self, plan: RunPlan) -> bool:
+        is_night = self._command in ("incremental", "forget")
+        return (
+            self._has_series
+            and is_night
+            and not plan.writes_all
+            and bool(plan.write or plan.remove)
+        )
+
+    def _read(self, plan: RunPlan) -> dict[str, Source]:
+        """The files that are written or fitted on, and those that their fills depend on."""
+        wanted = plan.write | set(plan.fit or ())
+        if self._follows_series(plan):
+            wanted |= set(lookback.first_window(self._session, plan))
+        elif wanted and (self._has_series or self._rebalances(plan)):
+            wanted |= plan.sources.keys()
+        return {path: source for path, source in plan.sources.items() if path in wanted}
+
+    def _part(self, draft: Draft, paths: Iterable[str]) -> Dataset:
+        """Other files under the draft's schema."""
+        layout, sources = draft.dataset.layout, {path: draft.plan.sources[path] for path in paths}
+        model = self._model(draft.plan)
+        return self._sources.dataset(sources, model, layout.schema, pa.schema(layout.keys))
+
+    def _prepare(
+        self, saved: SavedModel, dataset: Dataset, new_files: frozenset[str] | None, is_given: bool
+    ) -> Program:
+        session = self._session
+        view = steps.view_of(dataset, saved.model, session.engine, session.area, False, new_files)
+        if is_given:
+            self._check_key(view)
+        return steps.bind(view, saved.model)
+
+    def _check_key(self, view: View) -> None:
+        """Any other run checks its new rows against the key index."""
+        if self._recipe.key and self._command == "run":
+            check_key(replace(view, label="Checking the key"), self._recipe.key)
+
+    def _new_files(self, plan: RunPlan) -> frozenset[str] | None:
+        """Steps that skip new data go on applying to the rows that they were applied to."""
+        if self._session.settings.request.fits:
+            return frozenset()
+        entries = self._session.entries if self._command != "run" else {}
+        fitted = {path for path in plan.keep if path in entries and entries[path].get("fitted")}
+        folders = {folder_of(p) for p in plan.remove if p in entries and entries[p].get("fitted")}
+        for path in plan.arrivals:
+            old = plan.changes.renamed.get(path)
+            fitted |= {path} if folder_of(old or path) in folders else set()
+        return frozenset(plan.sources.keys() - fitted) if fitted else None
+
+    def _rebalances(self, plan: RunPlan) -> bool:
+        """Rebalancing sees all rows at once, so it is repeated on the same rows or refused."""
+        new = self._new_files(plan)
+        if not self._recipe.steps[-1].rebalances or new is None or plan.write <= new:
+            return False
+        if plan.fit is None and (new or plan.remove):
+            raise InputError(
+                f"The rows have changed since {self._recipe.steps[-1].name} balanced them. "
+                "Reprocess all partitions with --refit."
+            )
+        return True
+
+    def _has_other_columns(self, model: Model) -> bool:
+        """Than the files that would stay as they are. Refuses to widen a range that was given."""
+        before, request = self._session.previous, self._session.settings.request
+        assert before is not None
+        had = before["dropped_columns"], before["added_columns"], before["recipe"].get("key", [])
+        if had == (model.dropped_columns, model.added_columns, model.recipe.key):
+            return self._command == "forget" and self._recipe.steps[-1].rebalances
+        if request.start or request.end:
+            raise InputError(
+                "The new model adds or drops other columns than the old one, or has another key, "
+                "so the files would disagree. Reprocess all partitions, or name the columns in the "
+                "recipe."
+            )
+        return True
+
+    def _outages(self, accepted: Collection[str]) -> dict[str, list[BlankGroups]]:
+        """The columns whose outages earlier runs have filled, with their real blank groups."""
+        previous = self._session.previous
+        if previous is None or self._command == "run":
+            return {}
+        columns = set(accepted) | {
+            str(found["column"])
+            for record in previous["accepted"]
+            for found in record["checks"]
+            if found["check"] == "outage"
+        }
+        columns |= {
+            str(column)
+            for entry in previous["files"]
+            for column, outcome, _, _, cells in entry["tally"]
+            if outcome == Action.FILLED and cells >= BLANK * entry["source"]["rows"]
+        }
+        model = self.earlier_model() if columns else None
+        return {name: model.blanks_by_column.get(name, []) if model else [] for name in columns}

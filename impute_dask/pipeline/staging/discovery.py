@@ -1,0 +1,178 @@
+"""Gathers the evidence that a plan needs before anything is filled, until the plan is stable."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
+
+from impute_dask.errors import InputError
+from impute_dask.incremental.changes import Source
+from impute_dask.incremental.partitions import partition_of
+from impute_dask.incremental.plan import RunPlan
+from impute_dask.incremental.request import Evidence, Fault, Request
+from impute_dask.pipeline.checking import tracing
+from impute_dask.pipeline.checking.rows import Numbered, RowReader, tasks_of
+from impute_dask.pipeline.checking.schemas import check_schemas, unreadable
+from impute_dask.pipeline.session import Session
+from impute_dask.pipeline.sources import Sources
+from impute_dask.storage.output.manifest import decode_schema
+from impute_dask.storage.reading.inspection import Inspected
+from impute_dask.storage.schemas import deserialize, is_compatible
+
+
+class Discovery:
+    """The evidence only grows, and each piece is gathered once."""
+
+    def __init__(self, session: Session, request: Request, sources: Sources) -> None:
+        self._session, self._request, self._sources = session, request, sources
+        self.evidence = Evidence(lost=session.output.lost_files())
+        self.warnings: list[Fault] = []
+        self._inspected: set[str] = set()
+        self._traced: set[tuple[str, ...]] = set()
+
+    def add(self, faults: Sequence[Fault]) -> bool:
+        """Whether any of them is a failure that was not known."""
+        new = [f for f in faults if f.is_failure and f not in self.evidence.faults]
+        self.evidence = replace(self.evidence, faults=(*self.evidence.faults, *new))
+        return bool(new)
+
+    def plan(self, reads_rows: bool = True) -> RunPlan:
+        probes = [self._inspect]
+        if reads_rows:
+            probes += [self._find_redeliveries, self._follow_held_rows, self._trace_changes]
+        while True:
+            plan = self._session.plan(self._request, self.evidence)
+            if self._request.command == "forget" or not any(probe(plan) for probe in probes):
+                return plan
+
+    def undecodable(self, plan: RunPlan) -> list[Fault]:
+        """The new files whose footers are sound and whose pages are not. Worth a pass only
+        after a run has failed."""
+        found = self._sources.listing({path: plan.sources[path] for path in plan.arrivals})
+        reader = RowReader({}, self._request.recipe.aliases())
+
+        def decode(task: Sequence[Numbered]) -> list[Fault]:
+            faults = []
+            for _, file in task:
+                try:
+                    for batch in reader.batches(file):
+                        for name in batch.types:
+                            batch.passing([name])(name)[name]
+                except InputError as error:
+                    faults += [unreadable(path, error) for path in file.files]
+            return faults
+
+        tasks = tasks_of(list(enumerate(found.each())))
+        return list(chain(*self._session.engine.map(decode, tasks, "Looking for corrupt files")))
+
+    def _inspect(self, plan: RunPlan) -> bool:
+        if self._request.command == "run" or self._inspected >= set(plan.arrivals):
+            return False
+        self._inspected |= set(plan.arrivals)
+        found = self._sources.listing({path: plan.sources[path] for path in plan.arrivals})
+        footers = self._sources.footers(found)
+        faults = list(check_schemas(self._session, plan, footers))
+        self.warnings += [f for f in faults if not f.is_failure and f not in self.warnings]
+        rows = {
+            path: sum(span.rows for span in footer.spans)
+            for path, footer in footers.items()
+            if isinstance(footer, Inspected)
+        }
+        self.evidence = replace(self.evidence, rows={**self.evidence.rows, **rows})
+        self.add(faults)
+        return True
+
+    def _is_first(self, *probe: str) -> bool:
+        is_first = probe not in self._traced
+        self._traced.add(probe)
+        return is_first
+
+    def _fresh(self, plan: RunPlan) -> dict[str, Source]:
+        """The arrivals that no earlier run has held."""
+        previous = self._session.previous
+        held = {
+            path: file
+            for hold in (previous["held"].values() if previous else ())
+            if hold["release"] != "wait"
+            for path, file in hold["files"].items()
+        }
+        return {
+            path: source
+            for path, source in plan.changes.arrivals.items()
+            if not (path in held and source.is_file(held[path]))
+        }
+
+    def _find_redeliveries(self, plan: RunPlan) -> bool:
+        """A held file that has left the input gives way to new ones with most of its rows."""
+        arrivals = plan.changes.arrivals
+        copies = {path: source for path, source in arrivals.items() if source.place == "held"}
+        if not (copies and (fresh := self._fresh(plan)) and self._is_first("redeliveries")):
+            return False
+        fresh = {path: source for path, source in fresh.items() if path not in copies}
+        old, new = map(self._sources.listing, (copies, fresh))
+        rows, again = Counter[str](), Counter[str]()
+        for tie, count in tracing.overlaps(self._session, old, new, self._columns(plan)).items():
+            for path in tie.old:
+                rows[path] += count
+                again[path] += count * any(
+                    arrivals[other].partition == arrivals[path].partition for other in tie.new
+                )
+        superseded = frozenset(path for path in rows if 2 * again[path] >= rows[path])
+        self.evidence = replace(self.evidence, superseded=superseded)
+        return True
+
+    def _follow_held_rows(self, plan: RunPlan) -> bool:
+        """A hold goes with its faulty rows to whatever files they are in now."""
+        faults: list[Fault] = []
+        for name, hold in plan.holding.lapsed.items():
+            if (sample := hold.get("sample")) and self._is_first("held rows", name):
+                own = {p: s for p, s in plan.changes.arrivals.items() if partition_of(p) == name}
+                files = self._sources.listing(self._fresh(plan) | own)
+                found = tracing.carriers(self._session, files, sample)
+                faults += [
+                    Fault(finding | {"partition": partition}, sample=sample)
+                    for partition in dict.fromkeys(map(partition_of, found))
+                    for finding in hold["checks"]
+                    if finding["check"] in tracing.DILUTABLE
+                ]
+        return self.add(faults)
+
+    def _trace_changes(self, plan: RunPlan) -> bool:
+        changes, blocked = plan.changes, plan.holding.blocked
+        if not (changes.departures and changes.arrivals and (blocked.new or blocked.old)):
+            return False
+        if not self._is_first("changes", *(columns := self._columns(plan))):
+            return False
+        entries, lost = self._session.entries, self.evidence.lost
+        departures = {
+            path: Source.published(entries[path])
+            for path in changes.departures
+            if lost.isdisjoint(entries[path]["outputs"])
+        }
+        old, new = (self._sources.listing(own, columns) for own in (departures, changes.arrivals))
+        overlaps = tracing.overlaps(self._session, old, new, columns)
+        self.evidence = replace(self.evidence, overlaps=overlaps)
+        return True
+
+    def _columns(self, plan: RunPlan) -> list[str]:
+        """What tells rows apart: the key, or else every column that no fault has touched."""
+        previous, key = self._session.previous, self._request.recipe.key
+        assert previous is not None
+        schema, holds = decode_schema(previous["schema"]), [*plan.holding.holds.values()]
+        holds += previous["held"].values()
+        unusable = {found["column"] for hold in holds for found in hold["checks"]}
+        for types in self._schemas(plan.changes.arrivals):
+            unusable |= {
+                field.name
+                for field in schema
+                if field.name not in types or not is_compatible(field.type, types[field.name])
+            }
+        if key and unusable.isdisjoint(key):
+            return key
+        return [name for name in tracing.flat_columns(schema) if name not in unusable]
+
+    def _schemas(self, files: Mapping[str, Source]) -> Iterator[dict[str, object]]:
+        footers = self._sources.footers(self._sources.listing(files)).values()
+        aliases = self._request.recipe.aliases()
+        for schema in {footer.schema for footer in footers if isinstance(footer, Inspected)}:
+            yield {aliases.get(f.name, f.name): f.type for f in deserialize(schema)}
