@@ -76,13 +76,13 @@ class DaskCluster(Processes):
         )
         return self
 
-    def add_workers(self, count, **environment):
+    def add_workers(self, count, threads=1, **environment):
         from distributed import Client
 
         for _ in range(count):
             worker = self.start(
                 *(sys.executable, "-m", "distributed.cli.dask_worker", self.address),
-                *("--host", "127.0.0.1", "--nthreads", 1, "--no-nanny", "--no-dashboard"),
+                *("--host", "127.0.0.1", "--nthreads", threads, "--no-nanny", "--no-dashboard"),
                 *("--dashboard-address", "127.0.0.1:0", "--memory-limit", "4GB"),
                 **environment,
             )
