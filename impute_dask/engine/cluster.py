@@ -19,6 +19,7 @@ from distributed.protocol.pickle import dumps
 
 from impute_dask.engine.base import Engine, Progress
 from impute_dask.engine.graph import Graph, Work
+from impute_dask.engine.sealing import Shared
 from impute_dask.errors import ImputeError, InputError
 from impute_dask.version import __version__
 
@@ -95,7 +96,7 @@ class ClusterEngine(Engine):
         return 1
 
     def _run(self, work: Work, runs: Sequence[Sequence[Any]], label: str) -> Sequence[list[Any]]:
-        graph = Graph.build(label, runs, reduces=work.combine is not None)
+        graph = Graph.build(label, runs, reduces=work.combine is not None, sealed=True)
         guarded = partial(_on_version, __version__, work.function)
         tasks = _portable(graph, replace(work, function=guarded, give_up=_give_up))
         keys = list(dict.fromkeys([*graph.leaves, *graph.results]))
@@ -104,7 +105,8 @@ class ClusterEngine(Engine):
             futures = dict(zip(keys, self.client.get(tasks, keys, sync=False), strict=True))
         try:
             self._watch(futures, graph, label)
-            return self.client.gather([futures[key] for key in graph.results])
+            results = self.client.gather([futures[key] for key in graph.results])
+            return [result.open() for result in results]
         except KilledWorker as error:
             raise ImputeError(
                 f"The same task of '{label}' was running on each of several workers that died, "
@@ -174,14 +176,14 @@ def _portable(graph: Graph, work: Work) -> dict[Any, Any]:
     explain, where it would otherwise drop its connection.
     """
     tasks = {
-        key: Task(key, operator.call, *map(_sealed, (task.func, *task.args)))
+        key: Task(key, operator.call, *map(_unpickling, (task.func, *task.args)))
         for key, task in graph.tasks.items()
     }
     # Made by a task, not scattered, so that it outlives the worker that held it.
-    return tasks | {graph.work: _sealed(work, graph.work)}
+    return tasks | {graph.work: _unpickling(Shared(work), graph.work)}
 
 
-def _sealed(value: Any, key: Any = None) -> Any:
+def _unpickling(value: Any, key: Any = None) -> Any:
     if isinstance(value, TaskRef | GraphNode):
         return value
     return Task(key, pickle.loads, dumps(value))

@@ -9,7 +9,8 @@ import dask
 from dask.delayed import delayed
 
 from impute_dask.engine.base import Engine
-from impute_dask.engine.graph import Work, branches, merge, perform, tree
+from impute_dask.engine.graph import Work, branches, merge_sealed, perform_sealed, tree
+from impute_dask.engine.sealing import Shared
 
 
 class CollectionEngine(Engine):
@@ -26,10 +27,9 @@ class CollectionEngine(Engine):
 
     def _run(self, work: Work, runs: Sequence[Sequence[Any]], label: str) -> Sequence[list[Any]]:
         shared = _once(work)
-        leaf = partial(delayed(perform), shared)
-        if work.combine is None:
-            return dask.compute(*map(leaf, runs))
-        return dask.compute(tree(runs, leaf, lambda parts: delayed(merge)(shared, *parts)))
+        leaf, node = (partial(delayed(task), shared) for task in (perform_sealed, merge_sealed))
+        tasks = [tree(runs, leaf, lambda parts: node(*parts))] if work.combine else map(leaf, runs)
+        return [result.open() for result in dask.compute(*tasks)]
 
 
 def map_partitions(
@@ -48,8 +48,8 @@ def map_partitions(
 
 def _once(value: Any) -> Any:
     """One node of the graph, neither searched for collections nor hashed."""
-    return delayed([value], name=f"impute-dask-{uuid4().hex}", traverse=False)[0]
+    return delayed(Shared(value), name=f"impute-dask-{uuid4().hex}", traverse=False)
 
 
-def _call(function: Callable[..., Any], *arguments: Any) -> Any:
-    return function(*arguments)
+def _call(function: Shared[Callable[..., Any]], *arguments: Any) -> Any:
+    return function.get()(*arguments)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from uuid import uuid4
 
 from impute_dask import threads
+from impute_dask.engine.sealing import Sealed, Shared
 from impute_dask.retrying import retried
 
 T = TypeVar("T")
@@ -62,6 +63,14 @@ def merge(work: Work, *parts: list[Any]) -> list[Any]:
     return [work.combine([result for (result,) in parts])]
 
 
+def perform_sealed(work: Shared[Work], items: Sequence[Any]) -> Sealed[list[Any]]:
+    return Sealed.of(perform(work.get(), items))
+
+
+def merge_sealed(work: Shared[Work], *parts: Sealed[list[Any]]) -> Sealed[list[Any]]:
+    return Sealed.of(merge(work.get(), *(part.open() for part in parts)))
+
+
 @dataclass(frozen=True)
 class Graph:
     tasks: dict[Any, Any]
@@ -71,18 +80,22 @@ class Graph:
     results: list[Any]
 
     @classmethod
-    def build(cls, label: str, runs: Sequence[Sequence[Any]], reduces: bool) -> "Graph":
+    def build(
+        cls, label: str, runs: Sequence[Sequence[Any]], reduces: bool, sealed: bool
+    ) -> "Graph":
+        """In a `sealed` graph, which may span processes, work is `Shared` and results `Sealed`."""
         from dask.task_spec import Task, TaskRef
 
+        leaf, node = (perform_sealed, merge_sealed) if sealed else (perform, merge)
         name = f"{label.replace(' ', '_')}-{uuid4().hex}"
         work = TaskRef(f"work-{name}")
         # Of equal tasks, Dask starts the one whose key is last in alphabetical order.
         leaves: list[Any] = [(name, _LAST_KEY - i) for i in range(len(runs))]
-        tasks = {k: Task(k, perform, work, run) for k, run in zip(leaves, runs, strict=True)}
+        tasks = {k: Task(k, leaf, work, run) for k, run in zip(leaves, runs, strict=True)}
 
         def join(below: list[Any]) -> Any:
             key = f"combine-{name}", len(tasks)
-            tasks[key] = Task(key, merge, work, *map(TaskRef, below))
+            tasks[key] = Task(key, node, work, *map(TaskRef, below))
             return key
 
         results = [tree(leaves, lambda key: key, join)] if reduces else leaves

@@ -14,6 +14,7 @@ from typing import Any
 from impute_dask.engine.base import Engine, Progress
 from impute_dask.engine.graph import Graph, Work, perform
 from impute_dask.engine.memory import machine_memory
+from impute_dask.engine.sealing import Shared
 from impute_dask.errors import ImputeError
 
 _MANY_FILES = 1_500
@@ -53,7 +54,8 @@ class LocalEngine(Engine):
         from dask.local import get_async
         from dask.task_spec import DataNode
 
-        graph = Graph.build(label, runs, reduces=work.combine is not None)
+        sealed = self._uses_processes
+        graph = Graph.build(label, runs, reduces=work.combine is not None, sealed=sealed)
         waiting = set(graph.leaves)
 
         def finished(key: Any, *_: Any) -> None:
@@ -61,20 +63,19 @@ class LocalEngine(Engine):
                 waiting.remove(key)
                 self.progress(label, len(runs) - len(waiting), len(runs))
 
-        with self._pool(work) as (pool, work):
-            return list(
-                get_async(
-                    pool.submit,
-                    self.workers,
-                    graph.tasks | {graph.work: DataNode(graph.work, work)},
-                    graph.results,
-                    callbacks=[(None, None, None, finished, None)],
-                    chunksize=1,
-                )
+        with self._pool(work) as (pool, shared):
+            found = get_async(
+                pool.submit,
+                self.workers,
+                graph.tasks | {graph.work: DataNode(graph.work, shared)},
+                graph.results,
+                callbacks=[(None, None, None, finished, None)],
+                chunksize=1,
             )
+        return [result.open() if sealed else result for result in found]
 
     @contextmanager
-    def _pool(self, work: Work) -> Iterator[tuple[Executor, Work]]:
+    def _pool(self, work: Work) -> Iterator[tuple[Executor, Work | Shared[Work]]]:
         """No task is left running when it ends, so none writes after a failed run."""
         if not self._uses_processes:
             ended = Event()
@@ -95,7 +96,7 @@ class LocalEngine(Engine):
         settings = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
         processes = get_reusable_executor(self.workers, timeout=_IDLE_SECONDS, env=settings)
         try:
-            yield processes, work
+            yield processes, Shared(work)
         except BrokenProcessPool as error:
             raise ImputeError("A worker process was killed. Run again to resume.") from error
         except BaseException:

@@ -33,6 +33,17 @@ def test_one_local_worker_and_a_cluster_write_the_same_bytes(scheduler, tmp_path
     assert imp.verify(shared.output, scheduler=scheduler).problems == []
 
 
+def test_workers_of_several_threads_write_the_same_bytes_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(dataset, "TASK_FILES", 1)
+    source = tables.write(tables.mixed_table(), tmp_path / "in", cut_seed=3)
+    recipe = {"key": "id", "steps": STEPS}
+    alone = imp.run(source, tmp_path / "alone", recipe=recipe, workers=1)
+    with servers.DaskCluster(tmp_path / "cluster") as cluster:
+        cluster.add_workers(2, threads=3)
+        shared = imp.run(source, tmp_path / "shared", recipe=recipe, scheduler=cluster.address)
+    assert snapshot(shared.data) == snapshot(alone.data)
+
+
 def test_a_worker_tells_of_bad_input_in_the_same_words(scheduler, tmp_path):
     (tmp_path / "a.parquet").write_bytes(b"PAR1 and no more")
     with pytest.raises(imp.InputError, match=r"a\.parquet is truncated"):
