@@ -19,7 +19,7 @@ from distributed.protocol.pickle import dumps
 
 from impute_dask.engine.base import Engine, Progress
 from impute_dask.engine.graph import Graph, Work
-from impute_dask.engine.sealing import Shared
+from impute_dask.engine.sealing import Shared, unseal
 from impute_dask.errors import ImputeError, InputError
 from impute_dask.version import __version__
 
@@ -106,7 +106,7 @@ class ClusterEngine(Engine):
         try:
             self._watch(futures, graph, label)
             results = self.client.gather([futures[key] for key in graph.results])
-            return [result.open() for result in results]
+            return [unseal(result) for result in results]
         except KilledWorker as error:
             raise ImputeError(
                 f"The same task of '{label}' was running on each of several workers that died, "

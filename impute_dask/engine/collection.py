@@ -10,7 +10,7 @@ from dask.delayed import delayed
 
 from impute_dask.engine.base import Engine
 from impute_dask.engine.graph import Work, branches, merge_sealed, perform_sealed, tree
-from impute_dask.engine.sealing import Shared
+from impute_dask.engine.sealing import Shared, unseal
 
 
 class CollectionEngine(Engine):
@@ -29,7 +29,7 @@ class CollectionEngine(Engine):
         shared = _once(work)
         leaf, node = (partial(delayed(task), shared) for task in (perform_sealed, merge_sealed))
         tasks = [tree(runs, leaf, lambda parts: node(*parts))] if work.combine else map(leaf, runs)
-        return [result.open() for result in dask.compute(*tasks)]
+        return [unseal(result) for result in dask.compute(*tasks)]
 
 
 def map_partitions(

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from uuid import uuid4
 
 from impute_dask import threads
-from impute_dask.engine.sealing import Sealed, Shared
+from impute_dask.engine.sealing import Sealed, Shared, seal, unseal
 from impute_dask.retrying import retried
 
 T = TypeVar("T")
@@ -63,12 +63,12 @@ def merge(work: Work, *parts: list[Any]) -> list[Any]:
     return [work.combine([result for (result,) in parts])]
 
 
-def perform_sealed(work: Shared[Work], items: Sequence[Any]) -> Sealed[list[Any]]:
-    return Sealed.of(perform(work.get(), items))
+def perform_sealed(work: Shared[Work], items: Sequence[Any]) -> Sealed:
+    return seal(perform(work.get(), items))
 
 
-def merge_sealed(work: Shared[Work], *parts: Sealed[list[Any]]) -> Sealed[list[Any]]:
-    return Sealed.of(merge(work.get(), *(part.open() for part in parts)))
+def merge_sealed(work: Shared[Work], *parts: Sealed) -> Sealed:
+    return seal(merge(work.get(), *map(unseal, parts)))
 
 
 @dataclass(frozen=True)

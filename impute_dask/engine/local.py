@@ -14,7 +14,7 @@ from typing import Any
 from impute_dask.engine.base import Engine, Progress
 from impute_dask.engine.graph import Graph, Work, perform
 from impute_dask.engine.memory import machine_memory
-from impute_dask.engine.sealing import Shared
+from impute_dask.engine.sealing import Shared, unseal
 from impute_dask.errors import ImputeError
 
 _MANY_FILES = 1_500
@@ -72,7 +72,7 @@ class LocalEngine(Engine):
                 callbacks=[(None, None, None, finished, None)],
                 chunksize=1,
             )
-        return [result.open() if sealed else result for result in found]
+        return [unseal(result) if sealed else result for result in found]
 
     @contextmanager
     def _pool(self, work: Work) -> Iterator[tuple[Executor, Work | Shared[Work]]]:

@@ -6,7 +6,6 @@ fill caches, such as cached properties, and pickling an object fails if one is f
 
 import pickle
 import threading
-from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 import cloudpickle
@@ -19,75 +18,68 @@ _ATTEMPTS = 100
 """A cache is filled once, so an object that interrupts this many picklings will never rest."""
 
 
-class Sealed(Generic[T]):
-    """A value as it was when it was sealed.
+Sealed = tuple[bytes, *tuple[Any, ...]]
+"""A pickle, and the memory of its large arrays as NumPy arrays of bytes (PEP 574).
 
-    Large arrays are not copied (PEP 574): the value and all that are opened from it use the same
-    memory, so no task may write into an array that it was given. They are not marked read-only,
-    because Numba would compile each kernel again for them.
+Dask measures these types and sends them without a copy. It would copy a class of ours, since what
+passes through its scheduler is pickled with protocol 4.
+"""
+
+
+def seal(value: Any) -> Sealed:
+    """The value as it is now.
+
+    Its large arrays are not copied, here or by `unseal`, so no task may write into an array that
+    it was given. They are not marked read-only, because Numba would compile each kernel again.
     """
+    for _ in range(1, _ATTEMPTS):
+        try:
+            return _dump(value)
+        except RuntimeError as error:
+            # A result can refer to a shared object, whose caches other threads are filling.
+            if "during iteration" not in str(error):
+                raise
+    return _dump(value)
 
-    __slots__ = ("_buffers", "_pickled")
 
-    def __init__(self, pickled: bytes, buffers: Sequence[Any]) -> None:
-        self._pickled, self._buffers = pickled, [memoryview(buffer) for buffer in buffers]
-
-    @classmethod
-    def of(cls, value: T) -> "Sealed[T]":
-        for _ in range(1, _ATTEMPTS):
-            try:
-                return cls(*_dump(value))
-            except RuntimeError as error:
-                # A result can refer to a shared object, whose caches other threads are filling.
-                if "during iteration" not in str(error):
-                    raise
-        return cls(*_dump(value))
-
-    def open(self) -> T:
-        """A new copy of the value."""
-        value: T = pickle.loads(self._pickled, buffers=self._buffers)
-        return value
-
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        wrap = pickle.PickleBuffer if protocol >= 5 else bytearray
-        return Sealed, (self._pickled, [wrap(buffer) for buffer in self._buffers])
-
-    def __sizeof__(self) -> int:
-        """Dask places tasks, and spills results, by this."""
-        return len(self._pickled) + sum(buffer.nbytes for buffer in self._buffers)
+def unseal(sealed: Sealed) -> Any:
+    return pickle.loads(sealed[0], buffers=sealed[1:])
 
 
 class Shared(Generic[T]):
-    """A value for all the tasks of a process. It is sealed once, and opened once in each process.
+    """A value for all the tasks of a process. It is sealed once, and unsealed once a process.
 
     It reports no size, so that Dask does not keep tasks on the workers that have it already.
     """
 
-    def __init__(self, value: T | Sealed[T]) -> None:
-        self._sealed = value if isinstance(value, Sealed) else None
-        self._value = value
-        # Two locks, so that a worker can pass the value on while a task is still opening it.
-        self._sealing, self._opening = threading.Lock(), threading.Lock()
+    def __init__(self, value: T | None, sealed: Sealed | None = None) -> None:
+        self._value, self._sealed = value, sealed
+        # Two locks, so that a worker can pass the value on while a task is still unsealing it.
+        self._sealing, self._unsealing = threading.Lock(), threading.Lock()
 
     def get(self) -> T:
-        with self._opening:
-            if isinstance(self._value, Sealed):
-                self._value = self._value.open()
+        with self._unsealing:
+            if self._value is None:
+                assert self._sealed is not None
+                self._value = unseal(self._sealed)
             return self._value
 
     def __reduce__(self) -> tuple[Any, ...]:
         with self._sealing:
-            self._sealed = self._sealed or Sealed.of(self.get())
-            return Shared, (self._sealed,)
+            self._sealed = self._sealed or seal(self._value)
+            return Shared, (None, self._sealed)
 
 
-def _dump(value: Any) -> tuple[bytes, list[memoryview]]:
-    large: list[memoryview] = []
+def _dump(value: Any) -> Sealed:
+    import numpy as np  # not before the command line has set its number of threads
+
+    large: list[np.ndarray] = []
 
     def is_copied(buffer: pickle.PickleBuffer) -> bool:
         if memoryview(buffer).nbytes <= _COPIED_BYTES:
             return True
-        large.append(buffer.raw())
+        large.append(np.frombuffer(buffer.raw(), np.uint8))
         return False
 
-    return cloudpickle.dumps(value, protocol=5, buffer_callback=is_copied), large
+    pickled = cloudpickle.dumps(value, protocol=5, buffer_callback=is_copied)
+    return pickled, *large

@@ -11,11 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from distributed import Client
+from distributed.protocol import deserialize, serialize
 
 import impute_dask as imp
 from impute_dask.engine import Engine, EngineOptions, open_engine
 from impute_dask.engine.collection import CollectionEngine
-from impute_dask.engine.sealing import Sealed, Shared
+from impute_dask.engine.sealing import Shared, seal, unseal
 from impute_dask.methods import built_in
 from impute_dask.recipe.schema import method_class
 from impute_dask.storage.reading import dataset
@@ -99,7 +100,7 @@ def test_local_processes_get_work_that_was_pickled_once():
 
 def test_an_object_that_never_rests_cannot_be_sealed():
     with pytest.raises(RuntimeError, match="changed size during iteration"):
-        Sealed.of(lazy_model(caches=sys.maxsize))
+        seal(lazy_model(caches=sys.maxsize))
 
 
 @pytest.mark.parametrize("protocol", [4, 5])
@@ -107,10 +108,10 @@ def test_a_sealed_value_stays_as_it_was(protocol):
     large = np.arange(60_000.0).reshape(200, 300)
     arrays = [large, large.T, large[::2], large[:0], large[0].copy()]
     value = {"arrays": arrays, "arrow": pa.array(large.ravel())}
-    sealed = Sealed.of(value)
-    value["later"] = sealed.open()["later"] = 1
+    sealed = seal(value)
+    value["later"] = unseal(sealed)["later"] = 1
 
-    found = pickle.loads(pickle.dumps(sealed, protocol)).open()
+    found = unseal(pickle.loads(pickle.dumps(sealed, protocol)))
     assert found.keys() == {"arrays", "arrow"}
     assert found["arrow"] == value["arrow"]
     for array, expected in zip(found["arrays"], arrays, strict=True):
@@ -120,10 +121,15 @@ def test_a_sealed_value_stays_as_it_was(protocol):
 
 def test_a_large_array_is_held_once_in_a_process():
     donors, frames = np.zeros(100_000), []
-    assert sys.getsizeof(Sealed.of(donors)) > donors.nbytes
     pickled = pickle.dumps(Shared(donors), 5, buffer_callback=frames.append)
     assert len(pickled) < 1_000
     assert np.shares_memory(pickle.loads(pickled, buffers=frames).get(), donors)
+
+
+def test_dask_sends_a_result_without_copying_its_large_arrays():
+    donors = np.zeros(100_000)
+    sent = serialize(seal({"donors": donors}), context={"pickle-protocol": 4})
+    assert np.shares_memory(unseal(deserialize(*sent))["donors"], donors)
 
 
 def test_threads_share_one_opened_value_and_pass_on_the_sealed_one():
