@@ -1,4 +1,5 @@
-# Nights as usual, and on the first of each month a new model for this year's partitions.
+# Nights as usual, and on the first of each month a new model for this year's partitions,
+# fitted on those since July.
 name: sensors
 input: s3://data/sensors
 output: s3://data/sensors-filled
@@ -8,4 +9,5 @@ schedule: {cron: "30 2 * * *", timezone: America/Chicago}
 reprocess:
   start: day=2026-01-01
   refit: true
+  fit_from: day=2025-07-01
   schedule: {cron: "0 12 1 * *", timezone: America/Chicago}

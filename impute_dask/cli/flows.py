@@ -22,14 +22,16 @@ def demo(
 
 
 def serve(
-    job: Annotated[str, Argument(metavar="JOB.yaml", help="What to run, when and where.")],
+    jobs: Annotated[
+        list[str], Argument(metavar="JOB.yaml...", help="What to run, when and where.")
+    ],
     port: Annotated[
         int | None,
         Option(min=0, max=65535, help="For a server that it starts. Default: 4200 if it is free."),
     ] = None,
 ) -> None:
-    """Schedule a job and watch it in the Prefect UI. Starts a server, unless one is configured."""
+    """Schedule jobs and watch them in the Prefect UI. Starts a server, unless one is configured."""
     from impute_dask.cli import terminal
     from impute_dask.orchestration import serving
 
-    serving.serve(job, port, lambda said: terminal.out.print(terminal.text(said), soft_wrap=True))
+    serving.serve(jobs, port, lambda said: terminal.out.print(terminal.text(said), soft_wrap=True))

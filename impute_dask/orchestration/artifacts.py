@@ -1,69 +1,95 @@
-"""What a run leaves in the UI: fills for each column, checks, and how well the models did.
+"""What a run leaves in the UI: its report, holds, checks and fills, and how well the models did.
 
-Users' names and values go into table cells, which the UI shows as plain text, and into pictures
-and their titles. Descriptions are Markdown, and hold nothing but our words and numbers.
+Users' names and values go into table cells, which the UI shows as plain text, into pictures and
+into escaped HTML. Descriptions are Markdown, and hold nothing but our words and numbers.
 """
 
 from base64 import b64encode
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import starmap
-from typing import Any
+from typing import Any, NamedTuple
 
-from prefect.artifacts import create_markdown_artifact, create_table_artifact
-
+from impute_dask.drawing import page
+from impute_dask.drawing.embedding import as_markdown
 from impute_dask.drawing.figures import counted
-from impute_dask.orchestration.naming import artifact_key
-from impute_dask.pipeline.publishing.report import grids
-from impute_dask.pipeline.result import FitResult, Imputations, Result
+from impute_dask.drawing.markup import join, tag
+from impute_dask.incremental.remedies import Wording
+from impute_dask.pipeline.publishing.report import grids, story
+from impute_dask.pipeline.publishing.report.page import Report
+from impute_dask.pipeline.result import FitResult, Result
+from impute_dask.storage.location import locate
 from impute_dask.storage.output.manifest import Finding, Head, Manifest
-from impute_dask.table.changes import Action
 
 Rows = list[dict[str, Any]]
 
 _MOST_ROWS = 1_000
 
 
-def headline(outcome: Result | Imputations | FitResult) -> str:
-    if isinstance(outcome, FitResult):
-        return "Saved the model."
-    if isinstance(outcome, Imputations):
-        return f"{len(outcome)} imputations. In the first: {headline(outcome[0])}"
-    if not outcome.changed:
-        return "Nothing has changed, so nothing was written."
-    cells, files = _filled_now(outcome.manifest).total(), counted(outcome.counts["files"], "file")
-    return f"Filled {counted(cells, 'cell')} in {outcome.counts['files_written']:,} of {files}."
+class Artifact(NamedTuple):
+    kind: str
+    """The end of its key."""
+    content: Rows | str
+    """A table, or Markdown."""
+    description: str
 
 
-def create(
-    output: str, result: Result | FitResult | None, findings: Sequence[Finding] | None
-) -> None:
-    def table(what: str, rows: Rows, description: str) -> None:
-        if len(rows) > _MOST_ROWS:
-            description += f" The first {_MOST_ROWS:,} rows; manifest.json has all."
-        if rows:
-            create_table_artifact(rows[:_MOST_ROWS], artifact_key(what, output), description)
-
-    if findings is not None:
-        held = result.manifest["held"] if isinstance(result, Result) else {}
-        older = [f for hold in held.values() for f in hold["checks"] if f not in findings]
-        table("checks", _checks(findings, older), _verdict(findings, len(held)))
+def of_run(
+    result: Result | FitResult | None, findings: Sequence[Finding] | None, wording: Wording
+) -> list[Artifact]:
+    """Those that have something to show, the most important first."""
+    found = [*_of_output(result, wording)] if isinstance(result, Result) else []
+    held = result.held if isinstance(result, Result) else {}
+    if findings is not None or held:
+        new = findings or []
+        older = [f for hold in held.values() for f in hold["checks"] if f not in new]
+        found.append(_table("checks", _checks(new, older, wording), _verdict(new, len(held))))
     if isinstance(result, Result) and result.changed:
-        table("fills", _fills(result.manifest), headline(result))
-        if pictures := "\n\n".join(starmap(_picture, result.pictures())):
-            about = "The main pictures of report.html"
-            create_markdown_artifact(pictures, artifact_key("pictures", output), about)
+        pictures = "\n\n".join(starmap(_picture, result.pictures()))
+        found += [
+            _table("fills", _fills(result.manifest), _headline(result)),
+            Artifact("pictures", pictures, "The main pictures of the report"),
+        ]
     if isinstance(result, FitResult) or (result and result.changed):
-        table(
-            "convergence",
-            list(_convergence(result.manifest)),
-            "Did each column's fit settle?",
-        )
-        table(
-            "held-out-error",
-            grids.held_out(result.manifest).records(),
-            "Error on cells hidden from the fit",
-        )
+        errors = grids.held_out(result.manifest).records()
+        found += [
+            _table(
+                "convergence", [*_convergence(result.manifest)], "Did each column's fit settle?"
+            ),
+            _table("held-out-error", errors, "Error on cells hidden from the fit"),
+        ]
+    return [artifact for artifact in found if artifact.content]
+
+
+def _of_output(result: Result, wording: Wording) -> Iterator[Artifact]:
+    """What every night shows, also an idle one."""
+    report = Report(result.manifest, locate(result.output), result.changed, wording)
+    place = page.remark(join("The report as a file: ", tag("code", report.place)))
+    body = report.body() if result.changed else report.top()
+    yield Artifact("report", as_markdown(join(body, place)), _headline(result))
+    rows = [
+        {
+            "partition": hold.partition,
+            "since": "this run" if hold.is_new else hold.run,
+            "why": wording.text(" ".join(hold.reasons)),
+            "what to do": " ".join(map(wording.remedy, hold.remedies)),
+        }
+        for hold in story.holds(result.manifest, result.this_run, result.output)
+    ]
+    yield _table("holds", rows, f"Holding back {counted(len(rows), 'partition')}.")
+    if report.trend:
+        about = "Each column's missing share over the runs, the worst movers first"
+        yield Artifact("trend", as_markdown(report.trend), about)
+
+
+def _headline(result: Result) -> str:
+    return story.headline(result.manifest, result.this_run)
+
+
+def _table(kind: str, rows: Rows, description: str) -> Artifact:
+    if len(rows) > _MOST_ROWS:
+        description += f" The first {_MOST_ROWS:,} rows; manifest.json has all."
+    return Artifact(kind, rows[:_MOST_ROWS], description)
 
 
 def _picture(title: str, svg: str) -> str:
@@ -72,21 +98,13 @@ def _picture(title: str, svg: str) -> str:
     return f"~~~\n{' '.join(title.split())}\n~~~\n\n{image}"
 
 
-def _filled_now(manifest: Manifest) -> Counter[str | None]:
-    filled: Counter[str | None] = Counter()
-    for file in manifest["files"]:
-        if file["run"] == manifest["run"]:
-            for column, outcome, _, _, cells in file["tally"]:
-                filled[column] += cells * (outcome == Action.FILLED)
-    return filled
-
-
 def _fills(manifest: Manifest) -> Rows:
-    now = _filled_now(manifest)
+    now = manifest["last_run"]["columns"]
     return [
         {
             "column": name,
-            "filled now": now[name],
+            "missing now": now[name]["missing"] if name in now else 0,
+            "filled now": now[name]["filled"] if name in now else 0,
             "in all": column["filled"],
             "by": ", ".join(dict.fromkeys(str(fill["method"]) for fill in column["fills"])),
             "left": column["unfilled"],
@@ -108,7 +126,7 @@ def _verdict(findings: Sequence[Finding], held: int) -> str:
     return " ".join(f"{name}: {n:,}." for name, n in numbers.items() if n) or "Every check passed."
 
 
-def _checks(findings: Sequence[Finding], older: Sequence[Finding]) -> Rows:
+def _checks(findings: Sequence[Finding], older: Sequence[Finding], wording: Wording) -> Rows:
     worst_first = sorted(findings, key=lambda found: found["status"] != "failed")
     rows = [(found["status"], found) for found in worst_first]
     rows += [("still held", found) for found in older]
@@ -117,7 +135,7 @@ def _checks(findings: Sequence[Finding], older: Sequence[Finding]) -> Rows:
             "status": status,
             "check": found["check"],
             "partition": found["partition"] or "all",
-            "finding": found["message"],
+            "finding": wording.text(found["message"]),
         }
         for status, found in rows
     ] or [{"status": "passed", "check": "all"}]

@@ -2,42 +2,100 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any
 
+from prefect.context import FlowRunContext
 from prefect.states import Cancelled, Completed, Failed, State
 
 from impute_dask.errors import CheckError, ImputeError, InputError
-from impute_dask.orchestration import artifacts, events
+from impute_dask.incremental.remedies import Wording
+from impute_dask.orchestration import artifacts, events, outbox
 from impute_dask.orchestration.watching import FlowWatcher, RunCancelled, watching
+from impute_dask.orchestration.wording import FormWording
+from impute_dask.pipeline.publishing.report import story
 from impute_dask.pipeline.result import FitResult, Imputations, Result
 from impute_dask.pipeline.watcher import Watcher
 from impute_dask.retrying import is_passing
 from impute_dask.storage.location import locate
+from impute_dask.storage.output.manifest import Finding
 
 AnyResult = Result | Imputations | FitResult
 Attempt = Callable[[Watcher], AnyResult]
+
+outcomes: ContextVar[list[AnyResult | CheckError]] = ContextVar("outcomes")
+"""A caller that sets a list finds the run's outcome in it, also if Prefect cannot record it."""
 
 logger = logging.getLogger(__name__)
 
 
 def conduct(attempt: Attempt, output: str, retries: int, delay: float) -> State[AnyResult]:
-    """What users can mend ends in a state that says so. Only a bug leaves a traceback."""
-    with watching(output) as watcher:
+    """What users can fix ends in a state that says so. Only a bug leaves a traceback."""
+    context = FlowRunContext.get()
+    assert context
+    assert context.flow
+    assert context.flow_run
+    wording = FormWording(context.flow.parameters.properties)
+    related = events.related_resources()  # now, since the server may be gone at the end
+    with watching(output, wording) as watcher:
+        with suppress(ImputeError, OSError):  # of an output that is unusable, the attempt tells
+            outbox.deliver_saved(locate(output))
+        outcome: AnyResult | CheckError
         try:
             outcome = _persist(attempt, watcher, retries, delay)
+        except CheckError as error:
+            outcome = error
         except RunCancelled:
             watcher.show("Cancelled")
             return Cancelled(message="Cancelled. Running it again goes on from here.")
         except Exception as error:
             watcher.show("Failed")
-            if isinstance(error, CheckError):
-                _report(output, error.result, error)
             if not _is_explained(error):
                 raise
-            logger.error("%s", error)
-            return Failed(message=" ".join(str(error).split()), data=error)
-        _report(output, outcome, None)
-        watcher.show("Finished", 1)
-        return Completed(message=artifacts.headline(outcome), data=outcome)
+            return _failed(error, wording)
+        outcomes.get([]).append(outcome)
+        state: State[AnyResult]
+        if isinstance(outcome, CheckError):
+            watcher.show("Failed")
+            state = _failed(outcome, wording, outcome.result)
+        else:
+            watcher.show("Finished", 1)
+            state = Completed(message=_brief(outcome), data=outcome)
+
+        result, findings = _shown(outcome)
+        own = events.of_run(locate(output), related, result, findings, wording)
+        ending = outbox.Ending(
+            flow_run=context.flow_run.id, state=state.type, message=state.message, events=own
+        )
+        if outbox.deliver(locate(output), ending):
+            watcher.attach(artifacts.of_run(result, findings, wording))
+        return state
+
+
+def _failed(error: Exception, wording: Wording, published: Result | None = None) -> State[Any]:
+    """The state's error keeps the words of the command line, which prints it."""
+    said = f"{_brief(published)}\n{error}" if published else str(error)
+    logger.error("%s", said)
+    return Failed(message=" ".join(wording.text(said).split()), data=error)
+
+
+def _brief(outcome: AnyResult) -> str:
+    if isinstance(outcome, FitResult):
+        return "Saved the model."
+    if isinstance(outcome, Imputations):
+        return f"{len(outcome)} imputations. In the first: {_brief(outcome[0])}"
+    return story.brief(outcome.manifest, outcome.this_run)
+
+
+def _shown(
+    outcome: AnyResult | CheckError,
+) -> tuple[Result | FitResult | None, list[Finding] | None]:
+    """The result that artifacts and events describe, and the findings if checks were made."""
+    if isinstance(outcome, CheckError):
+        return outcome.result, outcome.checks
+    shown = outcome[0] if isinstance(outcome, Imputations) else outcome
+    return shown, shown.manifest["checks"] if isinstance(shown, Result) and shown.changed else None
 
 
 def may_pass(error: Exception) -> bool:
@@ -76,14 +134,3 @@ def _persist(attempt: Attempt, watcher: FlowWatcher, retries: int, delay: float)
             watcher.show(f"Waiting for retry {retry} of {retries}")
             watcher.wait(delay)
     return attempt(watcher)
-
-
-def _report(output: str, outcome: AnyResult | None, failure: CheckError | None) -> None:
-    shown = outcome[0] if isinstance(outcome, Imputations) else outcome
-    findings = None
-    if failure:
-        findings = failure.checks
-    elif isinstance(shown, Result) and shown.changed:
-        findings = shown.manifest["checks"]
-    artifacts.create(output, shown, findings)
-    events.emit(locate(output), shown, findings)

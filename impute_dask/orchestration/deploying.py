@@ -39,7 +39,7 @@ def deployments(path: Place) -> list[RunnerDeployment]:
     if file.imputations and not model:
         job.choice.chains()  # refuses a recipe that draws nothing now, rather than tonight
     again = file.reprocess
-    reprocessing = replace(job, reprocess=Reprocess(again.start, again.end, again.refit))
+    reprocessing = replace(job, reprocess=Reprocess(**again.model_dump(exclude={"schedule"})))
     return [
         _deployment(flows.nightly if file.incremental else flows.impute, name, file, job),
         _deployment(flows.reprocess, name, file, reprocessing),

@@ -72,6 +72,7 @@ def reprocess(
     start: p.Start = "",
     end: p.End = "",
     refit: p.Refit = False,
+    fit_from: p.FitFrom = "",
     accept: p.Accept = (),
     method: p.Method = "",
     options: p.Options = (),
@@ -86,7 +87,8 @@ def reprocess(
     retry_delay: RetryDelay = 60,
 ) -> State[AnyResult]:
     """Write a range of partitions, or all history, again. Other partitions stay as they are."""
-    return _run(run_job, locals(), reprocess=Reprocess(start or None, end or None, refit))
+    wanted = Reprocess(start or None, end or None, refit, fit_from or None)
+    return _run(run_job, locals(), reprocess=wanted)
 
 
 @_flow

@@ -7,10 +7,11 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+import httpx
 from prefect import Flow
 
 from impute_dask.errors import ImputeError
-from impute_dask.orchestration import flows, server
+from impute_dask.orchestration import conducting, flows, server
 from impute_dask.orchestration.parameters import recipe_text
 from impute_dask.pipeline.job import Job, Place
 from impute_dask.pipeline.result import FitResult, Imputations, Result
@@ -76,7 +77,23 @@ def _launch(flow: Flow[..., Any], job: Job) -> Any:
         for handler in logging.getLogger().handlers:
             handler.addFilter(partial(_is_printed, has_ui=connection.ui is not None))
         given["engine"]["dashboard"] = connection.ui is not None
-        state = flow(**given, return_state=True)
+        ended: list[Any] = []
+        token = conducting.outcomes.set(ended)
+        try:
+            state = flow(**given, return_state=True)
+        except httpx.HTTPError as error:
+            return _without_server(ended, error)
+        finally:
+            conducting.outcomes.reset(token)
         if state.is_cancelled():
             raise ImputeError("The run was cancelled in Prefect. Run it again to go on.")
         return state.result()
+
+
+def _without_server(ended: list[Any], error: httpx.HTTPError) -> Any:
+    """A run whose work is done ends as it would have with the server."""
+    if not ended:
+        raise ImputeError(f"The Prefect server failed: {error!r}. Run again to resume.") from None
+    if isinstance(ended[0], Exception):
+        raise ended[0] from None
+    return ended[0]

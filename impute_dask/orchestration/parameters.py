@@ -43,6 +43,7 @@ Accept = Annotated[
 Start = Annotated[str, _setting("start")]
 End = Annotated[str, _setting("end")]
 Refit = Annotated[bool, _setting("refit")]
+FitFrom = Annotated[str, _setting("fit_from")]
 
 
 def recipe_text(document: Mapping[str, Any]) -> str:

@@ -1,21 +1,23 @@
-"""`serve`: runs the deployments of a job file when they are due."""
+"""`serve`: runs the deployments of job files when they are due."""
 
-import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+import httpx
 from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.deployments.runner import RunnerDeployment
 from prefect.exceptions import ObjectNotFound
 from prefect.runner import Runner
 from prefect.states import Crashed
+from prefect.utilities.services import ServiceErrorThresholdExceeded
 
-from impute_dask.errors import InputError
+from impute_dask.errors import ImputeError, InputError
 from impute_dask.orchestration import server
 from impute_dask.orchestration.deploying import deployments
+from impute_dask.orchestration.stopping import run_until_signalled
 from impute_dask.pipeline.job import Place
 from impute_dask.storage.location import locate
 from impute_dask.storage.reading.listing import list_input
@@ -24,17 +26,19 @@ _SILENCE = timedelta(minutes=1)
 """A deployment that nobody has asked about for so long is no longer served."""
 
 
-def serve(path: Place, port: int | None, say: Callable[[str], None]) -> None:
+def serve(paths: Sequence[Place], port: int | None, say: Callable[[str], None]) -> None:
     """Runs until it is interrupted, and then pauses the schedules."""
-    made = deployments(path)
+    jobs = _read(paths)
+    made = [deployment for job in jobs for deployment in job]
     with server.connected(with_ui=True, port=port) as connection:
         for deployment in made:
             _refuse_namesake(deployment)
-        try:
-            list_input(locate(made[0].parameters["input"]))
-        except (InputError, OSError) as error:  # it may well arrive before the first run
-            say(f"Warning: a run would fail now. {error}")
-        # One at a time: the deployments share an output, which takes only one writer.
+        for first, *_ in jobs:
+            try:
+                list_input(locate(first.parameters["input"]))
+            except (InputError, OSError) as error:  # it may well arrive before the first run
+                say(f"Warning: a run of {first.full_name} would fail now. {error}")
+        # One at a time: an output takes only one writer, and a local run takes every core.
         runner = Runner(limit=1)
         ids = [runner.add_deployment(deployment) for deployment in made]
         for deployment in made:
@@ -42,10 +46,33 @@ def serve(path: Place, port: int | None, say: Callable[[str], None]) -> None:
         say(f"Prefect UI: {connection.ui}")
         if connection.password_file:
             say(f"Its password is in {connection.password_file}")
-        say("Press Ctrl-C to stop.")
-        with suppress(KeyboardInterrupt):
-            asyncio.run(runner.start())
-        _end_unfinished(ids)
+        try:
+            run_until_signalled(runner, lambda: say("Press Ctrl-C to stop."))
+            _end_unfinished(ids)
+        except* (httpx.HTTPError, ServiceErrorThresholdExceeded):
+            raise ImputeError(
+                f"The Prefect server of {connection.ui} no longer answers, so the schedules were "
+                "not paused. Start `serve` again once it is back."
+            ) from None
+
+
+def _read(paths: Sequence[Place]) -> list[list[RunnerDeployment]]:
+    """The deployments of each job. Raises the mistakes of all files at once."""
+    jobs, mistakes, files = [], [], dict[str, Place]()
+    for path in paths:
+        try:
+            jobs.append(deployments(path))
+        except InputError as error:
+            mistakes.append(str(error))
+            continue
+        if (name := jobs[-1][0].name) in files:
+            mistakes.append(
+                f"{files[name]} and {path} are both named {name!r}. Give one a `name:` of its own."
+            )
+        files[name] = path
+    if mistakes:
+        raise InputError("\n".join(mistakes))
+    return jobs
 
 
 def _refuse_namesake(deployment: RunnerDeployment) -> None:

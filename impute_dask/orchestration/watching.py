@@ -11,7 +11,9 @@ import httpx
 from prefect import allow_failure, get_client, get_run_logger, task
 from prefect.artifacts import (
     create_link_artifact,
+    create_markdown_artifact,
     create_progress_artifact,
+    create_table_artifact,
     update_progress_artifact,
 )
 from prefect.cache_policies import NO_CACHE
@@ -20,7 +22,9 @@ from prefect.runtime import flow_run
 from prefect.settings import temporary_settings
 from prefect.states import Cancelled, Failed, State
 
-from impute_dask.orchestration.naming import artifact_key
+from impute_dask.incremental.remedies import Wording
+from impute_dask.orchestration.artifacts import Artifact
+from impute_dask.orchestration.naming import artifact_key, key_prefix
 from impute_dask.pipeline.checking.checks import spell
 from impute_dask.pipeline.watcher import Watcher
 from impute_dask.storage.output.manifest import Finding
@@ -41,18 +45,18 @@ class RunCancelled(BaseException):
 class _Relay(logging.Handler):
     """Holds the logger of the current task, because Dask's threads have no run context."""
 
-    def __init__(self) -> None:
+    def __init__(self, wording: Wording) -> None:
         super().__init__()
-        self.target = get_run_logger()
+        self.target, self._wording = get_run_logger(), wording
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.target.log(record.levelno, "%s", record.getMessage())
+        self.target.log(record.levelno, "%s", self._wording.text(record.getMessage()))
 
 
 class FlowWatcher(Watcher):
     def __init__(self, output: str, relay: _Relay) -> None:
-        self._output, self._relay, self._run = output, relay, flow_run.id
-        self._bar: Any = create_progress_artifact(0, artifact_key("progress", output), "Starting")
+        self._prefix, self._relay, self._run = key_prefix(output), relay, flow_run.id
+        self._bar: Any = create_progress_artifact(0, self._key("progress"), "Starting")
         self._updated = self._logged = time.monotonic()
         self._share = 0.0
         self._failed_checks = 0
@@ -117,8 +121,25 @@ class FlowWatcher(Watcher):
 
     def dashboard(self, url: str) -> None:
         logger.info("Dask dashboard: %s", url)
-        key = artifact_key("dask-dashboard", self._output)
-        create_link_artifact(url, "Dask dashboard", key, "Live while the run is working")
+        key = self._key("dask-dashboard")
+        with self._if_server_answers():
+            create_link_artifact(url, "Dask dashboard", key, "Live while the run is working")
+
+    def attach(self, artifacts: Sequence[Artifact]) -> None:
+        """The output has everything that they show, so one that is refused fails no run."""
+        for kind, content, description in artifacts:
+            try:
+                if isinstance(content, str):
+                    create_markdown_artifact(content, self._key(kind), description)
+                else:
+                    create_table_artifact(content, self._key(kind), description)
+            except httpx.HTTPError as error:
+                logger.warning("Prefect did not take the %s artifact: %r", kind, error)
+                if isinstance(error, httpx.TransportError):
+                    return  # each of the others would wait for the server as long
+
+    def _key(self, kind: str) -> str:
+        return artifact_key(self._prefix, kind)
 
     def show(self, doing: str, share: float | None = None) -> None:
         self._share = self._share if share is None else share
@@ -142,8 +163,8 @@ class FlowWatcher(Watcher):
 
 
 @contextmanager
-def watching(output: str) -> Iterator[FlowWatcher]:
-    ours, relay = logging.getLogger("impute_dask"), _Relay()
+def watching(output: str, wording: Wording) -> Iterator[FlowWatcher]:
+    ours, relay = logging.getLogger("impute_dask"), _Relay(wording)
     level, propagates = ours.level, ours.propagate
     ours.setLevel(logging.INFO)
     ours.propagate = False  # Prefect prints what it is handed

@@ -113,8 +113,17 @@ class EngineSettings(Settings):
 class Reprocessing(Settings):
     start: str | None = Field(None, description="The first partition, such as day=2026-03-01.")
     end: str | None = Field(None, description="The last partition.")
-    refit: bool = Field(False, description="Fit a new model on the whole input.")
+    refit: bool = Field(False, description="Fit a new model on the input.")
+    fit_from: str | None = Field(
+        None, description="With refit: the first partition to fit on. Default: all."
+    )
     schedule: When | None = Field(None, description="Default: only when started by hand.")
+
+    @model_validator(mode="after")
+    def _fits_only_in_a_refit(self) -> Self:
+        if self.fit_from and not self.refit:
+            raise ValueError("`fit_from` says what a new model is fitted on. Add `refit: true`")
+        return self
 
 
 class JobFile(Settings):

@@ -1,5 +1,6 @@
 """The pages as a browser shows them."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -104,3 +105,17 @@ def test_markup_stays_text_and_long_names_fit(shown, tmp_path):
     several = imp.run(source, tmp_path / "draws", method="mice", imputations=2)
     assert "mean of the fills" in shown(Path(several[1].report).read_text())
     assert "imputation-1/report.html" in shown(several._repr_html_())
+
+
+def test_a_night_with_a_hold_and_a_trend(shown, tmp_path):
+    source, output = tmp_path / "in", tmp_path / "out"
+    for day, gaps in enumerate([2, 3, 40, 5]):
+        values = pa.array(np.arange(40.0), mask=np.arange(40) < gaps)
+        write(source / f"day=<img src=y>{day}" / "0.parquet", {NAME: values, "W" * 90: values})
+        with suppress(imp.CheckError):
+            imp.run(source, output, method="mean", incremental=True)
+    idle = imp.run(source, output, incremental=True)
+    for html in (Path(idle.report).read_text(), idle._repr_html_()):
+        text = shown(html)
+        assert "--accept 'day=<img src=y>2'" in text
+        assert "Missing share over the runs" in text

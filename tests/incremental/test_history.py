@@ -1,7 +1,16 @@
-import duckdb
-import pyarrow.parquet as pq
+import json
+from contextlib import suppress
 
+import duckdb
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import impute_dask as imp
 from impute_dask.incremental import history
+from impute_dask.storage.location import locate
+from impute_dask.storage.output.manifest import read_manifest
+from tests.support import command, write
 
 
 def record(run):
@@ -30,3 +39,45 @@ def test_the_files_of_all_runs_read_as_one_table(tmp_path):
         ("second", "day=2", "y", 7, 4, 0),
     ]
     assert pq.read_table(tmp_path / "runs").schema == history.SCHEMA
+
+
+@pytest.fixture
+def nights(tmp_path):
+    """An output of five nights, of which the third only held a partition back."""
+    source, output = tmp_path / "in", tmp_path / "out"
+    for day in range(1, 6):
+        values = [None] * 20 if day == 3 else [None] * day + [1.5, 2.5] * 10
+        write(source / f"day={day}" / "0.parquet", {"x": pa.array(values, pa.float64())})
+        with suppress(imp.CheckError):
+            imp.run(source, output, method="mean", incremental=True)
+    return output
+
+
+def test_each_run_is_listed_in_order_with_what_it_did(nights):
+    found = history.history(nights)
+    assert [(r["written"], r["filled"], r["fitted"]) for r in found] == [
+        (["day=1"], 1, True),
+        (["day=2"], 2, False),
+        ([], 0, False),
+        (["day=4"], 4, False),
+        (["day=5"], 5, False),
+    ]
+    assert found[2]["held"] == ["day=3"]
+    assert json.loads(command("history", nights, "--json").stdout) == {"runs": found}
+    assert "held day=3" in command("history", nights).stdout.splitlines()[4]
+
+
+def test_the_recent_runs_are_read_without_the_older(nights, caplog):
+    every = history.history(nights)
+    (nights / history.path(every[0]["run"])).write_bytes(b"damaged")
+    (nights / history.path(every[1]["run"])).unlink()
+    assert history.records(locate(nights), read_manifest(locate(nights)), 3) == every[2:]
+    assert "cannot be read" not in caplog.text
+    assert history.history(nights) == every[2:]
+    assert caplog.text.count("cannot be read") == 2
+
+
+def test_an_output_without_a_history_has_its_last_run(nights):
+    manifest = read_manifest(locate(nights))
+    manifest["other_files"] = {}
+    assert history.records(locate(nights), manifest) == [manifest["last_run"]]

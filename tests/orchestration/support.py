@@ -160,7 +160,7 @@ class Prefect(ExitStack):
     def artifacts(self, run):
         """By their kind, for a run into a folder named out."""
         found = self.post("/artifacts/filter", artifacts={"flow_run_id": {"any_": [run["id"]]}})
-        return {artifact["key"].removeprefix("out-"): artifact for artifact in found}
+        return {re.sub(r"^(.*-out-[0-9a-f]{6}|out)-", "", a["key"]): a for a in found}
 
     def events(self, run):
         wanted = {

@@ -1,5 +1,7 @@
+import signal
 import sys
 
+import psutil
 import pytest
 from distributed import Client, Event
 
@@ -55,8 +57,9 @@ def test_cancelling_stops_the_dask_work_and_publishes_nothing(
         assert "Error: The run was cancelled" in log.read_text()
 
 
+@pytest.mark.parametrize("by", ["SIGTERM", "Ctrl-C"])
 def test_stopping_serve_on_a_configured_server_ends_its_run_and_pauses_its_schedule(
-    prefect, scheduler, busy, tmp_path
+    prefect, scheduler, busy, tmp_path, by
 ):
     land(tmp_path / "in", 1)
     (tmp_path / "leap.yaml").write_text(
@@ -69,7 +72,11 @@ def test_stopping_serve_on_a_configured_server_ends_its_run_and_pauses_its_sched
     run = prefect.submit("impute/leap")
     eventually(busy)
 
-    assert stop(process) == 0
+    if by == "Ctrl-C":  # a terminal sends it to the run's process too
+        for each in (*psutil.Process(process.pid).children(), process):
+            each.send_signal(signal.SIGINT)
+    assert (process.wait(120) if by == "Ctrl-C" else stop(process)) == 0
+    assert "Traceback" not in log.read_text()
     assert prefect.get(f"/flow_runs/{run['id']}")["state_type"] in ("CRASHED", "CANCELLED")
     assert prefect.deployment("impute/leap")["paused"]
     eventually(lambda: not busy())

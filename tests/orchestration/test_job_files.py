@@ -27,7 +27,7 @@ def test_a_job_becomes_two_deployments_with_paths_relative_to_its_file(read, tmp
     nightly, reprocess = read(
         "input: ../in\noutput: s3://bucket/out\nrecipe: recipe.yaml\nincremental: true\n"
         "schedule: {cron: 30 2 * * *, timezone: Europe/Berlin}\nengine: {workers: 3}\n"
-        "reprocess: {refit: true, start: 2026-01-01}\nretries: 5\n"
+        "reprocess: {refit: true, start: 2026-01-01, fit_from: 2025-10-01}\nretries: 5\n"
     )
     assert (nightly.full_name, reprocess.full_name) == ("nightly/job", "reprocess/job")
     shared = {
@@ -39,7 +39,11 @@ def test_a_job_becomes_two_deployments_with_paths_relative_to_its_file(read, tmp
         "retry_delay": 60,
     }
     assert nightly.parameters == shared | {"overwrite": False}
-    assert reprocess.parameters == shared | {"refit": True, "start": "2026-01-01"}
+    assert reprocess.parameters == shared | {
+        "refit": True,
+        "start": "2026-01-01",
+        "fit_from": "2025-10-01",
+    }
     (schedule,) = [own.schedule for own in nightly.schedules]
     assert (schedule.cron, schedule.timezone) == ("30 2 * * *", "Europe/Berlin")
     assert not reprocess.schedules
@@ -111,6 +115,7 @@ def test_all_mistakes_come_at_once_with_their_lines(read):
         ("workers: 2", r"line 3, workers: .* belongs under `engine`"),
         ("target: y", r"line 3, target: .* belongs under `recipe`"),
         ("engine: {workers: 2, scheduler: 'tls://dask:8786'}", r"line 3, engine: `workers`"),
+        ("reprocess: {fit_from: day=3}", r"line 3, reprocess: `fit_from` .* `refit: true`"),
         ("model: saved\nseed: 1", r"own target and seed"),
         ("method: mean\nimputations: 3", r"Nothing in 'mean' is random"),
     ],

@@ -26,6 +26,7 @@ CLUSTER = EngineOptions(None, "2GB", "tls://127.0.0.1:9", 7, dashboard=True)
         {"choice": Choice("knn", ("k=3",), target="y", seed=0, imputations=2), "overwrite": True},
         {"choice": Choice(model="/m"), "incremental": True, "accept": ("day=5",), "delta": False},
         {"choice": Choice(recipe="/r.yaml"), "reprocess": Reprocess("day=1", "day=2", True)},
+        {"reprocess": Reprocess(refit=True, fit_from="day=7")},
         {"incremental": True, "delta": True, "engine": EngineOptions(3, dashboard=True)},
     ],
 )

@@ -50,7 +50,7 @@ def test_a_user_finds_the_failed_night_and_releases_its_partition(prefect, night
         expect(page.get_by_role("link", name=stage, exact=True)).to_be_visible()
 
     page.get_by_role("tab", name="Artifacts").click()
-    for key in ("progress", "dask-dashboard", "checks", "fills", "convergence"):
+    for key in ("progress", "dask-dashboard", "report", "holds", "trend", "checks", "fills"):
         expect(page.get_by_text(f"out-{key}", exact=True)).to_be_visible()
     for kind, cell in (("checks", "day=5"), ("fills", ODD)):
         page.goto(f"{prefect.ui}/artifacts/artifact/{prefect.artifacts(outage)[kind]['id']}")
@@ -60,6 +60,14 @@ def test_a_user_finds_the_failed_night_and_releases_its_partition(prefect, night
     expect(page.get_by_text(ODD).first).to_be_visible()
     expect(page.locator("a[href='http://127.0.0.1:9']")).to_have_count(0)
     assert page.locator("img[src^='data:image/svg']").first.evaluate("image => image.naturalWidth")
+
+    for kind, said in (("report", "Held back: 'day=5'"), ("trend", "Missing share over the runs")):
+        page.goto(f"{prefect.ui}/artifacts/artifact/{prefect.artifacts(outage)[kind]['id']}")
+        expect(page.get_by_text(said).first).to_be_visible()
+        page.locator("summary", has_text="Figures for 2 columns").click()
+        expect(page.get_by_role("cell", name=ODD, exact=True).first).to_be_visible()
+        expect(page.locator("a[href^='http://127.0.0.1:9'], img[src=x]")).to_have_count(0)
+        assert page.get_by_alt_text("Missing share by run").evaluate("image => image.naturalWidth")
 
     page.goto(f"{prefect.ui}/deployments/deployment/{outage['deployment_id']}/run")
     expect(page.get_by_text("Partitions to publish although they fail a check.")).to_be_visible()
