@@ -1,5 +1,6 @@
 """`serve`: runs the deployments of job files when they are due."""
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -17,7 +18,7 @@ from prefect.utilities.services import ServiceErrorThresholdExceeded
 from impute_dask.errors import ImputeError, InputError
 from impute_dask.orchestration import server
 from impute_dask.orchestration.deploying import deployments
-from impute_dask.orchestration.stopping import run_until_signalled
+from impute_dask.orchestration.stopping import few_retries, run_until_signalled
 from impute_dask.pipeline.job import Place
 from impute_dask.storage.location import locate
 from impute_dask.storage.reading.listing import list_input
@@ -39,16 +40,19 @@ def serve(paths: Sequence[Place], port: int | None, say: Callable[[str], None]) 
             except (InputError, OSError) as error:  # it may well arrive before the first run
                 say(f"Warning: a run of {first.full_name} would fail now. {error}")
         # One at a time: an output takes only one writer, and a local run takes every core.
-        runner = Runner(limit=1)
+        runner = Runner(limit=1, pause_on_shutdown=False)
         ids = [runner.add_deployment(deployment) for deployment in made]
         for deployment in made:
             say(f"Serving {deployment.full_name}: {_when(deployment)}")
         say(f"Prefect UI: {connection.ui}")
         if connection.password_file:
             say(f"Its password is in {connection.password_file}")
+        for handler in logging.getLogger().handlers:
+            handler.addFilter(_shorten_outages)
         try:
             run_until_signalled(runner, lambda: say("Press Ctrl-C to stop."))
-            _end_unfinished(ids)
+            with few_retries():
+                _shut_down(ids)
         except* (httpx.HTTPError, ServiceErrorThresholdExceeded):
             raise ImputeError(
                 f"The Prefect server of {connection.ui} no longer answers, so the schedules were "
@@ -88,8 +92,16 @@ def _refuse_namesake(deployment: RunnerDeployment) -> None:
             )
 
 
-def _end_unfinished(deployment_ids: list[Any]) -> None:
-    """The runner kills its runs as it stops, and the UI would show them as running for ever."""
+def _shorten_outages(record: logging.LogRecord) -> bool:
+    """The runner logs a lost connection with a traceback, also where it only warns."""
+    error = record.exc_info[1] if record.exc_info else None
+    if isinstance(error, httpx.TransportError) or record.levelno == logging.WARNING:
+        record.exc_info = record.exc_text = None
+    return True
+
+
+def _shut_down(deployment_ids: list[Any]) -> None:
+    """Pause the schedules, and end the killed runs, which the UI would show as running for ever."""
     unfinished = FlowRunFilter.model_validate(
         {
             "deployment_id": {"any_": deployment_ids},
@@ -97,6 +109,8 @@ def _end_unfinished(deployment_ids: list[Any]) -> None:
         }
     )
     with get_client(sync_client=True) as client:
+        for deployment_id in deployment_ids:
+            client.pause_deployment(deployment_id)
         for run in client.read_flow_runs(flow_run_filter=unfinished):
             state: Any = Crashed(message="`serve` was stopped. The next run goes on from here.")
             client.set_flow_run_state(run.id, state, force=True)

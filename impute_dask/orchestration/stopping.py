@@ -4,9 +4,10 @@ import asyncio
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from prefect.runner import Runner
+from prefect.settings import temporary_settings
 
 _POLL_SECONDS = 0.05
 
@@ -15,6 +16,11 @@ def run_until_signalled(runner: Runner, ready: Callable[[], None]) -> None:
     """`ready` is called once a signal would stop the runner in order."""
     with _children_deaf_to_interrupts():
         asyncio.run(_run(runner, ready))
+
+
+def few_retries() -> AbstractContextManager[object]:
+    """Whoever stops `serve` should wait seconds for a server that is down, not minutes."""
+    return temporary_settings({"client.max_retries": 2})
 
 
 async def _run(runner: Runner, ready: Callable[[], None]) -> None:
@@ -29,7 +35,8 @@ async def _run(runner: Runner, ready: Callable[[], None]) -> None:
     while not (runner.started or running.done()):
         await asyncio.sleep(_POLL_SECONDS)
     if not running.done():
-        await runner.astop()
+        with few_retries():
+            await runner.astop()
     await running
 
 
