@@ -17,7 +17,7 @@ from impute_dask.drawing.canvas import (
 from impute_dask.drawing.figures import percent
 from impute_dask.drawing.page import Picture
 
-WIDE, HALF, SMALL = 960, 476, 308
+WIDE, MEDIUM, HALF, SMALL = 960, 720, 476, 308
 _ROW = 22
 _COMPARED = {"observed": BLUE, "filled": ORANGE}
 
@@ -216,25 +216,25 @@ def sparklines(
     title: str, times: Sequence[str], rows: Sequence[tuple[str, Sequence[float], str]]
 ) -> Picture:
     """A row is a label, a share at each of two or more times, and a note. All have one scale."""
-    canvas, height = Canvas(WIDE), 36
-    left, right = _room((r[0] for r in rows), 220) + 16, _room((r[2] for r in rows), 220) + 16
-    step, highest = (WIDE - left - right) / (len(times) - 1), max(max(r[1]) for r in rows) or 1
-    canvas.label(left, 10, f"Each line runs between 0% and {percent(highest)}", 400, fill=QUIET)
+    canvas, height = Canvas(MEDIUM), 36
+    left, right = _room((r[0] for r in rows), 190) + 16, _room((r[2] for r in rows), 190) + 16
+    step, highest = (MEDIUM - left - right) / (len(times) - 1), max(max(r[1]) for r in rows) or 1
+    canvas.label(left, 10, f"Scale: 0% to {percent(highest)}", 400, fill=QUIET)
     for i, (label, shares, note) in enumerate(rows):
         floor = 20 + (i + 1) * height
         points = [
             (left + j * step, floor - s / highest * (height - 8)) for j, s in enumerate(shares)
         ]
         canvas.label(left - 16, floor - 10, label, left - 16, "end")
-        canvas.box(left, floor, WIDE - left - right, 1, RULE)
-        area = [(left, floor), *points, (WIDE - right, floor)]
+        canvas.box(left, floor, MEDIUM - left - right, 1, RULE)
+        area = [(left, floor), *points, (MEDIUM - right, floor)]
         canvas.line(area, "none", fill=BLUE, fill_opacity=0.12)
         canvas.line(points, BLUE, stroke_width=1.5)
         canvas.dot(*points[-1], ORANGE)
-        canvas.label(WIDE - right + 14, floor - 10, note, right - 16, fill=QUIET)
+        canvas.label(MEDIUM - right + 14, floor - 10, note, right - 16, fill=QUIET)
     bottom = 20 + len(rows) * height
     canvas.label(left, bottom + 16, times[0], 200, fill=QUIET)
-    canvas.label(WIDE - right, bottom + 16, times[-1], 200, "end", fill=QUIET)
+    canvas.label(MEDIUM - right, bottom + 16, times[-1], 200, "end", fill=QUIET)
     return Picture(title, canvas.svg(bottom + 28, title))
 
 

@@ -94,6 +94,7 @@ def table(
     def line(kind: str, cells: Sequence[object]) -> Markup:
         return tag("tr", *(tag(kind, spell(c), **s) for c, s in zip(cells, styles, strict=True)))
 
-    grid = tag("table", line("th", titles), *(line("td", row) for row in rows[:_MOST_ROWS]))
+    body = tag("tbody", *(line("td", row) for row in rows[:_MOST_ROWS]))
+    grid = tag("table", tag("thead", line("th", titles)), body)
     more = f"And {len(rows) - _MOST_ROWS:,} more." if len(rows) > _MOST_ROWS else ""
     return join(tag("div", grid, class_="scroll"), remark(more))

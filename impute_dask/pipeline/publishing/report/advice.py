@@ -113,7 +113,7 @@ def _effects(manifest: Manifest) -> Iterator[Concern]:
             f"Filling narrowed {listing(narrow)}, down to {kept[narrow[0]]:.0%} of the variance.",
             "That is harmless for prediction, but makes intervals too tight. For inference, draw "
             "several imputations and pool the results:",
-            "impute-dask run INPUT OUTPUT --method mice --imputations 20",
+            "impute-dask run INPUT NEW_OUTPUT --method mice --imputations 20",
         )
     if swollen := [
         name for name in manifest["effects"]["columns"] if _gain(manifest, name) > _MOVED_SHARE
