@@ -66,7 +66,7 @@ def refuse_foreign_change(session: Session) -> None:
     if session.writes_delta and DELTA_CHANGE not in session.settings.request.accept:
         from impute_dask.storage.output import delta
 
-        if change := delta.foreign_change(session.output.folder):
+        if change := delta.foreign_change(session.output.folder, session.previous):
             raise CheckError(
                 f"{change} Nothing was published. To make it equal to data/ again, which undoes "
                 f"that, run with --accept {DELTA_CHANGE}",

@@ -75,7 +75,7 @@ def scene(tmp_path, monkeypatch):
         ("methods.median:Median.fit", 1, False),
         ("storage.location:Local.write", 1, False),
         ("storage.checksums:Sink.write", 200, False),
-        ("pipeline.checking.checks:check_files", 1, False),
+        ("pipeline.checking.checks:check_limits", 1, False),
         ("storage.location:Local.create", 2, False),
         ("storage.output.publishing:Output._roll_forward", 1, True),
         ("storage.location:Local.move", 1, True),
@@ -118,7 +118,7 @@ def test_the_very_first_run_is_killed_while_it_moves_files(scene, tmp_path):
 def test_of_two_runs_one_is_refused_and_a_stalled_one_loses_its_lease(scene, tmp_path, monkeypatch):
     flag = tmp_path / "waiting"
     first = saboteur(
-        "pipeline.checking.checks:check_files",
+        "pipeline.checking.checks:check_limits",
         1,
         f"wait:{flag}",
         scene.source,

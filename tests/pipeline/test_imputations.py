@@ -46,7 +46,7 @@ def test_fewer_imputations_or_another_recipe_leave_nothing_stale(source, tmp_pat
     with pytest.raises(imp.InputError, match="holds imputations"):
         imp.run(source, output, method="mean")
     imp.run(source, output, method="mean", overwrite=True)
-    assert folders(output) == ["audit", "data", "manifest.json", "model", "report.html"]
+    assert folders(output) == ["audit", "data", "manifest.json", "model", "report.html", "runs"]
     imp.run(source, output, method="random", imputations=1, overwrite=True)
     assert folders(output) == ["imputation-1", "manifest.json"]
 

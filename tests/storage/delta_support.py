@@ -2,6 +2,7 @@
 
 import io
 import json
+from copy import deepcopy
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -24,6 +25,7 @@ class Lake:
             "delta": True, "keys": encode_schema(pa.schema(keys)), "dropped_columns": [],
             "added_columns": [], "other_files": {}, "files": [],
         }  # fmt: skip
+        self.committed = None
 
     def put(self, path, content, **options):
         """Publish a file. `content` is a table, or the ids of its rows."""
@@ -50,7 +52,7 @@ class Lake:
 
     def mirror(self, source=None, force=False):
         """Commit the manifest, mirror it, and check that this is all there was to do."""
-        (self.output / "manifest.json").write(json.dumps(self.manifest).encode())
+        self.committed = deepcopy(self.manifest)
         source = source and locate(source)
         changed = delta.mirror(self.output, self.manifest, source, force)
         assert not delta.mirror(self.output, self.manifest, source)
@@ -61,7 +63,7 @@ class Lake:
         return delta.problems(self.output, self.manifest)
 
     def foreign_change(self):
-        return delta.foreign_change(self.output)
+        return delta.foreign_change(self.output, self.committed)
 
     def table(self, version=None):
         return DeltaTable(self.root.url, version, storage_options())

@@ -30,7 +30,7 @@ def test_input_output_and_models_on_s3(s3, tmp_path, tiny_splits, monkeypatch):
     assert imp.audit(remote.output, column="y").drop_columns("run") == imp.audit(
         local.output, column="y"
     ).drop_columns("run")
-    assert list(download(s3, "out/.impute-dask")) == ["journal/1.json"]
+    assert list(download(s3, "out/.impute-dask")) == ["journal/1.json", "manifest.json"]
     assert not any(
         s3.environment["AWS_SECRET_ACCESS_KEY"].encode() in c for c in download(s3, "out").values()
     )

@@ -22,7 +22,7 @@ from impute_dask.storage.reading.listing import natural
 
 @dataclass(frozen=True)
 class Forgotten:
-    """What `forget` did, or with `dry_run` would do. It never holds the values that it was given."""
+    """What `forget` did, or with `dry_run` would do. It never holds the values it was given."""
 
     output: str
     dry_run: bool

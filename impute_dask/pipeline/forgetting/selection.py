@@ -150,7 +150,7 @@ def _by_values(
     if lost := sorted(session.entries.keys() - plan.sources.keys()):
         raise InputError(
             f"Parts of {listing(lost)} are missing from the output, so their rows cannot be "
-            "searched. Nothing was changed. Put them back, or run with --accept for their partition."
+            "searched. Nothing was changed. Put them back, or accept their loss in a run."
         )
     published = {path: source for path, source in plan.sources.items() if source.place == "output"}
     rows = find(sources.listing(published, values.keys()))

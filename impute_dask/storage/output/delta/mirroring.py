@@ -16,7 +16,7 @@ from impute_dask.storage.output.delta.comparison import differences, is_intact
 from impute_dask.storage.output.delta.history import State, current_state, erasure_id
 from impute_dask.storage.output.delta.log import Action, Conflict, Json, Log, Snapshot
 from impute_dask.storage.output.delta.target import DataFile, Target
-from impute_dask.storage.output.manifest import DELTA, Manifest, find_manifest
+from impute_dask.storage.output.manifest import DELTA, Manifest
 from impute_dask.version import __version__
 
 _ATTEMPTS = 5
@@ -24,7 +24,7 @@ _ATTEMPTS = 5
 _COPIES_AT_ONCE = 16
 
 
-def foreign_change(output: Location) -> str | None:
+def foreign_change(output: Location, manifest: Manifest | None) -> str | None:
     """What another writer has done to the table that `mirror` would have to undo.
 
     Call it under the output's lease, before data/ changes. Where the log leaves doubt but the rows
@@ -32,7 +32,7 @@ def foreign_change(output: Location) -> str | None:
     """
     for _ in range(_ATTEMPTS):
         log = Log(output / DELTA)
-        table, manifest = log.latest(), find_manifest(output)
+        table = log.latest()
         state, doubt = current_state(log, table)
         target = Target.of(output, manifest, table) if doubt and manifest else None
         if (change := _foreign_change(log, table, doubt, target)) or target is None:
@@ -212,7 +212,7 @@ def _now() -> int:
 
 
 def _refusal(change: str) -> CheckError:
-    return CheckError(f"{change} To undo that and make it equal to data/ again, accept `delta`.")
+    return CheckError(f"{change} To undo that and make it equal to data/ again, add --accept delta")
 
 
 def _contended(output: Location) -> ImputeError:
