@@ -68,7 +68,10 @@ def plan(
     evidence = evidence or Evidence()
     changes = compare(request, listing, manifest, evidence.lost)
     arrivals = {p: s for p, s in changes.arrivals.items() if p not in evidence.superseded}
-    changes = replace(changes, arrivals=arrivals)
+    said = "Its held files were delivered again, and their copies are discarded."
+    names = sorted(set(map(partition_of, evidence.superseded)))
+    found = [*changes.findings, *(finding("repeated", "warn", name, None, said) for name in names)]
+    changes = replace(changes, arrivals=arrivals, findings=found)
     entries = {entry["path"]: entry for entry in manifest["files"]} if manifest else {}
     if request.command == "forget":
         assert manifest is not None

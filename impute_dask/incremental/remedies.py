@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from impute_dask.storage.output.manifest import Hold
+from impute_dask.storage.output.manifest import HELD, Hold
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,10 @@ def way_out(partition: str, hold: Hold, input: str, output: str) -> list[Remedy]
     """The alternatives that end the hold, the safest first. Any one of them is enough."""
     places = input, output
     repair = Remedy("Repair its files in the input, and the next run checks them again.")
+    if all(found["check"] == "lost" for found in hold["checks"]):
+        accept = Command("run", places, {"incremental": True, "accept": partition})
+        restore = Remedy("Put its files back into the output from a backup.")
+        return [restore, Remedy("Or, if there is none, give up what is lost:", accept)]
     match hold["release"]:
         case "accept":
             accept = Command("run", places, {"incremental": True, "accept": partition})
@@ -63,12 +67,13 @@ def way_out(partition: str, hold: Hold, input: str, output: str) -> list[Remedy]
         case "wait":
             said = "Rows may have moved between it and {!r}: it is released when that one is."
             remedies = [Remedy(said.format(hold["waits_for"]))]
-    if hold.get("copies"):
+    if any("copy" in file for file in hold["files"].values()):
         said = (
-            "Its held files are kept in the output's held/ folder, which may be their only copy. "
-            "Only if no row of this partition is wanted, erase it for good:"
+            "Its held files are copied to the output's held/ folder, so that they outlast the "
+            "input. Only if none of their rows is wanted, take them out of the input and then:"
         )
-        remedies.append(Remedy(said, Command("forget", (output,), {"partition": partition})))
+        discard = Command("forget", (output,), {"partition": f"{HELD}/{partition}"})
+        remedies.append(Remedy(said, discard))
     return remedies
 
 

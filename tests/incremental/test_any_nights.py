@@ -56,8 +56,11 @@ class Nights(RuleBasedStateMachine):
         has_key=st.booleans(),
         method=st.sampled_from(["mean", "hot_deck", "locf"]),
         delta=st.booleans(),
+        moves=st.booleans(),
     )
-    def start(self, is_flat, has_key, method, delta):
+    def start(self, is_flat, has_key, method, delta, moves):
+        # Without a key, a row that moves to another partition is known only by its values.
+        self.moves, self.edits = has_key or moves, has_key or not moves
         self.home = Path(tempfile.mkdtemp())
         self.source, self.output = self.source_class(self.home / "in", is_flat), self.home / "out"
         self.ids, self.days = itertools.count(1), itertools.count(1)
@@ -116,9 +119,9 @@ class Nights(RuleBasedStateMachine):
         raise error
 
     def read(self):
-        files = [pq.ParquetFile(path).read() for path in (self.output / "data").rglob("*.parquet")]
-        assert len({table.schema.remove_metadata().to_string() for table in files}) <= 1
-        rows = [row for table in files for row in table.to_pylist()]
+        files = [pq.ParquetFile(path) for path in (self.output / "data").rglob("*.parquet")]
+        assert all(list(file.schema) == list(files[0].schema) for file in files)
+        rows = [row for file in files for row in file.read().to_pylist()]
         assert len(by_id(rows)) == len(rows), "a row is there twice"
         if (self.output / "delta").exists():
             mirrored = pa.table(DeltaTable(self.output / "delta").scan().read_all()).to_pylist()
@@ -267,7 +270,8 @@ class Table(Nights):
             "out": [row | {"x": None, "version": row["version"] + 1} for row in rows],
             "fewer": rows[1:] or rows,
         }
-        self.source.rewrite(path, changed[how], in_place)
+        is_edit = how in ("new", "out")
+        self.source.rewrite(path, rows if is_edit and not self.edits else changed[how], in_place)
 
     @rule(which=picks, count=st.integers(2, 4))
     def compact(self, which, count):
@@ -275,6 +279,7 @@ class Table(Nights):
         paths = [p for p in sorted(self.source.files) if self.source.folder_of(p) == folder]
         self.source.compact(paths[-count:])
 
+    @precondition(lambda self: self.moves)
     @rule(one=picks, other=picks, in_place=st.booleans())
     def move_rows(self, one, other, in_place):
         files, one, other = self.source.files, self.file(one), self.file(other)
@@ -297,10 +302,12 @@ class Table(Nights):
 class Maintained(Table):
     checks = {"replaced": "drop", "deleted": "drop"}  # noqa: RUF012
 
+    @precondition(lambda self: self.moves)
     @rule(one=picks, other=picks)
     def compact_across_partitions(self, one, other):
         self.source.compact(list(dict.fromkeys([self.file(one), self.file(other)])))
 
+    @precondition(lambda self: self.moves)
     @rule(which=picks)
     def move_file(self, which):
         self.source.rename(
@@ -374,7 +381,7 @@ class Landing(Nights):
     def outage_that_is_repaired(self, in_place):
         path = self.source.append(next(self.days), rows := self.new_rows(x=None))
         self.run()
-        repaired = [row | {"x": x_of(row["id"]), "version": 1} for row in rows]
+        repaired = [row | {"x": x_of(row["id"])} for row in rows]
         self.source.rewrite(path, repaired, in_place)
         self.run()
         assert by_id(rows).keys() <= self.published.keys()
@@ -394,10 +401,12 @@ class DeltaInput(Nights):
     def delete(self, which, count):
         self.source.delete(self.some(which, count))
 
+    @precondition(lambda self: self.edits)
     @rule(which=picks, x=st.sampled_from(["1.5", "null"]), count=st.sampled_from([1, ROWS]))
     def update(self, which, x, count):
         self.source.update(self.some(which, count), x=x, version="version + 1")
 
+    @precondition(lambda self: self.moves)
     @rule(which=picks)
     def move_rows(self, which):
         self.source.update(self.some(which, 10), day="1")

@@ -6,7 +6,8 @@ from impute_dask.incremental.remedies import way_out
 
 
 def lines(partition="day=3", **hold):
-    remedies = way_out(partition, {"run": "r", "state": "", "checks": [], **hold}, "/in", "/out")
+    hold = {"checks": [{"check": "outage"}], "files": {}, **hold}
+    remedies = way_out(partition, hold, "/in", "/out")
     return [remedy.command.line() for remedy in remedies if remedy.command]
 
 
@@ -17,9 +18,9 @@ def test_each_kind_of_hold_has_its_own_commands():
 
 
 def test_only_copied_deliveries_can_be_discarded_and_that_comes_last():
-    assert lines(release="repair", copies={}) == []
-    found = lines(release="accept", copies={"day=3/a.parquet": {}})
-    assert found[1:] == ["impute-dask forget /out --partition day=3"]
+    assert lines(release="repair", files={"day=3/a.parquet": {}}) == []
+    found = lines(release="accept", files={"day=3/a.parquet": {"copy": {}}})
+    assert found[1:] == ["impute-dask forget /out --partition held/day=3"]
 
 
 @pytest.mark.parametrize("name", ["city=New York", "a='b' $HOME `c`", "line\nbreak's\\\x1b1", "é*"])

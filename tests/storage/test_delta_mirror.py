@@ -367,6 +367,7 @@ def test_a_damaged_log_is_reported_and_left_alone(lake, harm):
 def test_a_table_of_the_first_release_goes_on(tmp_path, since):
     lake = Lake(shutil.copytree(ROOT / "tests/storage/delta-0.1.0", tmp_path / "out"))
     lake.manifest = json.loads((lake.output / "manifest.json").read())
+    lake.committed = json.loads((lake.output / "manifest.json").read())
     if since == "OPTIMIZE":
         lake.table().optimize.compact()
     if since == "RESTORE":

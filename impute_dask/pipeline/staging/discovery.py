@@ -14,7 +14,7 @@ from impute_dask.pipeline.checking import tracing
 from impute_dask.pipeline.checking.rows import Numbered, RowReader, tasks_of
 from impute_dask.pipeline.checking.schemas import check_schemas, unreadable
 from impute_dask.pipeline.session import Session
-from impute_dask.pipeline.sources import Sources
+from impute_dask.pipeline.sources import Footers, Sources
 from impute_dask.storage.output.manifest import decode_schema
 from impute_dask.storage.reading.inspection import Inspected
 from impute_dask.storage.schemas import deserialize, is_compatible
@@ -73,12 +73,7 @@ class Discovery:
         footers = self._sources.footers(found)
         faults = list(check_schemas(self._session, plan, footers))
         self.warnings += [f for f in faults if not f.is_failure and f not in self.warnings]
-        rows = {
-            path: sum(span.rows for span in footer.spans)
-            for path, footer in footers.items()
-            if isinstance(footer, Inspected)
-        }
-        self.evidence = replace(self.evidence, rows={**self.evidence.rows, **rows})
+        self.evidence = replace(self.evidence, rows={**self.evidence.rows, **_rows(footers)})
         self.add(faults)
         return True
 
@@ -110,14 +105,13 @@ class Discovery:
             return False
         fresh = {path: source for path, source in fresh.items() if path not in copies}
         old, new = map(self._sources.listing, (copies, fresh))
-        rows, again = Counter[str](), Counter[str]()
-        for tie, count in tracing.overlaps(self._session, old, new, self._columns(plan)).items():
-            for path in tie.old:
-                rows[path] += count
-                again[path] += count * any(
-                    arrivals[other].partition == arrivals[path].partition for other in tie.new
-                )
-        superseded = frozenset(path for path in rows if 2 * again[path] >= rows[path])
+        again = Counter[str]()
+        for tie, rows in tracing.overlaps(self._session, old, new, self._columns(plan)).items():
+            partitions = [arrivals[path].partition for path in tie.new]
+            again.update({path: rows for path in tie.old if arrivals[path].partition in partitions})
+        # Equal rows count once, so columns with few values cannot make one file pass for another.
+        rows_of = _rows(self._sources.footers(old))
+        superseded = frozenset(path for path in again if 2 * again[path] >= rows_of[path])
         self.evidence = replace(self.evidence, superseded=superseded)
         return True
 
@@ -176,3 +170,11 @@ class Discovery:
         aliases = self._request.recipe.aliases()
         for schema in {footer.schema for footer in footers if isinstance(footer, Inspected)}:
             yield {aliases.get(f.name, f.name): f.type for f in deserialize(schema)}
+
+
+def _rows(footers: Footers) -> dict[str, int]:
+    return {
+        path: sum(span.rows for span in footer.spans)
+        for path, footer in footers.items()
+        if isinstance(footer, Inspected)
+    }

@@ -10,7 +10,7 @@ from impute_dask.drawing import charts
 from impute_dask.drawing.canvas import BLUE, GREY, ORANGE, PURPLE, RED
 from impute_dask.drawing.figures import counted, number, percent
 from impute_dask.drawing.page import Picture
-from impute_dask.pipeline.checking.checks import partition_of
+from impute_dask.incremental.partitions import partition_of
 from impute_dask.pipeline.publishing.report import grids
 from impute_dask.storage.output.manifest import ColumnEntry, Comparison, Manifest
 from impute_dask.table.changes import Action
