@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, settings
 from impute_dask.pipeline.fitting import shuffle
 from impute_dask.storage.reading import dataset, inspection
 from tests import servers
-from tests.support import Runner
+from tests.support import Runner, Warehouse
 
 settings.register_profile(
     "seeded",
@@ -29,6 +29,14 @@ settings.load_profile("seeded")
 @pytest.fixture
 def run(tmp_path):
     return Runner(tmp_path)
+
+
+@pytest.fixture
+def house(tmp_path):
+    house = Warehouse(tmp_path)
+    for day in (1, 2, 4):
+        house.land(day)
+    return house
 
 
 @pytest.fixture

@@ -1,11 +1,13 @@
 """Helpers that many test modules share."""
 
 import os
+import shutil
 import subprocess
 import sys
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -81,3 +83,66 @@ class Runner:
             for i, columns in enumerate(files):
                 write(source / f"part-{i}.parquet", columns)
         return Ran(source, imp.run(source, self.folder / f"out{self.count}", **options))
+
+
+class Warehouse:
+    """An input with a folder for each day, and its nightly output."""
+
+    def __init__(self, folder):
+        self.source, self.output = folder / "in", folder / "out"
+
+    def land(self, day, rows=200, name="part", first=None, **replaced):
+        """A day's rows are the same each time. A column that is given as None is left out."""
+        rng = np.random.default_rng(day)
+        x = rng.normal(size=rows)
+        columns = {
+            "id": np.arange(rows) + (day * 10_000 if first is None else first),
+            "x": pa.array(x, mask=rng.random(rows) < 0.1),
+            "n": pa.array(np.rint(10 * x).astype(np.int32), mask=rng.random(rows) < 0.1),
+            "c": pa.array(rng.choice(["a", "b"], rows)),
+        }
+        columns = {name: v for name, v in (columns | replaced).items() if v is not None}
+        return write(self.source / f"day={day}" / f"{name}.parquet", columns)
+
+    def land_outage(self, day, rows=200, **options):
+        return self.land(day, rows, x=pa.nulls(rows, pa.float64()), **options)
+
+    def remove(self, *days):
+        for day in days:
+            shutil.rmtree(self.source / f"day={day}")
+
+    def night(self, **options):
+        return imp.run(self.source, self.output, incremental=True, **options)
+
+    def first_night(self, method="mean", key=(), **checks):
+        return self.night(recipe={"key": list(key), "steps": [method], "checks": checks})
+
+    def failed_night(self, **options):
+        with pytest.raises(imp.CheckError) as failure:
+            self.night(**options)
+        return failure.value
+
+    def reprocess(self, *bounds, **options):
+        return imp.reprocess(self.source, self.output, *bounds, **options)
+
+    def days(self):
+        return sorted(int(path.name[4:]) for path in (self.output / "data").iterdir())
+
+    def ids(self, folder=None):
+        files = (folder or self.output / "data").rglob("*.parquet")
+        return sorted(i for path in files for i in pq.ParquetFile(path).read()["id"].to_pylist())
+
+    def written(self, result):
+        files = result.manifest["files"]
+        return [int(f["partition"]["day"]) for f in files if f["run"] == result.manifest["run"]]
+
+    def assert_has_the_rows_of_the_input(self):
+        assert self.ids() == self.ids(self.source)
+        assert imp.verify(self.output).problems == []
+
+    def assert_equals_the_model_on_everything(self):
+        whole = imp.run(
+            self.source, self.output.with_name("whole"), model=self.output, overwrite=True
+        )
+        assert tables.files(self.output / "data") == tables.files(whole.data)
+        assert imp.verify(self.output).problems == []

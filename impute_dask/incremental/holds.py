@@ -25,7 +25,7 @@ class Holding:
     blocked: Blocked = field(default_factory=lambda: Blocked({}, {}))
     accepted: frozenset[str] = frozenset()
     lapsed: dict[str, Hold] = field(default_factory=dict)
-    """Earlier holds whose files have changed, and whose faulty rows may now be in others."""
+    """Earlier holds that are checked again, and whose faulty rows may now be in others."""
 
 
 def state_of(recipe: Recipe, findings: list[Finding]) -> str:
@@ -59,7 +59,9 @@ def decide(
     standing = {
         name: hold
         for name, hold in valid.items()
-        if name in unchanged and not _may_be_complete(name, hold, changes)
+        if name in unchanged
+        and not hold.get("recheck")
+        and not _may_be_complete(name, hold, changes)
     }
     apart = {path: name for name, hold in standing.items() for path in hold["files"]}
 
@@ -112,7 +114,7 @@ def decide(
     for path in blocked.old:
         for name in {partition_of(path), replaced.get(path, "")} & holds.keys() - set(deferred):
             holds[name]["keeps"].append(path)
-    lapsed = {name: hold for name, hold in valid.items() if name not in unchanged}
+    lapsed = {name: hold for name, hold in valid.items() if name not in standing}
     return Holding(holds, blocked, frozenset(accepted), lapsed)
 
 
@@ -140,19 +142,21 @@ def _hold(recipe: Recipe, run: str, faults: list[Fault], standing: Hold | None) 
     checks = [*(standing["checks"] if standing else []), *(fault.finding for fault in faults)]
     checks = list({(f["check"], f["column"], f["message"]): f for f in checks}.values())
     releases = [standing["release"] if standing else "accept", *(f.release for f in faults)]
-    # A fault that may go away hides no other: the files are then checked in full.
-    is_lasting = standing or all(fault.is_lasting for fault in faults)
     hold: Hold = {
         "run": run,
-        "state": state_of(recipe, checks) if is_lasting else "",
+        "state": state_of(recipe, checks),
         "checks": checks,
         "release": max(releases, key=_RELEASES.index),
         "files": {},
         "keeps": [],
     }
-    samples = [standing and standing.get("sample"), *(fault.sample for fault in faults)]
-    if sample := next(filter(None, samples), None):
-        hold["sample"] = sample
+    if not (standing or all(fault.is_lasting for fault in faults)):
+        hold["recheck"] = True
+    samples = list(standing.get("samples", [])) if standing else []
+    for fault in faults:
+        samples += [fault.sample] if fault.sample and fault.sample not in samples else []
+    if samples:
+        hold["samples"] = samples
     return hold
 
 

@@ -87,10 +87,11 @@ class Attachments:
             readable = {p: f for p, f in hold["files"].items() if not f.get("unreadable")}
             faults = [f for f in evidence.faults if f.partition == name and not f.sample]
             faults = [fault for fault in faults if fault.finding["check"] in tracing.DILUTABLE]
-            if faults and readable and "sample" not in hold:
+            if faults and readable:
                 found = sources.listing({path: arrivals[path] for path in readable})
                 schema = self._staged.bound.dataset.layout.schema
-                hold["sample"] = tracing.sample(session, found, faults, schema)
+                sample = tracing.sample(session, found, faults, schema)
+                hold["samples"] = [*hold.get("samples", []), sample]
             for path, file in readable.items():
                 if "copy" in file and f"{HELD}/{path}" not in evidence.lost:
                     self.listed[f"{HELD}/{path}"] = file["copy"]

@@ -7,9 +7,9 @@ from itertools import chain
 
 from impute_dask.errors import InputError
 from impute_dask.incremental.changes import Source
-from impute_dask.incremental.partitions import partition_of
+from impute_dask.incremental.partitions import folder_of, partition_of
 from impute_dask.incremental.plan import RunPlan
-from impute_dask.incremental.request import Evidence, Fault, Request
+from impute_dask.incremental.request import Evidence, Fault, Overlap, Request
 from impute_dask.pipeline.checking import tracing
 from impute_dask.pipeline.checking.rows import Numbered, RowReader, tasks_of
 from impute_dask.pipeline.checking.schemas import check_schemas, unreadable
@@ -116,13 +116,21 @@ class Discovery:
         return True
 
     def _follow_held_rows(self, plan: RunPlan) -> bool:
-        """A hold goes with its faulty rows to whatever files they are in now."""
+        """A hold goes with its faulty rows to whatever files they are in now, or may be."""
         faults: list[Fault] = []
+        holds = plan.holding.holds.values()
+        unreadable = {p for hold in holds for p, f in hold["files"].items() if "unreadable" in f}
         for name, hold in plan.holding.lapsed.items():
-            if (sample := hold.get("sample")) and self._is_first("held rows", name):
-                own = {p: s for p, s in plan.changes.arrivals.items() if partition_of(p) == name}
-                files = self._sources.listing(self._fresh(plan) | own)
-                found = tracing.carriers(self._session, files, sample)
+            if not (hold.get("samples") and self._is_first("held rows", name, *sorted(unreadable))):
+                continue
+            own = {p: s for p, s in plan.changes.arrivals.items() if partition_of(p) == name}
+            files = self._sources.listing(self._fresh(plan) | own)
+            for sample in hold["samples"]:
+                found = tracing.carriers(self._session, files, sample) or [
+                    path
+                    for path in unreadable & files.files.keys()
+                    if folder_of(path) in (name, "")
+                ]
                 faults += [
                     Fault(finding | {"partition": partition}, sample=sample)
                     for partition in dict.fromkeys(map(partition_of, found))
@@ -135,26 +143,30 @@ class Discovery:
         changes, blocked = plan.changes, plan.holding.blocked
         if not (changes.departures and changes.arrivals and (blocked.new or blocked.old)):
             return False
-        if not self._is_first("changes", *(columns := self._columns(plan))):
+        if not self._is_first("changes", *self._columns(plan)):
             return False
-        entries, lost = self._session.entries, self.evidence.lost
-        departures = {
-            path: Source.published(entries[path])
-            for path in changes.departures
-            if lost.isdisjoint(entries[path]["outputs"])
-        }
-        old, new = (self._sources.listing(own, columns) for own in (departures, changes.arrivals))
-        overlaps = tracing.overlaps(self._session, old, new, columns)
+        overlaps = self.overlaps(plan, list(changes.departures), list(changes.arrivals))
         self.evidence = replace(self.evidence, overlaps=overlaps)
         return True
 
-    def _columns(self, plan: RunPlan) -> list[str]:
+    def overlaps(
+        self, plan: RunPlan, old: Sequence[str], new: Sequence[str], ignoring: Sequence[Fault] = ()
+    ) -> dict[Overlap, int]:
+        """The rows that published files have in common with arrivals."""
+        entries, columns = self._session.entries, self._columns(plan, ignoring)
+        intact = (p for p in old if self.evidence.lost.isdisjoint(entries[p]["outputs"]))
+        before = self._sources.listing({p: Source.published(entries[p]) for p in intact}, columns)
+        after = self._sources.listing({path: plan.changes.arrivals[path] for path in new})
+        return tracing.overlaps(self._session, before, after, columns)
+
+    def _columns(self, plan: RunPlan, faults: Sequence[Fault] = ()) -> list[str]:
         """What tells rows apart: the key, or else every column that no fault has touched."""
         previous, key = self._session.previous, self._request.recipe.key
         assert previous is not None
         schema, holds = decode_schema(previous["schema"]), [*plan.holding.holds.values()]
         holds += previous["held"].values()
         unusable = {found["column"] for hold in holds for found in hold["checks"]}
+        unusable |= {fault.finding["column"] for fault in faults if fault.is_failure}
         for types in self._schemas(plan.changes.arrivals):
             unusable |= {
                 field.name

@@ -1,12 +1,12 @@
 """Fills and checks what a plan writes. A fault is new evidence, from which it plans again."""
 
 import logging
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from impute_dask.errors import CheckError, InputError
-from impute_dask.incremental.partitions import folder_of, partition_of
+from impute_dask.incremental.partitions import partition_of
 from impute_dask.incremental.plan import RunPlan
 from impute_dask.incremental.request import Evidence, Fault, Request, finding
 from impute_dask.pipeline.checking import checks
@@ -19,10 +19,11 @@ from impute_dask.pipeline.filling.worker import Filler
 from impute_dask.pipeline.fitted.model import Model
 from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.sources import DamagedError, Sources
+from impute_dask.pipeline.staging import acceptance
 from impute_dask.pipeline.staging.binding import Binder, Bound, Draft
 from impute_dask.pipeline.staging.discovery import Discovery
 from impute_dask.storage.checksums import fingerprint
-from impute_dask.storage.output.manifest import FileEntry, Finding
+from impute_dask.storage.output.manifest import Finding
 from impute_dask.storage.schemas import stored_forms
 
 _FAILURES_SHOWN = 20
@@ -147,7 +148,10 @@ class _Stager:
     ) -> Staged | None:
         session, discovery, plan = self._session, self._discovery, bound.plan
         faults = self._faults(bound, baseline, filled)
-        faults, inherited = self._without_accepted_before(plan, filled, faults)
+        before = session.entries if self._request.command != "run" else {}
+        trace = partial(discovery.overlaps, plan, ignoring=faults)
+        accepted = acceptance.inherited(plan, before, filled.entries, faults, trace)
+        faults = [fault for fault in faults if (fault.partition, fault.tag) not in accepted]
         # Only a night can hold a partition back, and only one that has new files.
         holdable = set(map(partition_of, plan.arrivals)) if plan.is_nightly else set()
         tolerated = holdable | plan.holding.accepted
@@ -169,10 +173,11 @@ class _Stager:
         session.watcher.checked(findings)
         if fatal:
             raise refusal(findings)
-        for fault in discovery.evidence.faults:
-            if fault.partition in plan.holding.accepted:
-                inherited.setdefault(fault.partition, set()).add(fault.tag)
-        return Staged(bound, filler, filled, discovery.evidence, findings, inherited, index)
+        consented = (f for f in discovery.evidence.faults if f.partition in plan.holding.accepted)
+        tags: dict[str, set[str]] = {}
+        for partition, tag in accepted | {(fault.partition, fault.tag) for fault in consented}:
+            tags.setdefault(partition, set()).add(tag)
+        return Staged(bound, filler, filled, discovery.evidence, findings, tags, index)
 
     def _has_index(self) -> bool:
         command, previous = self._request.command, self._session.previous
@@ -204,29 +209,6 @@ class _Stager:
             arrived = {e["path"]: e for e in filled.entries if e["path"] not in plan.keep}
             faults += check_volume(settings.volume, plan, entries, arrived)
         return faults
-
-    def _without_accepted_before(
-        self, plan: RunPlan, filled: Filled, faults: list[Fault]
-    ) -> tuple[list[Fault], dict[str, set[str]]]:
-        """An acceptance covers its rows when they are compacted or filled again, and no more."""
-        entries = self._session.entries if self._request.command != "run" else {}
-        before = (entries[path] for path in entries.keys() & {*plan.remove, *plan.write})
-        accepted = _rows_by((e, tag) for e in before for tag in e.get("accepted", []))
-        tags: dict[str, set[str]] = {}
-        for fault in faults if accepted else ():
-            tags.setdefault(fault.partition, set()).add(fault.tag)
-        failing = _rows_by(
-            (entry, tag)
-            for entry in filled.entries
-            for tag in tags.get(partition_of(entry["path"]), ())
-        )
-        inherited: dict[str, set[str]] = {}
-        for entry in filled.entries if accepted else ():
-            partition, folder = partition_of(entry["path"]), folder_of(entry["path"])
-            for tag in tags.get(partition, ()):
-                if checks.BLANK * failing[folder, tag] <= accepted[folder, tag]:
-                    inherited.setdefault(partition, set()).add(tag)
-        return [f for f in faults if f.tag not in inherited.get(f.partition, ())], inherited
 
     def _revised(self, bound: Bound) -> Bound | None:
         """The plan under the latest evidence, if what is filled already serves it. A held file
@@ -266,11 +248,3 @@ class _Stager:
             told = before["checks"] if before and is_known else []
             found += [own for own in hold["checks"] if own not in told]
         return list({str(own): own for own in found}.values())
-
-
-def _rows_by(tagged: Iterable[tuple[FileEntry, str]]) -> Counter[tuple[str, str]]:
-    """The files' rows, by folder and tag."""
-    rows = Counter[tuple[str, str]]()
-    for entry, tag in tagged:
-        rows[folder_of(entry["path"]), tag] += entry["source"]["rows"]
-    return rows

@@ -111,8 +111,7 @@ class RowSample(TypedDict):
 class Hold(TypedDict):
     run: str
     state: str
-    """A digest of the settings that its checks failed under. Empty if the failure depends on
-    other files, so that every run that changes something checks it again."""
+    """A digest of the settings that its checks failed under."""
     checks: list[Finding]
     release: Release
     files: dict[str, HeldFile]
@@ -123,7 +122,9 @@ class Hold(TypedDict):
     """The partition whose hold this one follows, because rows may have moved between them."""
     accepted: NotRequired[bool]
     """It was accepted, and only waits."""
-    sample: NotRequired[RowSample]
+    recheck: NotRequired[bool]
+    """It depends on other files, so every run that changes something checks it again."""
+    samples: NotRequired[list[RowSample]]
 
 
 class ModelEntry(TypedDict):

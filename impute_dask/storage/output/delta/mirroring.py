@@ -35,7 +35,7 @@ def foreign_change(output: Location, manifest: Manifest | None) -> str | None:
         table = log.latest()
         state, doubt = current_state(log, table)
         target = Target.of(output, manifest, table) if doubt and manifest else None
-        if (change := _foreign_change(log, table, doubt, target)) or target is None:
+        if (change := _foreign_change(log, table, doubt, target)) or not (target and manifest):
             return change
         try:
             _commit(log, table, "VERIFY", state.verified(table, target).info(manifest["run"]), [])

@@ -1,5 +1,4 @@
 import json
-import shutil
 
 import numpy as np
 import pyarrow as pa
@@ -9,48 +8,7 @@ import impute_dask as imp
 from impute_dask.pipeline.filling import series_digest
 from impute_dask.storage.reading.layout import Layout
 from impute_dask.testing import tables
-from tests.support import command, snapshot, write
-
-
-class Warehouse:
-    def __init__(self, folder):
-        self.source, self.output = folder / "in", folder / "out"
-
-    def land(self, day, rows=200, **replaced):
-        rng = np.random.default_rng(day)
-        x = rng.normal(size=rows)
-        columns = {
-            "x": pa.array(x, mask=rng.random(rows) < 0.1),
-            "n": pa.array(np.rint(10 * x).astype(np.int32), mask=rng.random(rows) < 0.1),
-            "c": pa.array(rng.choice(["a", "b"], rows)),
-        }
-        columns = {name: v for name, v in (columns | replaced).items() if v is not None}
-        return write(self.source / f"day={day}" / "part.parquet", columns)
-
-    def night(self, **options):
-        return imp.run(self.source, self.output, incremental=True, **options)
-
-    def days(self):
-        return sorted(int(path.name[4:]) for path in (self.output / "data").iterdir())
-
-    def written(self, result):
-        files = result.manifest["files"]
-        return [int(f["partition"]["day"]) for f in files if f["run"] == result.manifest["run"]]
-
-    def assert_equals_the_model_on_everything(self):
-        whole = imp.run(
-            self.source, self.output.with_name("whole"), model=self.output, overwrite=True
-        )
-        assert tables.files(self.output / "data") == tables.files(whole.data)
-        assert imp.verify(self.output).problems == []
-
-
-@pytest.fixture
-def house(tmp_path):
-    house = Warehouse(tmp_path)
-    for day in (1, 2, 4):
-        house.land(day)
-    return house
+from tests.support import Warehouse, command, snapshot, write
 
 
 def test_nights_fill_new_late_and_changed_partitions_under_the_saved_model(house):
@@ -65,18 +23,6 @@ def test_nights_fill_new_late_and_changed_partitions_under_the_saved_model(house
     assert (result.manifest["model"], result.manifest["checks"]) == (model, [])
     assert result.counts["rows_out"] == 950
     house.assert_equals_the_model_on_everything()
-
-
-def test_outputs_of_deleted_files_stay_and_a_full_run_asks_before_losing_them(house):
-    house.night(method="mean")
-    shutil.rmtree(house.source / "day=1")
-    house.night()
-    assert house.days() == [1, 2, 4]
-    assert imp.verify(house.output).ok
-    with pytest.raises(imp.InputError, match=r"day=1/part\.parquet.*--overwrite"):
-        imp.run(house.source, house.output, method="mean")
-    imp.run(house.source, house.output, method="mean", overwrite=True)
-    assert house.days() == [2, 4]
 
 
 def test_a_series_carries_across_nights_and_a_late_file_refills_its_neighbour(tmp_path):
@@ -125,14 +71,16 @@ def test_a_mended_partition_is_published_and_a_broken_change_keeps_the_old_one(h
     house.assert_equals_the_model_on_everything()
 
 
-@pytest.mark.parametrize("fault", ["text", "truncated", "folder"])
+@pytest.mark.parametrize("fault", ["text", "truncated", "page", "folder"])
 def test_what_does_not_fit_the_schema_is_held_back(house, fault):
     house.night(method="mean")
     path = house.land(5, **({"n": ["many"] * 200} if fault == "text" else {}))
     if fault == "truncated":
         path.write_bytes(path.read_bytes()[:-50])
     if fault == "folder":
-        path.parent.rename(house.source / "day=soon")
+        path.parent.rename(house.source / "week=5")
+    if fault == "page":
+        path.write_bytes(b"PAR1" + b"\xff" * 30 + path.read_bytes()[34:])
     house.land(6)
     with pytest.raises(imp.CheckError) as failure:
         house.night()
@@ -215,28 +163,10 @@ def test_reprocessing_a_range_keeps_the_model_that_other_files_depend_on(house):
     assert imp.verify(house.output).ok
 
     imp.reprocess(house.source, house.output)
-    assert not (house.output / "models").exists()
+    assert [path.name for path in (house.output / "models").iterdir()] == [old]
     house.assert_equals_the_model_on_everything()
     with pytest.raises(imp.InputError, match="They run from day=1 to day=11"):
         imp.reprocess(house.source, house.output, "day=12")
-
-
-@pytest.mark.parametrize(
-    ("remedy", "rows"), [("reprocess", 600), ("drop", 600), ("accept", 800), ("keep", 800)]
-)
-def test_a_partition_under_new_file_names_is_neither_doubled_nor_lost_unasked(house, remedy, rows):
-    house.night(method="mean")
-    (house.source / "day=2/part.parquet").rename(house.source / "day=2/part-7f3a.parquet")
-    with pytest.raises(imp.CheckError, match="day=2: All its files were replaced"):
-        house.night()
-    assert len(tables.read(house.output / "data")) == 600
-    if remedy == "reprocess":
-        imp.reprocess(house.source, house.output, "day=2", "day=2")
-    elif remedy == "accept":
-        house.night(accept="day=2")
-    else:
-        house.night(recipe={"steps": "mean", "checks": {"replaced": remedy}})
-    assert (house.night().manifest["held"], len(tables.read(house.output / "data"))) == ({}, rows)
 
 
 def test_rows_are_dropped_every_night_or_not_at_all(house):

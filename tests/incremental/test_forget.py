@@ -1,0 +1,194 @@
+import json
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from deltalake import DeltaTable, write_deltalake
+
+import impute_dask as imp
+from impute_dask.testing import tables
+from tests.support import Warehouse, command, snapshot, write
+
+NAME, INCOME = "c3@example.test", 987_654.25
+
+
+def people(day, rows=300):
+    rng, numbers = np.random.default_rng(day), np.arange(rows) + day * rows
+    age = rng.uniform(20, 70, rows)
+    income = np.where(numbers == 3, INCOME, age * 50 + rng.normal(size=rows))
+    return pa.table(
+        {
+            "id": numbers,
+            "email": pa.array([f"c{i}@example.test" for i in numbers]).dictionary_encode(),
+            "age": age,
+            "income": pa.array(income, mask=numbers % 3 == 1),
+        }
+    )
+
+
+def traces(folder):
+    """The files in which the person's name or income can be found, however it is encoded."""
+    found = []
+    for path in (path for path in folder.rglob("*") if path.is_file()):
+        content = path.read_bytes()
+        if path.suffix == ".parquet":
+            table = pq.ParquetFile(path).read()
+            levels = [
+                c.dictionary
+                for own in table.columns
+                for c in own.chunks
+                if hasattr(c, "dictionary")
+            ]
+            content += str([table.to_pylist(), [own.to_pylist() for own in levels]]).encode()
+        elif path.suffix == ".npz":
+            content = b"".join(array.tobytes() for array in np.load(path).values())
+        marks = (
+            NAME.encode(),
+            b"987654",
+            np.float64(INCOME).tobytes(),
+            np.float32(INCOME).tobytes(),
+        )
+        if any(mark in content for mark in marks):
+            found.append(path.relative_to(folder).as_posix())
+    return found
+
+
+@pytest.fixture
+def landed(tmp_path):
+    house = Warehouse(tmp_path)
+    for day in range(3):
+        write(house.source / f"day={day}/part.parquet", people(day))
+    return house
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        ["hot_deck"],
+        ["knn"],
+        ["mean"],
+        ["locf"],
+        [{"method": "mice", "draw": True}],
+        [{"method": "drop_rows", "columns": ["age"], "on_new_data": True}, "random"],
+    ],
+    ids=str,
+)
+def test_a_person_leaves_no_trace(landed, steps):
+    recipe = {"key": ["email"], "steps": steps, "checks": {"replaced": "keep"}}
+    landed.night(recipe=recipe, delta=True)
+    landed.reprocess(refit=True, recipe=recipe | {"columns": {"age": {"min": 0}}})
+    with pytest.raises(imp.InputError, match="still in the input"):
+        imp.forget(landed.output, where={"email": NAME})
+    delivery = (landed.source / "day=0/part.parquet").read_bytes()
+    shutil.rmtree(landed.source)
+    before = snapshot(landed.output)
+    assert {"data", "delta", "model", "models"} <= {
+        path.split("/")[0] for path in traces(landed.output)
+    }
+
+    planned = imp.forget(landed.output, where={"email": NAME}, dry_run=True)
+    assert snapshot(landed.output) == before
+    done = imp.forget(landed.output, where={"email": NAME})
+    assert (done.rows, done.partitions, done.refitted, len(done.models)) == (1, ["day=0"], True, 2)
+    assert (planned.rows, planned.models) == (done.rows, done.models)
+    assert traces(landed.output) == []
+    assert landed.ids() == [i for i in range(900) if i != 3]
+    assert tables.read(landed.output / "data")["income"].null_count == 0
+    assert imp.verify(landed.output).problems == []
+    assert imp.history(landed.output)[-1]["rows_removed"] == 1
+
+    (landed.source / "day=0").mkdir(parents=True)
+    (landed.source / "day=0/again.parquet").write_bytes(delivery)
+    landed.night()
+    assert len(landed.ids()) == 899
+
+
+def test_files_that_owe_nothing_to_the_rows_stay_as_they_are(landed):
+    landed.first_night({"method": "hot_deck", "by": ["day"]}, replaced="keep")
+    shutil.rmtree(landed.source)
+    before = snapshot(landed.output / "data")
+    assert imp.forget(landed.output, where="id=3").refilled == []
+    after = snapshot(landed.output / "data")
+    assert [path for path in before if before[path] != after[path]] == ["day=0/part.parquet"]
+    assert not imp.forget(landed.output, where="id=3").changed
+
+
+def test_a_fill_that_equals_a_forgotten_value_is_made_again(landed):
+    write(
+        landed.source / "day=3/part.parquet",
+        people(3).set_column(3, "income", [[-7.5] + [1.0] * 299]),
+    )
+    landed.first_night("min", replaced="keep")
+    shutil.rmtree(landed.source)
+    assert len(imp.forget(landed.output, where={"id": [900, 901]}).refilled) == 3
+    assert min(tables.read(landed.output / "data")["income"].to_pylist()) == 1
+
+
+@pytest.mark.parametrize("method", ["hot_deck", "mean"])
+def test_rows_that_a_night_has_removed_are_forgotten_by_models_and_history(tmp_path, method):
+    house = Warehouse(tmp_path)
+    for day in range(2):
+        rows = people(day)
+        write_deltalake(
+            house.source,
+            rows.set_column(1, "email", rows["email"].cast(pa.string())),
+            mode="append",
+        )
+    house.first_night(method)
+    DeltaTable(house.source).delete("id = 3")
+    assert house.night().this_run["fitted"] == (method == "hot_deck")
+    assert any(path.startswith("model") for path in traces(house.output)) == (method == "mean")
+    done = imp.forget(house.output, where={"email": NAME})
+    assert (done.rows, done.changed, traces(house.output)) == (0, True, [])
+    assert not house.night().changed
+
+
+def test_a_bad_night_is_undone_without_a_new_model(house):
+    model = house.first_night(key=["id"], replaced="keep").manifest["model"]
+    before = snapshot(house.output / "data")
+    house.land(4, name="late", first=500)
+    house.land(5)
+    run = house.night().manifest["run"]
+    house.reprocess("5")
+    assert command("forget", house.output, "--run", run).returncode == 2
+    shutil.rmtree(house.source)
+    done = command("forget", house.output, "--run", run)
+    assert "Erased 400 rows of 'day=4', 'day=5'" in done.stdout
+    assert snapshot(house.output / "data") == before
+    house.land(5, 150)
+    assert house.night().manifest["model"] == model
+
+
+def test_each_imputation_forgets(house):
+    recipe = {"steps": ["random"], "checks": {"replaced": "drop"}}
+    house.night(recipe=recipe, imputations=2)
+    house.remove(1)
+    done = command("forget", house.output, "--partition", "day=1/", "--json")
+    assert json.loads(done.stdout)["rows"] == 200
+    assert [len(house.ids(path)) for path in house.output.glob("imputation-*/data")] == [400, 400]
+    assert not any(result.changed for result in house.night(recipe=recipe, imputations=2))
+
+
+@pytest.mark.parametrize(
+    ("selector", "said"),
+    [
+        ({}, "one of --where"),
+        ({"where": "id=1", "run": "r"}, "one of --where"),
+        ({"where": "ID=1"}, "Did you mean 'id'"),
+        ({"where": "id=one"}, "not a value of type int64"),
+        ({"where": "id"}, "COLUMN=VALUE"),
+        ({"where": {"id": []}}, "give a value"),
+        ({"partition": "day=3"}, "no partition"),
+        ({"run": "yesterday"}, "no run"),
+        ({"partition": ["day=1", "day=2", "day=4"]}, "No row would be left"),
+    ],
+)
+def test_mistakes_change_nothing(house, selector, said):
+    house.first_night(replaced="keep")
+    house.remove(1, 2, 4)
+    before = snapshot(house.output)
+    with pytest.raises(imp.InputError, match=said):
+        imp.forget(house.output, **selector)
+    assert snapshot(house.output) == before
