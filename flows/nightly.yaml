@@ -10,7 +10,7 @@ recipe:
   steps:
     - {method: median, columns: [weight], by: [product]}
     - {method: mice}
-  checks: {max_filled: 0.3}
+  checks: {max_filled: 0.3, replaced: drop, deleted: drop}   # a maintained table
 schedule: {cron: "30 2 * * *", timezone: Europe/Berlin}
 engine:
   memory_limit: 4GB

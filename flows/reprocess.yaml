@@ -4,7 +4,9 @@ name: sensors
 input: s3://data/sensors
 output: s3://data/sensors-filled
 incremental: true
-method: mice
+recipe:
+  steps: [mice]
+  checks: {replaced: drop}   # old partitions expire
 schedule: {cron: "30 2 * * *", timezone: America/Chicago}
 reprocess:
   start: day=2026-01-01

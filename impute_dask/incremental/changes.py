@@ -229,23 +229,29 @@ class _Comparison:
 
     def _add_skipped(self) -> None:
         """An empty or foreign file is a broken arrival where it stands in for Parquet files."""
-        changes = self.changes
-        if not (skipped := list(filter(may_hold_rows, self._listing.skipped))):
+        changes, listing = self.changes, self._listing
+        if not (skipped := list(filter(may_hold_rows, listing.skipped))):
             return
-        served = set(map(folder_of, self._listing.files))
+        served, supplied = set(map(folder_of, listing.files)), set(map(folder_of, changes.arrivals))
         gone = self._entries.keys() - changes.standing.keys() - changes.arrivals.keys()
         bereft = {folder_of(path) for path in gone if not self._entries[path].get("left")}
+        held = {f["source"] for f in held_files(self._manifest).values()} if self._manifest else ()
+        is_flat = "" in served or "" in map(folder_of, self._entries)
         for path in skipped:
-            folder, stamp = folder_of(path), self._listing.skipped[path]
-            if self._ignored.get(path) == stamp or partition_of(path) in self._accept:
+            folder, stamp = folder_of(path), listing.skipped[path]
+            if stamp.size:
+                stands_in = folder not in served or (folder in bereft and folder not in supplied)
+            else:
+                stands_in = folder not in served or folder in bereft or path in held
+            is_known = self._ignored.get(path) == stamp or partition_of(path) in self._accept
+            is_side_file = not (folder or is_flat) or (path.endswith(".json") and not stands_in)
+            if is_known or is_side_file:
                 changes.ignored[path] = stamp
-            elif self._manifest and (
-                folder in bereft or (folder not in served and (folder or not served))
-            ):
+            elif self._manifest and stands_in:
                 own = self._free_path(path) if self._policy.is_landing else path
                 changes.arrivals[own] = self._source(path)
                 changes.not_parquet.add(own)
-            elif folder or "" in served:
+            else:
                 self._ignore(path, "It is empty, or not Parquet.", "skipped")
 
     def _add_copies(self) -> None:

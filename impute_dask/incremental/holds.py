@@ -12,6 +12,7 @@ from impute_dask.incremental.waiting import Blocked
 from impute_dask.recipe import Recipe
 from impute_dask.storage.checksums import fingerprint
 from impute_dask.storage.output.manifest import Finding, HeldFile, Hold, Release
+from impute_dask.storage.reading.listing import natural
 
 _SETTINGS = {"outage": "outage", "sentinel": "outage", "volume": "volume"}
 _SETTINGS |= {"max_filled": "max_filled", "max_unfilled": "max_unfilled"}
@@ -59,63 +60,74 @@ def decide(
     standing = {
         name: hold
         for name, hold in valid.items()
-        if name in unchanged
-        and not hold.get("recheck")
-        and not _may_be_complete(name, hold, changes)
+        if name in unchanged and not (hold.get("recheck") or _may_be_complete(name, hold, changes))
     }
-    apart = {path: name for name, hold in standing.items() for path in hold["files"]}
+    faults = _unaccepted([*_not_parquet(changes), *evidence.faults], accepted, deferred)
 
-    faults: dict[str, list[Fault]] = {}
-    for fault in (*_not_parquet(changes), *evidence.faults):
-        if fault.partition in accepted and fault.release == "repair":
-            raise InputError(f"{fault.partition} cannot be accepted. {fault.finding['message']}")
-        if fault.partition not in accepted and fault.partition not in deferred:
-            faults.setdefault(fault.partition, []).append(fault)
+    apart = {path: name for name, hold in standing.items() for path in hold["files"]}
     faulty = {
         path: partition_of(path)
         for path in changes.arrivals
         if partition_of(path) in faults and path not in apart
     }
     unreadable = faulty.keys() & {p for own in faults.values() for f in own for p in f.unreadable}
-    replaced = waiting.predecessors(changes, faulty, unreadable, evidence.overlaps) | {
-        path: name
-        for name, hold in standing.items()
-        for path in hold["keeps"]
-        if path in changes.departures
-    }
-    later = Blocked(
-        *(
-            {path: partition_of(path) for path in files if partition_of(path) in deferred}
-            for files in (changes.arrivals, changes.departures)
-        )
+    replaced = waiting.predecessors(changes, faulty, unreadable, evidence.overlaps)
+    for name, hold in standing.items():
+        replaced |= dict.fromkeys(changes.departures.keys() & hold["keeps"], name)
+    later_new, later_old = (
+        {path: partition_of(path) for path in files if partition_of(path) in deferred}
+        for files in (changes.arrivals, changes.departures)
     )
-    seeds = Blocked(later.new | apart | faulty, later.old | replaced)
+    seeds = Blocked(later_new | apart | faulty, later_old | replaced)
     blocked = waiting.close(changes, seeds, apart, evidence.overlaps, bool(request.recipe.key))
 
-    holds: dict[str, Hold] = {name: hold for name, hold in earlier.items() if name in deferred}
-    for name, hold in standing.items():
-        holds.setdefault(name, hold | {"files": {}, "keeps": []})
+    holds: dict[str, Hold] = {n: hold | {"files": {}, "keeps": []} for n, hold in standing.items()}
     for name in set(faulty.values()):
         holds[name] = _hold(request.recipe, run, faults[name], holds.get(name))
-    for path, cause in (*blocked.new.items(), *blocked.old.items()):
-        name = partition_of(path)
-        if name not in deferred and cause not in holds:
+    causes = holds.keys() | (earlier.keys() & deferred)
+
+    def hold_of(path: str, cause: str) -> Hold:
+        if cause not in causes:
             raise InputError(
-                f"Rows may have moved between {name} and {cause}, which lies outside the range. "
-                "Widen the range, or run with --incremental first."
+                f"Rows may have moved between {partition_of(path)} and {cause}, which lies outside "
+                "the range. Widen the range, or run with --incremental first."
             )
-        if name not in deferred and name not in holds:
-            holds[name] = _wait(run, name, cause, name in accepted)
-    for path in blocked.new:
-        if partition_of(path) not in deferred:
-            file = _held_file(path, changes, earlier)
-            file |= {"unreadable": True} if path in unreadable else {}
-            holds[partition_of(path)]["files"][path] = file
-    for path in blocked.old:
-        for name in {partition_of(path), replaced.get(path, "")} & holds.keys() - set(deferred):
-            holds[name]["keeps"].append(path)
+        name = partition_of(path)
+        return holds.setdefault(name, _wait(run, name, cause, name in accepted))
+
+    for path in (
+        path for path in changes.arrivals if path in blocked.new and path not in later_new
+    ):
+        file = _held_file(path, changes, earlier)
+        file |= {"unreadable": True} if path in unreadable else {}
+        hold_of(path, blocked.new[path])["files"][path] = file
+    for path in sorted(blocked.old.keys() - later_old.keys()):
+        cause = blocked.old[path]
+        # A file that has left from directly in the input is no partition that anyone would know.
+        is_nameless = partition_of(path) == path and path not in holds and cause in holds
+        keepers = [holds[cause]] if is_nameless else [hold_of(path, cause)]
+        keepers += [holds[cause]] if path in replaced and cause in holds else []
+        for hold in keepers:
+            hold["keeps"] += [path] * (path not in hold["keeps"])
+    holds |= {name: earlier[name] for name in earlier.keys() & deferred}
     lapsed = {name: hold for name, hold in valid.items() if name not in standing}
-    return Holding(holds, blocked, frozenset(accepted), lapsed)
+    ordered = {name: holds[name] for name in sorted(holds, key=natural)}
+    return Holding(ordered, blocked, frozenset(accepted), lapsed)
+
+
+def _unaccepted(
+    faults: list[Fault], accepted: Collection[str], deferred: Collection[str]
+) -> dict[str, list[Fault]]:
+    """By partition. A change of the whole table is accepted in any one of its partitions."""
+    is_new_table = any(fault.is_table_wide and fault.partition in accepted for fault in faults)
+    found: dict[str, list[Fault]] = {}
+    for fault in faults:
+        if fault.partition in accepted and fault.release == "repair":
+            raise InputError(f"{fault.partition} cannot be accepted. {fault.finding['message']}")
+        is_covered = is_new_table and fault.is_table_wide and fault.release == "refit"
+        if not (is_covered or fault.partition in accepted or fault.partition in deferred):
+            found.setdefault(fault.partition, []).append(fault)
+    return found
 
 
 def _may_be_complete(name: str, hold: Hold, changes: Changes) -> bool:

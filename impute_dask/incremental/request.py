@@ -51,6 +51,8 @@ class Fault:
     release: Release = "accept"
     is_lasting: bool = True
     """False if it can go away while the files stay as they are, as a repeated key can."""
+    is_table_wide: bool = False
+    """All of the table has changed, and none of the published files fits the new ones."""
     unreadable: tuple[str, ...] = ()
     """The files whose rows cannot be read."""
     sentinel: str | None = None

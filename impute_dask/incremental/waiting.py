@@ -60,17 +60,17 @@ def close(
     new, old = dict(blocked.new), dict(blocked.old)
     successions = {path: path for path in changes.arrivals if path in changes.departures}
     ties = [tie for tie in overlaps if tie.old and tie.new]
-    certain = [
+    ties += [
         Overlap(frozenset([before]), frozenset([after]))
         for after, before in (*successions.items(), *changes.renamed.items())
     ]
-    traced = Overlap(
-        frozenset(path for tie in ties + certain for path in tie.old),
-        frozenset(path for tie in ties + certain for path in tie.new),
-    )
+    if not has_key:  # rows whose values changed on the way cannot be traced
+        left = changes.departures.keys() - {path for tie in ties for path in tie.old}
+        came = changes.arrivals.keys() - {path for tie in ties for path in tie.new} - set(apart)
+        ties.append(Overlap(*(frozenset(p for p in own if "/" not in p) for own in (left, came))))
     size = -1
     while size < (size := len(new) + len(old)):
-        for tie in ties + certain:
+        for tie in ties:
             _spread(tie.new, new, tie.old, old)
             _spread(tie.old, old, tie.new, new)
         folders = {folder_of(p): cause for p, cause in new.items() if p not in apart}
@@ -79,11 +79,6 @@ def close(
             for path in files:
                 if (folder := folder_of(path)) and folder in folders:
                     own.setdefault(path, folders[folder])
-        # Without a key, rows whose values changed on the way cannot be traced.
-        untraced = [c for p, c in old.items() if not folder_of(p) and p not in traced.old]
-        for path in changes.arrivals if untraced and not has_key else ():
-            if not folder_of(path) and path not in traced.new:
-                new.setdefault(path, untraced[0])
     return Blocked(new, old)
 
 

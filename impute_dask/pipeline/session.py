@@ -68,7 +68,15 @@ class Session:
         model = settings.model and settings.model.id
         how = [model, fills(settings.recipe.document()), settings.recipe.aliases(), settings.seed]
         read = [found.root.url, list(found.files.items()), self.output.next_commit]
-        return self.output.staging(fingerprint(__version__, how, read))
+        # Work that was done before rows were forgotten holds them, so `forget` takes up none.
+        command = settings.request.command
+        purpose = self.run if command == "forget" else [command, settings.request.fits]
+        return self.output.staging(fingerprint(__version__, purpose, how, read))
+
+    def discard_work(self) -> None:
+        """Unless a commit still needs it."""
+        if "area" in vars(self) and not self.output.unfinished():
+            self.area.remove()
 
     @property
     def writes_delta(self) -> bool:

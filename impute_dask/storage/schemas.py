@@ -94,7 +94,8 @@ def _refuse_respelt(holders: Mapping[str, list[int]], examples: Sequence[object]
         if other != name and not set(files) & set(holders[other]):
             raise InputError(
                 f"{examples[holders[other][0]]} has a column {other!r} where {examples[files[0]]} "
-                f"has {name!r}. Spell it one way, or rename one if they are different columns."
+                f"has {name!r}. Spell it one way, list one under `aliases` in the recipe, or "
+                "rename one if they are different columns."
             )
 
 

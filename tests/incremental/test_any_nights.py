@@ -294,6 +294,8 @@ class Table(Nights):
     @rule(which=picks, how=st.sampled_from(["empty", "cut", "page"]))
     def break_file(self, which, how):
         if len(self.source.files.keys() - self.source.broken) > 1:
+            if how == "empty":
+                self.run()  # an empty file that was never anything else is only skipped
             self.source.damage(self.file(which), how)
             self.run()
             self.repair_files()

@@ -8,7 +8,9 @@ import pytest
 from deltalake import DeltaTable, write_deltalake
 
 import impute_dask as imp
+from impute_dask.storage.output.publishing import Output
 from impute_dask.testing import tables
+from tests.servers import DaskCluster
 from tests.support import Warehouse, command, snapshot, write
 
 NAME, INCOME = "c3@example.test", 987_654.25
@@ -192,3 +194,37 @@ def test_mistakes_change_nothing(house, selector, said):
     with pytest.raises(imp.InputError, match=said):
         imp.forget(house.output, **selector)
     assert snapshot(house.output) == before
+
+
+@pytest.mark.parametrize("before", ["a refit", "itself"])
+def test_it_finishes_after_an_interruption(landed, monkeypatch, before):
+    landed.first_night("hot_deck", replaced="keep")
+    shutil.rmtree(landed.source)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
+        if before == "a refit":
+            patch.setattr(Output, "commit", lambda *_: 1 / 0)
+            landed.reprocess(refit=True)
+        patch.setattr(Output, "_roll_forward", lambda *_: 1 / 0)
+        imp.forget(landed.output, where={"email": NAME})
+    imp.forget(landed.output, where={"email": NAME})
+    assert (traces(landed.output), len(landed.ids())) == ([], 899)
+    assert imp.verify(landed.output).problems == []
+
+
+def test_nights_and_forget_run_on_s3_and_a_cluster(landed, s3, tmp_path):
+    recipe = {"key": ["email"], "steps": ["knn"], "checks": {"replaced": "keep"}}
+    with DaskCluster(tmp_path) as cluster:
+        cluster.add_workers(2)
+        landed.output, where = f"{s3.url}/out", {"scheduler": cluster.address}
+        landed.night(recipe=recipe, **where)
+        shutil.rmtree(landed.source)
+        write(landed.source / "day=3/part.parquet", people(3).append_column("new", [[1] * 300]))
+        write(landed.source / "day=4/part.parquet", people(2)[:10])
+        outage = people(5).set_column(3, "income", pa.nulls(300, pa.float64()))
+        write(landed.source / "day=5/part.parquet", outage)
+        assert list(landed.failed_night(**where).result.held) == ["day=4", "day=5"]
+        shutil.rmtree(landed.source)
+        landed.night(accept="day=5", **where)
+        assert imp.forget(landed.output, where={"email": NAME}, **where).rows == 1
+        assert landed.night().counts["rows_out"] == 1499
+        assert imp.verify(landed.output, **where).problems == []

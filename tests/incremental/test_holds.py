@@ -194,8 +194,7 @@ def test_a_table_whose_columns_all_changed_type_can_be_accepted(house):
     for day in (1, 2, 4):
         house.land(day, n=["low", "high", None, "low"] * 50)
     house.failed_night()
-    assert list(house.night(accept="day=1").held) == ["day=1", "day=2", "day=4"]
-    assert house.night(accept=["day=2", "day=4"]).held == {}
+    assert house.night(accept="day=1").held == {}
     assert set(tables.read(house.output / "data")["n"].to_pylist()) == {"low", "high"}
 
 
@@ -253,3 +252,38 @@ def test_a_column_that_has_merely_become_complete_is_no_fault(house):
     house.first_night()
     house.land(5, 3000, x=spend(3000))
     assert house.night().held == {}
+
+
+@pytest.mark.parametrize("refit", [False, True])
+def test_reprocessing_fills_the_old_version_of_a_partition_that_it_holds(house, refit):
+    house.first_night()
+    house.land_outage(2)
+    with pytest.raises(imp.CheckError, match="day=2"):
+        house.reprocess(refit=refit)
+    assert len(imp.audit(house.output, file="day=2/part.parquet", column="x")) < 40
+    assert imp.verify(house.output).problems == []
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"x": [2**53 + 1] * 200},
+        {"at": pa.array([1] * 200, pa.time32("s"))},
+        {"x_missing": [1] * 200},
+    ],
+    ids=["inexact as a float", "not for Delta", "an indicator's name"],
+)
+def test_whatever_else_cannot_be_written_holds_only_its_partition(house, columns):
+    house.night(method="mean", indicator=True, delta=True)
+    house.land(5, **columns)
+    house.land(6)
+    assert list(house.failed_night().result.held) == ["day=5"]
+    assert house.days() == [1, 2, 4, 6]
+
+
+def test_every_imputation_takes_the_night_on_which_one_partition_is_held(house):
+    house.night(imputations=2)
+    house.land_outage(5)
+    house.land(6)
+    house.failed_night(imputations=2)
+    assert len(list(house.output.glob("imputation-*/data/day=6"))) == 2

@@ -183,7 +183,7 @@ def test_a_damaged_manifest_is_restored_from_its_copy_or_else_stops_the_run(hous
 
     spoil()
     (house.output / ".impute-dask/manifest.json").unlink()
-    with pytest.raises(imp.InputError, match="missing or damaged"):
+    with pytest.raises(imp.InputError, match=r"missing or damaged|did not write"):
         house.night(overwrite=True)
     assert house.days() == [1, 2, 4]
 
@@ -299,3 +299,12 @@ def test_a_dry_run_names_what_a_night_would_write_remove_and_hold(house):
         ["day=1"],
         ["day=6"],
     )
+
+
+def test_a_side_file_that_changes_with_its_partition_is_no_fault(house):
+    (house.source / "day=2/meta.json").write_text("{}")
+    house.first_night(**MAINTAINED)
+    house.remove(2)
+    house.land(2, 150, name="other")
+    (house.source / "day=2/meta.json").write_text('{"rows": 150}')
+    assert house.night().manifest["checks"] == []

@@ -24,6 +24,8 @@ class RowReader:
     key_types: Mapping[str, pa.DataType]
     """Of the keys in the paths, which one file cannot tell."""
     aliases: Mapping[str, str]
+    known: pa.Schema | None = None
+    """If given, columns are widened to it."""
 
     @classmethod
     def of(cls, session: Session) -> "RowReader":
@@ -32,7 +34,7 @@ class RowReader:
 
     def batches(self, file: Listing) -> Iterator[StoredBatch]:
         footers = {path: inspect(file.location(path)) for path in file.files}
-        dataset = Dataset.of(file, footers, hints=self.key_types, aliases=self.aliases)
+        dataset = Dataset.of(file, footers, self.known, self.key_types, aliases=self.aliases)
         return dataset.layout.batches(dataset.splits)
 
 

@@ -14,7 +14,7 @@ from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.sources import Footers
 from impute_dask.storage.output.manifest import Release, decode_schema
 from impute_dask.storage.reading.inspection import Inspected
-from impute_dask.storage.schemas import deserialize, renamed, stored_form, unify
+from impute_dask.storage.schemas import deserialize, output_schema, renamed, stored_form, unify
 from impute_dask.table.literals import parse
 
 
@@ -43,17 +43,28 @@ def check_schemas(session: Session, plan: RunPlan, footers: Footers) -> Iterator
             schema = renamed(aliases, deserialize(encoded), path)
             release = conflict
             joined = schema if grown is None else unify([grown, schema], ["other files", path])
+            release = "repair"
+            _refuse_for_delta(session, joined)
             if previous and known is not None:
+                release = conflict
                 keys = decode_schema(previous["keys"])
                 _refuse_other_keys(plan.sources[path].partition, keys, known)
                 release = misfit
                 _refuse_misfit(session, plan.sources[path].partition, keys, joined)
         except InputError as error:
-            yield Fault(finding("schema", "fail", partition, None, str(error)), release, False)
+            found = finding("schema", "fail", partition, None, str(error))
+            yield Fault(found, release, is_lasting=False, is_table_wide=not plan.keep)
             continue
         faults = [] if known is None else list(_changes(session, partition, known, schema))
         yield from faults
         grown = grown if any(fault.is_failure for fault in faults) else joined
+
+
+def _refuse_for_delta(session: Session, schema: pa.Schema) -> None:
+    if session.writes_delta and session.previous:
+        from impute_dask.storage.output import delta
+
+        delta.table_schema(output_schema(schema, session.previous["dropped_columns"], []), {})
 
 
 def _refuse_other_keys(found: Mapping[str, str | None], keys: pa.Schema, known: pa.Schema) -> None:
@@ -71,6 +82,8 @@ def _refuse_misfit(
         except ValueError as error:
             raise InputError(f"Folder key {field.name}: {error}.") from error
     saved = session.settings.model
+    if saved and (taken := set(saved.model.added_columns) & set(schema.names)):
+        raise InputError(f"The model adds {listing(sorted(taken))}, which it has already.")
     if saved and (wrong := steps.misfits(saved.model, {f.name: f.type for f in schema})):
         raise InputError(f"The model cannot read it: {'; '.join(wrong)}.")
 

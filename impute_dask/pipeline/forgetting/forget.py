@@ -66,7 +66,7 @@ def forget(
                 "was forgotten. Put it back from a backup, or forget its whole partition."
             ) from error
         finally:
-            session.area.remove()  # what was restored there holds the rows
+            session.discard_work()  # what was restored there holds the rows
 
 
 def _forget(session: Session, selector: Selector, dry_run: bool) -> Forgotten:

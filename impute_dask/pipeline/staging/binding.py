@@ -104,8 +104,8 @@ class Binder:
 
     def fit(self, dataset: Dataset, outages: Collection[str] = ()) -> tuple[SavedModel, Program]:
         """Or take the model that an interrupted run has fitted on the same files."""
-        session, paths = self._session, [file.path for file in dataset.files]
-        name = fingerprint(paths, dataset.layout.schema.to_string(), sorted(outages))
+        session, files = self._session, [(file.path, file.stamp) for file in dataset.files]
+        name = fingerprint(files, dataset.layout.schema.to_string(), sorted(outages))
         staging = session.area / f"fit-{name}"
         if retried((staging / "model" / DOCUMENT).stamp):
             logger.info("Resuming an interrupted run with the model that it fitted")

@@ -16,6 +16,7 @@ from impute_dask.pipeline.checking.schemas import check_schemas, unreadable
 from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.sources import Footers, Sources
 from impute_dask.storage.output.manifest import decode_schema
+from impute_dask.storage.output.migration import is_held_by_format_1
 from impute_dask.storage.reading.inspection import Inspected
 from impute_dask.storage.schemas import deserialize, is_compatible
 
@@ -37,7 +38,7 @@ class Discovery:
         return bool(new)
 
     def plan(self, reads_rows: bool = True) -> RunPlan:
-        probes = [self._inspect]
+        probes = [self._inspect, self._take_over_holds]
         if reads_rows:
             probes += [self._find_redeliveries, self._follow_held_rows, self._trace_changes]
         while True:
@@ -46,10 +47,12 @@ class Discovery:
                 return plan
 
     def undecodable(self, plan: RunPlan) -> list[Fault]:
-        """The new files whose footers are sound and whose pages are not. Worth a pass only
-        after a run has failed."""
+        """The new files whose footers are sound and whose pages are not, or whose values the
+        output's types cannot hold. Worth a pass only after a run has failed."""
         found = self._sources.listing({path: plan.sources[path] for path in plan.arrivals})
-        reader = RowReader({}, self._request.recipe.aliases())
+        previous = self._session.previous
+        known = decode_schema(previous["schema"]) if previous and plan.fit is None else None
+        reader = RowReader({}, self._request.recipe.aliases(), known)
 
         def decode(task: Sequence[Numbered]) -> list[Fault]:
             faults = []
@@ -76,6 +79,21 @@ class Discovery:
         self.evidence = replace(self.evidence, rows={**self.evidence.rows, **_rows(footers)})
         self.add(faults)
         return True
+
+    def _take_over_holds(self, plan: RunPlan) -> bool:
+        """Those of format 1 name no files. Checks of the schema are made again anyway."""
+        previous, faults = self._session.previous, list[Fault]()
+        for name, hold in previous["held"].items() if previous else ():
+            if not hold["files"] and self._is_first("format 1", name):
+                arrivals = plan.changes.arrivals.items()
+                files = {path: own.stamp for path, own in arrivals if partition_of(path) == name}
+                checks = self._request.recipe.checks.model_dump()
+                if is_held_by_format_1(hold["state"], files, checks):
+                    lasting = (
+                        f for f in hold["checks"] if f["check"] not in ("schema", "replaced")
+                    )
+                    faults += map(Fault, lasting)
+        return self.add(faults)
 
     def _is_first(self, *probe: str) -> bool:
         is_first = probe not in self._traced

@@ -131,7 +131,7 @@ class _Stager:
 
     def _filler(self, bound: Bound, baseline: Model | None) -> Filler:
         session, layout, compared = self._session, bound.dataset.layout, self._compared(bound.plan)
-        read = [file.path for file in bound.dataset.files]
+        read = [(file.path, file.stamp) for file in bound.dataset.files]
         name = fingerprint(
             bound.saved.id, read, sorted(bound.plan.write), layout.schema.to_string()
         )

@@ -1,6 +1,10 @@
 """Brings a manifest of an earlier format up to today's, as it is read."""
 
+from collections.abc import Mapping
 from typing import Any
+
+from impute_dask.storage.checksums import fingerprint
+from impute_dask.storage.location import Stamp
 
 
 def upgraded(document: dict[str, Any]) -> dict[str, Any]:
@@ -8,6 +12,14 @@ def upgraded(document: dict[str, Any]) -> dict[str, Any]:
         document = document | {"format_version": 2}
         document |= _run_from_1(document) if document["kind"] == "run" else {}
     return document
+
+
+def is_held_by_format_1(state: str, files: Mapping[str, Stamp], checks: dict[str, Any]) -> bool:
+    """Whether a hold of format 1 was made for these files, under these checks."""
+    stamps = [(p, (files[p].size, files[p].version.partition(".")[0])) for p in sorted(files)]
+    known = {name: value for name, value in checks.items() if name not in ("volume", "deleted")}
+    policies = ("fail", "keep", "drop")  # declaring the input's kind releases nothing
+    return any(state == fingerprint(stamps, known | {"replaced": own}) for own in policies)
 
 
 def _run_from_1(old: dict[str, Any]) -> dict[str, Any]:
@@ -27,9 +39,9 @@ def _run_from_1(old: dict[str, Any]) -> dict[str, Any]:
     earlier = (path.split("/")[1] for path in old["other_files"] if path.startswith("models/"))
     return {
         "files": files,
-        # Holds did not list their files, so the next run checks those again.
+        # Holds did not list their files. The next run does, with `is_held_by_format_1`.
         "held": {
-            partition: hold | {"state": "", "release": "accept", "files": {}, "keeps": []}
+            partition: hold | {"release": "accept", "files": {}, "keeps": []}
             for partition, hold in old["held"].items()
         },
         "last_run": _last_run(old),

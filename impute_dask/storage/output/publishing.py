@@ -68,8 +68,9 @@ class Output:
             self._inner.add(manifest.DELTA)
         self.files = {p: s for p, s in self.files.items() if p.partition("/")[0] not in self._inner}
         ours = {manifest.NAME, *manifest.inventory(self.previous)} if self.previous else set()
-        if journal:
-            ours |= {*journal["moves"], *journal["deletes"], *journal["keeps"]}
+        if journal and (self.previous is None or self.unfinished()):
+            ours |= {*journal["moves"], *journal["keeps"]}
+        ours |= set(journal["deletes"] if journal else ())
         if foreign := sorted(self.files.keys() - ours):
             raise InputError(
                 f"{self.folder} holds files that impute-dask did not write: {listing(foreign)}. "
