@@ -10,7 +10,6 @@ from impute_dask.errors import InputError
 from impute_dask.incremental.changes import Source
 from impute_dask.incremental.partitions import folder_of
 from impute_dask.incremental.plan import RunPlan
-from impute_dask.pipeline.checking.checks import BLANK
 from impute_dask.pipeline.fitted.model import DOCUMENT, Model, SavedModel
 from impute_dask.pipeline.fitted.program import Program
 from impute_dask.pipeline.fitting import steps
@@ -21,14 +20,13 @@ from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.settings import own_model
 from impute_dask.pipeline.sources import Sources
 from impute_dask.pipeline.staging import lookback
+from impute_dask.pipeline.staging.outages import real_blanks
 from impute_dask.retrying import retried
-from impute_dask.statistics.structural import BlankGroups
 from impute_dask.storage.checksums import fingerprint
 from impute_dask.storage.location import Location
 from impute_dask.storage.output.manifest import decode_schema
 from impute_dask.storage.reading.dataset import Dataset
 from impute_dask.storage.schemas import stored_forms
-from impute_dask.table.changes import Action
 
 logger = logging.getLogger(__name__)
 
@@ -121,7 +119,8 @@ class Binder:
         self, dataset: Dataset, staging: Location | None, outages: Collection[str] = ()
     ) -> View:
         session = self._session
-        accepted = self._outages(outages)
+        previous = session.previous if self._command != "run" else None
+        accepted = real_blanks(previous, outages, self.earlier_model) if previous else {}
         view = survey(
             dataset, self._recipe, session.settings.seed, session.engine, staging, accepted
         )
@@ -219,23 +218,3 @@ class Binder:
                 "recipe."
             )
         return True
-
-    def _outages(self, accepted: Collection[str]) -> dict[str, list[BlankGroups]]:
-        """The columns whose outages earlier runs have filled, with their real blank groups."""
-        previous = self._session.previous
-        if previous is None or self._command == "run":
-            return {}
-        columns = set(accepted) | {
-            str(found["column"])
-            for record in previous["accepted"]
-            for found in record["checks"]
-            if found["check"] == "outage"
-        }
-        columns |= {
-            str(column)
-            for entry in previous["files"]
-            for column, outcome, _, _, cells in entry["tally"]
-            if outcome == Action.FILLED and cells >= BLANK * entry["source"]["rows"]
-        }
-        model = self.earlier_model() if columns else None
-        return {name: model.blanks_by_column.get(name, []) if model else [] for name in columns}
