@@ -14,6 +14,8 @@ from impute_dask.storage.output.manifest import Manifest
 from impute_dask.storage.output.publishing import Output
 
 _KINDS = {"run": "the output of a run", "model": "a saved model", "imputations": "imputations"}
+_SHOWN_OF_ID = 8
+"""The digits of a model's id that `history` prints."""
 _DECLARATIONS = ("replaced", "deleted")
 
 
@@ -93,11 +95,15 @@ def _given_model(choice: Choice, output: Output, last: Manifest | None) -> Saved
     """By its folder, or by the id of one that the output keeps."""
     if choice.model is None:
         return None
-    if last and choice.model == last["model"]:
-        return own_model(output)
-    is_kept = last and choice.model in last["models"]
-    folder = output.folder / f"models/{choice.model}" if is_kept else locate(choice.model)
-    return SavedModel.load(folder)
+    for model in last["models"] if last else ():
+        if choice.model in (model, model[:_SHOWN_OF_ID]):
+            is_current = model == output.previous["model"]
+            return (
+                own_model(output)
+                if is_current
+                else SavedModel.load(output.folder / f"models/{model}")
+            )
+    return SavedModel.load(locate(choice.model))
 
 
 def _continued(

@@ -104,8 +104,10 @@ class Sources:
             check(settings.recipe, types, dataset.layout.keys, settings.mistakes)
             settings.mistakes.raise_any()
         self._session.engine.admit(*memory_need(dataset, settings.recipe))
-        rows, files = counted(dataset.rows, "row"), counted(len(dataset.files), "file")
-        logger.info("Found %s in %s", rows, files)
+        if sources:
+            logger.info(
+                "Found %s in %s", counted(dataset.rows, "row"), counted(len(sources), "file")
+            )
         return dataset
 
     def _is_edited(self, path: str, columns: Collection[str]) -> bool:

@@ -117,6 +117,18 @@ def test_files_that_owe_nothing_to_the_rows_stay_as_they_are(landed):
     assert not imp.forget(landed.output, where="id=3").changed
 
 
+def test_fills_from_neighbours_that_the_audit_does_not_name_are_made_again(landed):
+    rng = np.random.default_rng(0)
+    for day in range(3):
+        rows = people(day)
+        waves = pa.array(np.sin(rows["age"].to_numpy()), mask=rng.random(300) < 0.2)
+        write(landed.source / f"day={day}/part.parquet", rows.set_column(3, "income", waves))
+    (step,) = landed.first_night("auto", replaced="keep").manifest["steps"]
+    shutil.rmtree(landed.source)
+    assert step["holds_real_rows"]
+    assert len(imp.forget(landed.output, where="id=3").refilled) == 2
+
+
 def test_a_fill_that_equals_a_forgotten_value_is_made_again(landed):
     write(
         landed.source / "day=3/part.parquet",

@@ -66,6 +66,15 @@ def test_an_accepted_outage_stays_filled_through_refits_and_compaction(house):
     assert list(house.failed_night().result.held) == ["day=6"]
 
 
+def test_accepted_outages_do_not_become_the_usual(house):
+    house.first_night()
+    house.land_outage(5, rows=2000)
+    house.night(accept="day=5")
+    house.reprocess(refit=True)
+    house.land_outage(6)
+    assert list(house.failed_night().result.held) == ["day=6"]
+
+
 def test_a_partition_that_was_blank_at_fit_is_filled_once_it_is_repaired(house):
     house.land_outage(5)
     house.first_night()

@@ -51,7 +51,7 @@ def test_a_refit_can_learn_from_recent_partitions_only_and_be_undone(house):
     house.reprocess(refit=True, fit_from="5")
     assert set(imp.audit(house.output, column="x")["value_float"].to_pylist()) == {20}
 
-    assert house.reprocess(model=old).manifest["model"] == old
+    assert house.reprocess(model=old[:8]).manifest["model"] == old
     assert tables.files(house.output / "data").items() >= before.items()
     assert house.night().manifest["recipe"]["checks"] == {"drift": "ignore"}
     with pytest.raises(imp.InputError, match="Add --refit"):

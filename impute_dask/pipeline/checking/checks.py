@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -33,6 +33,22 @@ _LEAST_CELLS, _LEAST_SHARE = 5, 0.01
 """Fewer cells of one value make no sentinel, and fewer gaps are not missed."""
 
 
+@dataclass(frozen=True)
+class Usual:
+    """What new rows are compared with."""
+
+    model: Model
+    outages: Mapping[str, int]
+    """For each column, the gaps of accepted outages among the rows that were fitted."""
+
+    def missing_share(self, name: str) -> float | None:
+        """None for a column that is not checked."""
+        summary, out = self.model.summaries.get(name), self.outages.get(name, 0)
+        if summary is None or summary.rows <= out or name == self.model.recipe.target:
+            return None
+        return max(summary.missing - out, 0) / (summary.rows - out)
+
+
 def check_limits(recipe: Recipe, entries: Sequence[FileEntry], is_nightly: bool) -> Iterator[Fault]:
     for partition, files in _groups(entries, is_nightly).items():
         rows = _Rows(partition, files)
@@ -43,7 +59,7 @@ def check_limits(recipe: Recipe, entries: Sequence[FileEntry], is_nightly: bool)
 
 def check_drift(
     checks: Checks,
-    model: Model,
+    usual: Usual,
     entries: Sequence[FileEntry],
     seen: Mapping[str, Sequence[Packed]],
     is_nightly: bool,
@@ -54,11 +70,11 @@ def check_drift(
         if partition is not None or len(groups) == 1:
             splits = (packed for file in files for packed in seen[file["path"]])
             levels = checks.drift, _outage_level(checks, is_nightly)
-            yield from _Drift(model, _Rows(partition, files), splits).faults(*levels)
+            yield from _Drift(usual, _Rows(partition, files), splits).faults(*levels)
 
 
 def check_compacted(
-    checks: Checks, model: Model, new: Iterable[FileEntry], replaced: Iterable[FileEntry]
+    checks: Checks, usual: Usual, new: Iterable[FileEntry], replaced: Iterable[FileEntry]
 ) -> Iterator[Fault]:
     """Finds an outage that was compacted with older rows before any run saw it by itself: the
     files have about as many more gaps than those they replace as they have more rows."""
@@ -71,9 +87,9 @@ def check_compacted(
         if not before.rows or (added := now.rows - before.rows) <= 0:
             continue
         for name, missing in (now.gaps - before.gaps).items():
-            then = _missing_share(model, name)
+            then = usual.missing_share(name)
             is_beyond_chance = missing > 5 * (2 * before.gaps[name]) ** 0.5
-            if then is None or name in model.blanks_by_column or not is_beyond_chance:
+            if then is None or name in usual.model.blanks_by_column or not is_beyond_chance:
                 continue
             if missing * BLANK <= added and _is_out(then, missing / added, added):
                 said = f"{name!r} is missing in nearly all of its {added:,} new rows."
@@ -96,13 +112,6 @@ def _groups(entries: Sequence[FileEntry], is_nightly: bool) -> dict[str | None, 
 
 def _outage_level(checks: Checks, is_nightly: bool) -> str:
     return checks.outage or ("fail" if is_nightly else "warn")
-
-
-def _missing_share(model: Model, name: str) -> float | None:
-    """At fit, for a column that is checked."""
-    summary = model.summaries.get(name)
-    is_checked = summary and summary.rows and name != model.recipe.target
-    return summary.missing / summary.rows if summary and is_checked else None
 
 
 def _is_out(then: float, now: float, rows: int) -> bool:
@@ -166,15 +175,16 @@ class _Rows:
 class _Drift:
     """Some new rows against those that a model was fitted on."""
 
-    def __init__(self, model: Model, rows: _Rows, splits: Iterable[Packed]) -> None:
-        self._model, self._rows, self._seen = model, rows, dict[str, Seen]()
+    def __init__(self, usual: Usual, rows: _Rows, splits: Iterable[Packed]) -> None:
+        self._usual, self._model, self._rows = usual, usual.model, rows
+        self._seen: dict[str, Seen] = {}
         for packed in splits:
             drift.merge(self._seen, json.loads(packed))
 
     def faults(self, level: str, outage: str) -> Iterator[Fault]:
         model, rows = self._model, self._rows
         for name in dict.fromkeys([*rows.gaps, *self._seen]) if rows.rows else ():
-            if (then := _missing_share(model, name)) is None:
+            if (then := self._usual.missing_share(name)) is None:
                 continue
             seen = self._seen.get(name, drift.nothing_seen())
             now = max(rows.gaps[name] - seen["expected"], 0) / rows.rows

@@ -1,6 +1,7 @@
 """Finds the files whose fills may have come from rows that are to be forgotten."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 
@@ -24,11 +25,36 @@ from impute_dask.storage.writing.audit import audit_path, value_column
 from impute_dask.table.arrays import codes, concat, plain, working_type
 from impute_dask.table.changes import Action
 
+_READ = ["column", "action", "step", "reason", "donors", "value_float", "value_int", "value_text"]
 _MOST_ROWS = 100_000
 """The values of more rows are not gathered: some would be among nearly every file's fills."""
 
 Values = list[tuple[str, str, pa.Array]]
 """A column, the audit's column that holds its fills, and some values."""
+
+
+@dataclass(frozen=True)
+class _Signs:
+    donors: list[str]
+    """The files that lose rows."""
+    values: Values
+    steps: list[int]
+    """Those that fill from real rows. Where such a fill names no donors, any row may be one."""
+
+    def are_in(self, records: pa.RecordBatch) -> bool:
+        files = records["donors"].flatten().field("file")
+        is_fill = pc.equal(records["action"], str(Action.FILLED))
+        is_fallback = pc.starts_with(pc.fill_null(records["reason"], ""), "fallback")
+        is_unnamed = pc.and_not(pc.and_(is_fill, records["donors"].is_null()), is_fallback)
+        signs = [
+            pc.is_in(files, pa.array(self.donors, pa.string())),
+            pc.is_in(records["step"].filter(is_unnamed), pa.array(self.steps, pa.int32())),
+            *(
+                pc.and_(pc.equal(records["column"], name), pc.is_in(records[holder], cells))
+                for name, holder, cells in self.values
+            ),
+        ]
+        return any(pc.any(sign).as_py() for sign in signs)
 
 
 def recipients(
@@ -55,8 +81,11 @@ def recipients(
 
     assert session.settings.model is not None
     values = _rare_values(session, sources, selection, session.settings.model.model)
-    work = partial(_with_donations, session.output.folder, list(plan.remove), values)
-    return frozenset(chain(*session.engine.map(work, bundles(candidates), "Reading the audit")))
+    steps = [step["step"] for step in manifest["steps"] if "holds_real_rows" in step]
+    current = [entry for entry in candidates if entry["model"] == manifest["model"]]
+    work = partial(_with_donations, session.output.folder, _Signs(list(plan.remove), values, steps))
+    found = chain(*session.engine.map(work, bundles(current), "Reading the audit"))
+    return frozenset(found) | {e["path"] for e in candidates if e["model"] != manifest["model"]}
 
 
 def _rare_values(session: Session, sources: Sources, selection: Selection, model: Model) -> Values:
@@ -90,22 +119,10 @@ def _rare_values(session: Session, sources: Sources, selection: Selection, model
     return values
 
 
-def _with_donations(
-    output: Location, donors: Collection[str], values: Values, entries: list[FileEntry]
-) -> list[str]:
+def _with_donations(output: Location, signs: _Signs, entries: list[FileEntry]) -> list[str]:
     found = []
     for entry in entries:
         with (output / audit_path(entry["path"])).open() as file:
-            columns = ["column", "value_float", "value_int", "value_text", "donors"]
-            batches = pq.ParquetFile(file).iter_batches(columns=columns)
-            if any(_has_donation(batch, donors, values) for batch in batches):
+            if any(map(signs.are_in, pq.ParquetFile(file).iter_batches(columns=_READ))):
                 found.append(entry["path"])
     return found
-
-
-def _has_donation(records: pa.RecordBatch, donors: Collection[str], values: Values) -> bool:
-    files = records["donors"].flatten().field("file")
-    return pc.any(pc.is_in(files, pa.array(donors, pa.string()))).as_py() or any(
-        pc.any(pc.and_(pc.equal(records["column"], name), pc.is_in(records[holder], cells))).as_py()
-        for name, holder, cells in values
-    )

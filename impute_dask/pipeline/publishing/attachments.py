@@ -1,5 +1,6 @@
 """The output's files that belong to no input file: models, key index, held copies and history."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from copy import deepcopy
 from functools import partial
@@ -54,6 +55,8 @@ class Attachments:
         current = records.pop(saved.id, None)
         if current is None or self._plan.fit is not None:
             current = {"commit": session.output.next_commit, "own": self._plan.fit is not None}
+            if outages := _accepted_gaps(entries, set(self._plan.fit or ())):
+                current["outages"] = outages
         self._add_model("model", saved)
 
         wanted = {entry["model"] for entry in entries} | set(list(records)[-RECENT_MODELS:])
@@ -125,6 +128,14 @@ class Attachments:
             previous["other_files"].items() if previous else ()
         )
         self.listed |= {p: w for p, w in listed if p.startswith(f"{folder}/") and p not in lost}
+
+
+def _accepted_gaps(entries: Sequence[FileEntry], fitted: Collection[str]) -> dict[str, int]:
+    gaps = Counter[str]()
+    for entry in (entry for entry in entries if entry["path"] in fitted):
+        for column, _, _, _, cells in entry["tally"]:
+            gaps[str(column)] += cells * (f"outage:{column}" in entry.get("accepted", ()))
+    return dict(+gaps)
 
 
 def _copy(folder: Location, item: tuple[Location, str]) -> Written:

@@ -10,13 +10,13 @@ from impute_dask.incremental.partitions import partition_of
 from impute_dask.incremental.plan import RunPlan
 from impute_dask.incremental.request import Evidence, Fault, Request, finding
 from impute_dask.pipeline.checking import checks
+from impute_dask.pipeline.checking.checks import Usual
 from impute_dask.pipeline.checking.doubts import doubts
 from impute_dask.pipeline.checking.key_index import Indexed, check_keys
 from impute_dask.pipeline.checking.volume import check_volume
 from impute_dask.pipeline.filling.baseline import Baseline
 from impute_dask.pipeline.filling.driver import Filled, fill
 from impute_dask.pipeline.filling.worker import Filler
-from impute_dask.pipeline.fitted.model import Model
 from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.sources import DamagedError, Sources
 from impute_dask.pipeline.staging import acceptance
@@ -81,7 +81,7 @@ class _Stager:
         try:
             draft = watcher.stage("Discover", self._draft)
             bound = self._binder.bind(draft, self._accepted_outages(draft.plan))
-            baseline = self._binder.earlier_model() if self._compared(bound.plan) else None
+            baseline = self._usual() if self._compared(bound.plan) else None
             filler = self._filler(bound, baseline)
             engine, commit = self._session.engine, self._session.output.next_commit
             written = bound.dataset.only(bound.plan.write)
@@ -121,6 +121,15 @@ class _Stager:
             if found["check"] == "outage" and found["partition"] in plan.holding.accepted
         }
 
+    def _usual(self) -> Usual | None:
+        previous, saved = self._session.previous, self._session.settings.model
+        if (model := self._binder.earlier_model()) is None:
+            return None
+        record = (
+            previous["models"].get(saved.id if saved else previous["model"]) if previous else None
+        )
+        return Usual(model, record.get("outages", {}) if record else {})
+
     def _compared(self, plan: RunPlan) -> frozenset[str]:
         """The files that are checked for drift. Rows that were published once have passed."""
         if self._request.command == "forget":
@@ -129,13 +138,13 @@ class _Stager:
             return frozenset(plan.arrivals) - plan.changes.renamed.keys()
         return plan.write if plan.fit is None else frozenset()
 
-    def _filler(self, bound: Bound, baseline: Model | None) -> Filler:
+    def _filler(self, bound: Bound, baseline: Usual | None) -> Filler:
         session, layout, compared = self._session, bound.dataset.layout, self._compared(bound.plan)
         read = [(file.path, file.stamp) for file in bound.dataset.files]
         name = fingerprint(
             bound.saved.id, read, sorted(bound.plan.write), layout.schema.to_string()
         )
-        observer = Baseline.of(baseline, layout.types, compared) if baseline else None
+        observer = Baseline.of(baseline.model, layout.types, compared) if baseline else None
         filler = Filler(layout, bound.program, session.area / f"fill-{name}", session.run, observer)
         if session.writes_delta:
             from impute_dask.storage.output import delta
@@ -144,7 +153,7 @@ class _Stager:
         return filler
 
     def _check(
-        self, bound: Bound, baseline: Model | None, filler: Filler, filled: Filled
+        self, bound: Bound, baseline: Usual | None, filler: Filler, filled: Filled
     ) -> Staged | None:
         session, discovery, plan = self._session, self._discovery, bound.plan
         faults = self._faults(bound, baseline, filled)
@@ -185,7 +194,7 @@ class _Stager:
             return bool(previous and previous["key_index"])
         return bool(self._request.recipe.key) and command != "run"
 
-    def _faults(self, bound: Bound, baseline: Model | None, filled: Filled) -> list[Fault]:
+    def _faults(self, bound: Bound, baseline: Usual | None, filled: Filled) -> list[Fault]:
         request, plan, entries = self._request, bound.plan, self._session.entries
         settings, compared = request.recipe.checks, self._compared(plan)
         new = {entry["path"]: entry for entry in filled.entries if entry["path"] in compared}
