@@ -108,7 +108,7 @@ def decide(
         keepers = [holds[cause]] if is_nameless else [hold_of(path, cause)]
         keepers += [holds[cause]] if path in replaced and cause in holds else []
         for hold in keepers:
-            hold["keeps"] += [path] * (path not in hold["keeps"])
+            hold["keeps"] += [path] * (hold["keeps"][-1:] != [path])
     holds |= {name: earlier[name] for name in earlier.keys() & deferred}
     lapsed = {name: hold for name, hold in valid.items() if name not in standing}
     ordered = {name: holds[name] for name in sorted(holds, key=natural)}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from impute_dask.errors import listing as listed
-from impute_dask.incremental import holds, refusals
+from impute_dask.incremental import holds, losses, refusals
 from impute_dask.incremental.changes import Changes, Policy, Removal, Source, compare
 from impute_dask.incremental.holds import Holding
 from impute_dask.incremental.partitions import folder_of, in_range, partition_of
@@ -66,12 +66,7 @@ def plan(
 ) -> RunPlan:
     """Raises `InputError` or `CheckError` where no plan would keep every row exactly once."""
     evidence = evidence or Evidence()
-    changes = compare(request, listing, manifest, evidence.lost)
-    arrivals = {p: s for p, s in changes.arrivals.items() if p not in evidence.superseded}
-    said = "Its held files were delivered again, and their copies are discarded."
-    names = sorted(set(map(partition_of, evidence.superseded)))
-    found = [*changes.findings, *(finding("repeated", "warn", name, None, said) for name in names)]
-    changes = replace(changes, arrivals=arrivals, findings=found)
+    changes = _without_superseded(compare(request, listing, manifest, evidence.lost), evidence)
     entries = {entry["path"]: entry for entry in manifest["files"]} if manifest else {}
     if request.command == "forget":
         assert manifest is not None
@@ -82,57 +77,73 @@ def plan(
         request.command == "reprocess" and bool(manifest and manifest["incremental"])
     )
 
+    # Which changes go ahead.
     paths = entries.keys() | changes.arrivals.keys()
     wanted = in_range(paths, request.start, request.end)
-    deferred = set(map(partition_of, paths)) - set(map(partition_of, wanted))
+    deferred = set(map(partition_of, paths - wanted)) - set(map(partition_of, wanted))
     holding = _holding(request, run, manifest, changes, deferred, evidence)
     remove = {p: why for p, why in changes.departures.items() if p not in holding.blocked.old}
     keep = {path: _as_now(e, changes) for path, e in entries.items() if path not in remove}
     new = {p: source for p, source in changes.arrivals.items() if p not in holding.blocked.new}
 
-    sources, damaged = _sources(keep, changes, evidence)
-    findings = list(changes.findings)
+    # What has become of the files that stay.
+    damaged, findings = losses.damaged(keep, evidence.lost), list(changes.findings)
+    sources = _sources(keep, changes, damaged)
     lost = sorted(damaged - sources.keys())
     for path in (path for path in lost if partition_of(path) in request.accept):
         remove[path], entry = "lost", keep.pop(path)
         if f"data/{path}" not in evidence.lost:  # only the record of its fills is lost
             new[path] = replace(Source.published(entry), place="data")
-    holding = _with_lost(holding, run, [path for path in lost if path in keep])
-    if mended := sorted(damaged & sources.keys()):
-        said = f"Files were missing from the output, and are written again: {listed(mended)}."
+    earlier, undecided = manifest["held"] if manifest else {}, keep.keys() & lost
+    holding = replace(
+        holding, holds=losses.with_losses(holding.holds, sorted(undecided), earlier, run)
+    )
+    if rewritten := sorted(damaged & sources.keys()):
+        said = f"Files were missing from the output, and are written again: {listed(rewritten)}."
         findings.append(finding("lost", "warn", None, None, said))
 
-    needs_refit = any(
-        fault.release == "refit" and fault.partition in set(map(partition_of, new))
-        for fault in evidence.faults
-    )
-    write = {path for path in sources if path in damaged or keep[path].get("outdated")}
-    if request.command == "reprocess":
-        write |= wanted & sources.keys()
-    is_renewed = request.command == "run" and not (
-        _is_up_to_date(request, listing, manifest, changes) and not evidence.lost
-    )
-    if is_renewed or request.overwrite or needs_refit:
-        write |= sources.keys()
-    write |= new.keys()
+    # Which files are written.
+    published = set(map(partition_of, new))
+    needs_refit = any(f.release == "refit" and f.partition in published for f in evidence.faults)
+    is_done = request.command == "run" and _is_done(request, listing, manifest, changes, evidence)
+    if (request.command == "run" and not is_done) or request.overwrite or needs_refit:
+        write = set(sources)
+    else:
+        write = {path for path in sources if path in damaged or keep[path].get("outdated")}
+        write |= wanted & sources.keys() if request.command == "reprocess" else set()
     sources |= new
     if not is_nightly and not holding.blocked.old:
         sources = changes.arrivals | sources  # a model learns from outside the range too
     sources = {path: sources[path] for path in sorted(sources, key=natural)}
 
-    erases_from = None
+    # With which model.
+    erases_from = fit = None
     if is_nightly and manifest and not request.has_model:
         erases_from = _deleted_from_model(manifest, entries, remove, new, evidence)
-    fits = request.fits and (request.command != "run" or is_renewed)
-    fit = None
-    if fits or needs_refit or erases_from is not None:
+    if (request.fits and not is_done) or needs_refit or erases_from is not None:
         recent = in_range(sources, request.fit_from, None)
         fit = tuple(path for path in sources if path in recent)
-    keeps_copies = is_nightly and "keep" in policy
     return RunPlan(
-        changes, sources, keep, remove, frozenset(write), fit, holding, findings, erases_from,
-        is_nightly, keeps_copies,
-    )  # fmt: skip
+        changes=changes,
+        sources=sources,
+        keep=keep,
+        remove=remove,
+        write=frozenset(write | new.keys()),
+        fit=fit,
+        holding=holding,
+        findings=findings,
+        erases_from=erases_from,
+        is_nightly=is_nightly,
+        keeps_copies=is_nightly and "keep" in policy,
+    )
+
+
+def _without_superseded(changes: Changes, evidence: Evidence) -> Changes:
+    arrivals = {p: s for p, s in changes.arrivals.items() if p not in evidence.superseded}
+    said = "Its held files were delivered again, and their copies are discarded."
+    names = sorted(set(map(partition_of, evidence.superseded)))
+    found = [*changes.findings, *(finding("repeated", "warn", name, None, said) for name in names)]
+    return replace(changes, arrivals=arrivals, findings=found)
 
 
 def _holding(
@@ -143,7 +154,7 @@ def _holding(
     deferred: set[str],
     evidence: Evidence,
 ) -> Holding:
-    earlier = _without_lost(manifest["held"]) if manifest else {}
+    earlier = losses.without_losses(manifest["held"]) if manifest else {}
     if manifest and _is_as_before(request, manifest, changes, earlier):
         new = {path: name for name, hold in earlier.items() for path in hold["files"]}
         return Holding(earlier, Blocked(new, dict.fromkeys(changes.departures, "")))
@@ -166,13 +177,17 @@ def _is_as_before(
     )
 
 
-def _is_up_to_date(
-    request: Request, listing: Listing, manifest: Manifest | None, changes: Changes
+def _is_done(
+    request: Request,
+    listing: Listing,
+    manifest: Manifest | None,
+    changes: Changes,
+    evidence: Evidence,
 ) -> bool:
     """For a full run: whether it would write what is there already."""
     return bool(
         manifest
-        and not (changes.arrivals or changes.departures or request.overwrite)
+        and not (changes.arrivals or changes.departures or request.overwrite or evidence.lost)
         and all(entry["model"] == manifest["model"] for entry in manifest["files"])
         and manifest["input"] == listing.source.url
         and manifest["refitted"] == request.fits
@@ -193,45 +208,14 @@ def _as_now(entry: FileEntry, changes: Changes) -> FileEntry:
 
 
 def _sources(
-    keep: Mapping[str, FileEntry], changes: Changes, evidence: Evidence
-) -> tuple[dict[str, Source], set[str]]:
-    """Where the kept files can be read, if anywhere, and those of which a part is lost."""
-    damaged = {
-        path for path, entry in keep.items() if not evidence.lost.isdisjoint(entry["outputs"])
-    }
-    sources = {
+    keep: Mapping[str, FileEntry], changes: Changes, damaged: set[str]
+) -> dict[str, Source]:
+    """Where the kept files can be read, if anywhere."""
+    return {
         path: changes.standing.get(path) or Source.published(entry)
         for path, entry in keep.items()
         if path in changes.standing or path not in damaged
     }
-    return sources, damaged
-
-
-def _without_lost(earlier: Mapping[str, Hold]) -> dict[str, Hold]:
-    """Every run finds out anew what is lost."""
-    checks = {
-        name: [found for found in hold["checks"] if found["check"] != "lost"]
-        for name, hold in earlier.items()
-    }
-    return {name: hold | {"checks": checks[name]} for name, hold in earlier.items() if checks[name]}
-
-
-def _with_lost(holding: Holding, run: str, lost: Iterable[str]) -> Holding:
-    found = dict(holding.holds)
-    for path in lost:
-        name = partition_of(path)
-        said = (
-            f"data/{path} or its audit is missing from the output, and the input no longer has "
-            "its source. Put it back from a backup, or accept the loss."
-        )
-        empty: Hold = {
-            "run": run, "state": "", "checks": [], "release": "accept", "files": {}, "keeps": [],
-        }  # fmt: skip
-        hold = found.get(name, empty)
-        found[name] = hold | {
-            "checks": [*hold["checks"], finding("lost", "fail", name, None, said)]
-        }
-    return replace(holding, holds=found)
 
 
 def _deleted_from_model(
@@ -270,7 +254,7 @@ def _erasure(
     erasure = request.erasure
     remove: dict[str, Removal] = dict.fromkeys(sorted(erasure.whole | erasure.partly), "forgotten")
     keep = {path: entry for path, entry in entries.items() if path not in remove}
-    sources = _sources(keep, changes, evidence)[0]
+    sources = _sources(keep, changes, losses.damaged(keep, evidence.lost))
     sources |= {path: Source.published(entries[path]) for path in erasure.partly}
     sources = {path: sources[path] for path in sorted(sources, key=natural)}
 

@@ -55,7 +55,7 @@ class Fault:
     """All of the table has changed, and none of the published files fits the new ones."""
     unreadable: tuple[str, ...] = ()
     """The files whose rows cannot be read."""
-    sentinel: str | None = None
+    sentinels: tuple[str, ...] = ()
     sample: RowSample | None = None
     """Of an earlier hold, whose rows have moved here."""
 
@@ -66,6 +66,10 @@ class Fault:
     @property
     def is_failure(self) -> bool:
         return self.finding["status"] == "failed"
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        return *self.finding.values(), self.sample and tuple(self.sample["columns"])
 
     @property
     def tag(self) -> str:

@@ -9,6 +9,7 @@ from deltalake import DeltaTable, write_deltalake
 
 import impute_dask as imp
 from impute_dask.incremental.remedies import way_out
+from impute_dask.storage.reading.layout import Layout
 from impute_dask.testing import tables
 from tests.support import command, snapshot, write
 
@@ -296,3 +297,25 @@ def test_every_imputation_takes_the_night_on_which_one_partition_is_held(house):
     house.land(6)
     house.failed_night(imputations=2)
     assert len(list(house.output.glob("imputation-*/data/day=6"))) == 2
+
+
+def test_many_holds_are_traced_in_a_few_passes(house, monkeypatch):
+    def overwrite(version, outage):
+        shutil.rmtree(house.source)
+        for part in range(20):
+            x = pa.array(np.arange(50.0), mask=np.arange(50) % 10 < (10 if outage else 1))
+            ids = np.arange(50) * 20 + part if version % 2 else np.arange(50) + part * 50
+            write(house.source / f"{version}-{part}.parquet", {"id": ids, "x": x})
+
+    overwrite(0, outage=False)
+    house.first_night(key=["id"], **MAINTAINED)
+    overwrite(1, outage=True)
+    house.failed_night()
+    overwrite(2, outage=True)
+    opened, open_split = [], Layout.open
+    monkeypatch.setattr(Layout, "open", lambda *own: opened.append(1) or open_split(*own))
+    held = house.failed_night().result.held
+    assert (len(held), {len(hold["samples"]) for hold in held.values()}) == (20, {1})
+    assert len(opened) <= 4 * 20
+    overwrite(3, outage=False)
+    assert house.night().held == {}

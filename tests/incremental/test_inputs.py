@@ -196,6 +196,7 @@ def test_a_lost_file_is_written_again_or_else_held_until_it_is_back_or_given_up(
         (house.output / f"data/day={day}/part.parquet").unlink()
     house.land(5, extra=[1] * 200)
     assert list(house.failed_night().result.held) == ["day=1", "day=2"]
+    assert not house.failed_night().result.changed
 
     (house.output / "data/day=1/part.parquet").write_bytes(backup["data/day=1/part.parquet"])
     assert house.night(accept="day=2").held == {}

@@ -197,7 +197,7 @@ class _Drift:
                     f"{found[1]:.0%} of {name!r} is {found[0]!r}, which looks like a code for a "
                     f"gap. {said} If it is one, list it under `missing_values` and refit."
                 )
-                yield replace(rows.fault("sentinel", outage, name, said), sentinel=found[0])
+                yield replace(rows.fault("sentinel", outage, name, said), sentinels=found[:1])
             elif level != "ignore":
                 variance = max(then * (1 - then), 0.05)
                 noise = 5 * (variance * (1 / rows.rows + 1 / model.summaries[name].rows)) ** 0.5

@@ -9,7 +9,7 @@ numbers; their hashes go when their segment is next merged.
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, groupby, islice
 from uuid import uuid4
 
 import numpy as np
@@ -41,7 +41,7 @@ FOLDER = "keys"
 _ENTRY_BYTES = 12
 _MOST_MERGED_BYTES = 96 * 2**20
 _SUSPECTS = 3
-"""How many equal hashes of two files are compared by value. Among billions, some are chance."""
+"""So many equal hashes, of so many other files, are compared by value: some may be chance."""
 
 Segments = dict[Location, Written]
 Suspects = dict[tuple[int, int], list[int]]
@@ -99,17 +99,21 @@ def check_keys(
         segments |= segment
         suspects |= found
 
-    paths, new, faults = {n: p for p, n in ids.items()}, set(plan.arrivals), dict[str, Fault]()
-    for (first, second), equal in sorted(suspects.items(), key=lambda item: item[0][::-1]):
-        pair = paths[first], paths[second]
-        if pair[1] not in new or partition_of(pair[1]) in faults or pair[0] not in plan.sources:
-            continue
-        if pair[0] in new and partition_of(pair[0]) in faults:
-            continue  # the other one is held back
-        compare = partial(_repeated_rows, reader, key, equal)
-        both = files(list(dict.fromkeys(pair)))
-        if rows := session.engine.map(compare, [both], "Comparing keys")[0]:
-            faults[partition_of(pair[1])] = _fault(key, pair, rows)
+    paths, new = {number: path for path, number in ids.items()}, set(plan.arrivals)
+    pairs: dict[tuple[str, str], list[int]] = {}
+    for second, own in groupby(sorted(suspects, key=lambda pair: pair[::-1]), lambda pair: pair[1]):
+        usable = (first for first, _ in own if paths[first] in plan.sources)
+        for first in islice(usable, _SUSPECTS if paths[second] in new else 0):
+            pairs[paths[first], paths[second]] = suspects[first, second]
+    involved = list(dict.fromkeys(chain(*pairs)))
+    each = dict(zip(involved, files(involved), strict=True))
+    items = [(equal, [each[path] for path in dict.fromkeys(pair)]) for pair, equal in pairs.items()]
+    confirmed = session.engine.map(partial(_repeated_rows, reader, key), items, "Comparing keys")
+    faults: dict[str, Fault] = {}
+    for pair, rows in zip(pairs, confirmed, strict=True):
+        is_other_held = pair[0] in new and partition_of(pair[0]) in faults
+        if rows and not is_other_held:
+            faults.setdefault(partition_of(pair[1]), _fault(key, pair, rows))
     state = {"columns": columns, "next_id": state["next_id"] + len(added)}
     return Indexed(state, ids, segments), list(faults.values())
 
@@ -181,10 +185,10 @@ def _add_segment(
 
 
 def _repeated_rows(
-    reader: RowReader, key: Sequence[str], equal: list[int], files: list[Listing]
+    reader: RowReader, key: Sequence[str], item: tuple[list[int], list[Listing]]
 ) -> tuple[int, int] | None:
     """The positions of two rows with the same key: in the first file and in the last."""
-    seen: dict[tuple[str, ...], int] = {}
+    (equal, files), seen = item, dict[tuple[str, ...], int]()
     for file in files:
         for batch in reader.batches(file):
             rows = np.flatnonzero(np.isin(hashes(batch, key), np.array(equal, np.uint64)))[:1000]

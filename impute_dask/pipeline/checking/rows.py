@@ -12,6 +12,7 @@ from impute_dask.storage.reading.dataset import TASK_BYTES, TASK_FILES, Dataset
 from impute_dask.storage.reading.inspection import inspect
 from impute_dask.storage.reading.layout import StoredBatch
 from impute_dask.storage.reading.listing import Listing
+from impute_dask.table.arrays import value_type
 from impute_dask.table.hashing import hash_rows
 from impute_dask.threads import bundles
 
@@ -36,6 +37,10 @@ class RowReader:
         footers = {path: inspect(file.location(path)) for path in file.files}
         dataset = Dataset.of(file, footers, self.known, self.key_types, aliases=self.aliases)
         return dataset.layout.batches(dataset.splits)
+
+
+def flat_columns(schema: pa.Schema) -> list[str]:
+    return [field.name for field in schema if not pa.types.is_nested(value_type(field.type))]
 
 
 def cells(batch: StoredBatch, columns: Sequence[str]) -> list[pa.Array]:

@@ -6,7 +6,8 @@ from copy import deepcopy
 from functools import partial
 
 from impute_dask.incremental import history
-from impute_dask.pipeline.checking import key_index, tracing
+from impute_dask.incremental.request import Fault
+from impute_dask.pipeline.checking import key_index, samples
 from impute_dask.pipeline.fitted.model import SavedModel
 from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.sources import Sources
@@ -85,16 +86,13 @@ class Attachments:
         """The plan's holds, with what lets them outlast their files: samples and copies."""
         session, plan, evidence = self._session, self._plan, self._staged.evidence
         holds, arrivals = deepcopy(plan.holding.holds), plan.changes.arrivals
-        uncopied = {}
+        uncopied, unsampled, faults = {}, {}, dict[str, list[Fault]]()
+        for fault in evidence.faults:
+            if fault.finding["check"] in samples.DILUTABLE and not fault.sample:
+                faults.setdefault(fault.partition, []).append(fault)
         for name, hold in holds.items():
             readable = {p: f for p, f in hold["files"].items() if not f.get("unreadable")}
-            faults = [f for f in evidence.faults if f.partition == name and not f.sample]
-            faults = [fault for fault in faults if fault.finding["check"] in tracing.DILUTABLE]
-            if faults and readable:
-                found = sources.listing({path: arrivals[path] for path in readable})
-                schema = self._staged.bound.dataset.layout.schema
-                sample = tracing.sample(session, found, faults, schema)
-                hold["samples"] = [*hold.get("samples", []), sample]
+            unsampled |= {path: arrivals[path] for path in readable if name in faults}
             for path, file in readable.items():
                 if "copy" in file and f"{HELD}/{path}" not in evidence.lost:
                     self.listed[f"{HELD}/{path}"] = file["copy"]
@@ -102,6 +100,9 @@ class Attachments:
                 file.pop("copy", None)
                 if plan.keeps_copies and path in arrivals and arrivals[path].is_file(file):
                     uncopied[f"{HELD}/{path}"] = file
+        schema = self._staged.bound.dataset.layout.schema
+        for name, own in samples.draw(session, sources.listing(unsampled), faults, schema).items():
+            holds[name]["samples"] = [*holds[name].get("samples", []), own]
         pairs = [(session.listing.location(f["source"]), p) for p, f in uncopied.items()]
         done = session.engine.map(partial(_copy, self._folder), pairs, "Copying held files")
         for (path, file), written in zip(uncopied.items(), done, strict=True):

@@ -10,8 +10,8 @@ from impute_dask.incremental.changes import Source
 from impute_dask.incremental.partitions import folder_of, partition_of
 from impute_dask.incremental.plan import RunPlan
 from impute_dask.incremental.request import Evidence, Fault, Overlap, Request
-from impute_dask.pipeline.checking import tracing
-from impute_dask.pipeline.checking.rows import Numbered, RowReader, tasks_of
+from impute_dask.pipeline.checking import samples, tracing
+from impute_dask.pipeline.checking.rows import Numbered, RowReader, flat_columns, tasks_of
 from impute_dask.pipeline.checking.schemas import check_schemas, unreadable
 from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.sources import Footers, Sources
@@ -33,7 +33,8 @@ class Discovery:
 
     def add(self, faults: Sequence[Fault]) -> bool:
         """Whether any of them is a failure that was not known."""
-        new = [f for f in faults if f.is_failure and f not in self.evidence.faults]
+        known = {fault.identity for fault in self.evidence.faults}
+        new = [fault for fault in faults if fault.is_failure and fault.identity not in known]
         self.evidence = replace(self.evidence, faults=(*self.evidence.faults, *new))
         return bool(new)
 
@@ -75,7 +76,7 @@ class Discovery:
         found = self._sources.listing({path: plan.sources[path] for path in plan.arrivals})
         footers = self._sources.footers(found)
         faults = list(check_schemas(self._session, plan, footers))
-        self.warnings += [f for f in faults if not f.is_failure and f not in self.warnings]
+        self.warnings += [fault for fault in faults if not fault.is_failure]
         self.evidence = replace(self.evidence, rows={**self.evidence.rows, **_rows(footers)})
         self.add(faults)
         return True
@@ -135,27 +136,38 @@ class Discovery:
 
     def _follow_held_rows(self, plan: RunPlan) -> bool:
         """A hold goes with its faulty rows to whatever files they are in now, or may be."""
-        faults: list[Fault] = []
+        lapsed = [
+            (name, hold, sample)
+            for name, hold in plan.holding.lapsed.items()
+            for sample in hold.get("samples", [])
+        ]
         holds = plan.holding.holds.values()
         unreadable = {p for hold in holds for p, f in hold["files"].items() if "unreadable" in f}
-        for name, hold in plan.holding.lapsed.items():
-            if not (hold.get("samples") and self._is_first("held rows", name, *sorted(unreadable))):
-                continue
-            own = {p: s for p, s in plan.changes.arrivals.items() if partition_of(p) == name}
-            files = self._sources.listing(self._fresh(plan) | own)
-            for sample in hold["samples"]:
-                found = tracing.carriers(self._session, files, sample) or [
-                    path
-                    for path in unreadable & files.files.keys()
-                    if folder_of(path) in (name, "")
-                ]
-                faults += [
-                    Fault(finding | {"partition": partition}, sample=sample)
-                    for partition in dict.fromkeys(map(partition_of, found))
-                    for finding in hold["checks"]
-                    if finding["check"] in tracing.DILUTABLE
-                ]
-        return self.add(faults)
+        if not (lapsed and self._is_first("held rows", *sorted(unreadable))):
+            return False
+        arrivals = plan.changes.arrivals.items()
+        files = self._fresh(plan) | {
+            p: s for p, s in arrivals if partition_of(p) in plan.holding.lapsed
+        }
+        found = samples.find(self._session, self._sources.listing(files), [s for *_, s in lapsed])
+
+        inherited: dict[tuple[str, ...], Fault] = {}
+        for (name, hold, sample), hits in zip(lapsed, found, strict=True):
+            opaque = (p for p in unreadable & files.keys() if folder_of(p) in (name, ""))
+            checks = [own for own in hold["checks"] if own["check"] in samples.DILUTABLE]
+            for path, hashes in (hits or dict.fromkeys(opaque, set(sample["hashes"]))).items():
+                for own in checks:
+                    fault = Fault(
+                        own | {"partition": partition_of(path)}, sample=sample | {"hashes": []}
+                    )
+                    fault = inherited.setdefault(
+                        (fault.partition, fault.tag, *sample["columns"]), fault
+                    )
+                    assert fault.sample is not None
+                    fault.sample["hashes"] = sorted({*fault.sample["hashes"], *hashes})[
+                        : samples.SIZE
+                    ]
+        return self.add(list(inherited.values()))
 
     def _trace_changes(self, plan: RunPlan) -> bool:
         changes, blocked = plan.changes, plan.holding.blocked
@@ -193,7 +205,7 @@ class Discovery:
             }
         if key and unusable.isdisjoint(key):
             return key
-        return [name for name in tracing.flat_columns(schema) if name not in unusable]
+        return [name for name in flat_columns(schema) if name not in unusable]
 
     def _schemas(self, files: Mapping[str, Source]) -> Iterator[dict[str, object]]:
         footers = self._sources.footers(self._sources.listing(files)).values()
