@@ -52,6 +52,7 @@ def decide(
     """`deferred` are the partitions outside the range, whose changes are left to another run."""
     unchanged = {name for name, hold in earlier.items() if is_unchanged(hold, changes)}
     accepted = request.accept | {name for name in unchanged if earlier[name].get("accepted")}
+    accepted |= _same_rewrite(request.accept, earlier, changes)
     valid = {
         name: hold
         for name, hold in earlier.items()
@@ -113,6 +114,21 @@ def decide(
     lapsed = {name: hold for name, hold in valid.items() if name not in standing}
     ordered = {name: holds[name] for name in sorted(holds, key=natural)}
     return Holding(ordered, blocked, frozenset(accepted), lapsed)
+
+
+def _same_rewrite(
+    names: Collection[str], earlier: Mapping[str, Hold], changes: Changes
+) -> set[str]:
+    """A table without folders is overwritten as a whole, and so its fault is accepted as one."""
+    if not any("/" not in path and path not in changes.arrivals for path in changes.departures):
+        return set()
+    faults = {
+        name: (hold["run"], {(found["check"], found["column"]) for found in hold["checks"]})
+        for name, hold in earlier.items()
+        if name in hold["files"] and hold["release"] != "wait"
+    }
+    accepted = [faults[name] for name in names if name in faults]
+    return {name for name, own in faults.items() if own in accepted}
 
 
 def _unaccepted(

@@ -202,7 +202,13 @@ class Nights(RuleBasedStateMachine):
             self.accept_hold(pick(self.acceptable(), which))
 
     def accept_hold(self, name):
-        files = self.held[name]["files"]
+        # The files of one overwrite are accepted together.
+        alike = (
+            h
+            for h in self.held.values()
+            if h["run"] == self.held[name]["run"] and self.source.is_flat
+        )
+        files = {p: file for hold in (self.held[name], *alike) for p, file in hold["files"].items()}
         paths = [
             self.output / "held" / p if "copy" in f else self.source.root / f["source"]
             for p, f in files.items()

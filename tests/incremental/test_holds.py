@@ -299,7 +299,9 @@ def test_every_imputation_takes_the_night_on_which_one_partition_is_held(house):
     assert len(list(house.output.glob("imputation-*/data/day=6"))) == 2
 
 
-def test_many_holds_are_traced_in_a_few_passes(house, monkeypatch):
+def test_the_holds_of_one_overwrite_are_traced_in_a_few_passes_and_accepted_as_one(
+    house, monkeypatch
+):
     def overwrite(version, outage):
         shutil.rmtree(house.source)
         for part in range(20):
@@ -317,5 +319,5 @@ def test_many_holds_are_traced_in_a_few_passes(house, monkeypatch):
     held = house.failed_night().result.held
     assert (len(held), {len(hold["samples"]) for hold in held.values()}) == (20, {1})
     assert len(opened) <= 4 * 20
-    overwrite(3, outage=False)
-    assert house.night().held == {}
+    assert house.night(accept="2-0.parquet").held == {}
+    house.assert_has_the_rows_of_the_input()

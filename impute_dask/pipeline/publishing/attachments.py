@@ -6,6 +6,7 @@ from copy import deepcopy
 from functools import partial
 
 from impute_dask.incremental import history
+from impute_dask.incremental.changes import Source
 from impute_dask.incremental.request import Fault
 from impute_dask.pipeline.checking import key_index, samples
 from impute_dask.pipeline.fitted.model import SavedModel
@@ -86,7 +87,7 @@ class Attachments:
         """The plan's holds, with what lets them outlast their files: samples and copies."""
         session, plan, evidence = self._session, self._plan, self._staged.evidence
         holds, arrivals = deepcopy(plan.holding.holds), plan.changes.arrivals
-        uncopied, unsampled, faults = {}, {}, dict[str, list[Fault]]()
+        uncopied, unsampled, faults = {}, dict[str, Source](), dict[str, list[Fault]]()
         for fault in evidence.faults:
             if fault.finding["check"] in samples.DILUTABLE and not fault.sample:
                 faults.setdefault(fault.partition, []).append(fault)

@@ -155,7 +155,7 @@ class Discovery:
         for (name, hold, sample), hits in zip(lapsed, found, strict=True):
             opaque = (p for p in unreadable & files.keys() if folder_of(p) in (name, ""))
             checks = [own for own in hold["checks"] if own["check"] in samples.DILUTABLE]
-            for path, hashes in (hits or dict.fromkeys(opaque, set(sample["hashes"]))).items():
+            for path, hashes in (hits or {path: set(sample["hashes"]) for path in opaque}).items():
                 for own in checks:
                     fault = Fault(
                         own | {"partition": partition_of(path)}, sample=sample | {"hashes": []}
