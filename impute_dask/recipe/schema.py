@@ -37,7 +37,9 @@ class ColumnRule(Settings):
 
 
 Share = Annotated[float, Field(ge=0, le=1)]
-Level = OneOf["fail", "warn", "ignore"]
+_AnyCase = BeforeValidator(lambda word: word.strip().lower() if isinstance(word, str) else word)
+Level = Annotated[OneOf["fail", "warn", "ignore"], _AnyCase]
+Departure = Annotated[OneOf["fail", "keep", "drop"], _AnyCase]
 
 
 class Checks(Settings):
@@ -54,15 +56,15 @@ class Checks(Settings):
         "sentinel. Default: an incremental run fails.",
     )
     volume: Level = Field("warn", description="When a partition has far fewer rows than usual.")
-    doubts: OneOf["warn", "ignore"] = Field(
+    doubts: Annotated[OneOf["warn", "ignore"], _AnyCase] = Field(
         "warn", description="When values look like codes for a gap, or a column seems mistyped."
     )
-    replaced: OneOf["fail", "keep", "drop"] = Field(
+    replaced: Departure = Field(
         "fail",
         description="When a published file has left a partition that has others: keep its rows "
         "(a landing folder), or drop them (a table that is overwritten or compacted).",
     )
-    deleted: OneOf["fail", "keep", "drop"] | None = Field(
+    deleted: Departure | None = Field(
         None,
         description="When a whole partition has left the input. Default: keep its rows if "
         "`replaced` is set, else fail.",

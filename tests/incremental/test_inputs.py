@@ -38,7 +38,7 @@ def test_an_undeclared_input_stops_until_one_of_three_lines_is_given(house, chec
     assert snapshot(house.output) == before
     assert "which no check allows" in imp.verify(house.output).problems[-1]
 
-    result = house.night(recipe={"checks": checks})
+    result = house.night(recipe={"checks": {name: word.upper() for name, word in checks.items()}})
     assert (house.days(), len(house.ids())) == (days, rows)
     assert result.manifest["recipe"]["steps"] == [{"method": "median"}]
     assert not house.night(recipe={"steps": ["median"]}).changed, "the declaration is remembered"

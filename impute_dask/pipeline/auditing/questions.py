@@ -118,10 +118,15 @@ def _key(question: Question, manifest: Manifest) -> dict[str, str]:
             raise InputError(f"{known}. Name each column, as in --key NAME=VALUE.")
     texts = {name: str(as_typed(value)) for name, value in key.items()}
     for name, text in texts.items():
-        if name not in types:
-            raise InputError(f"There is no column {name!r}. {suggest(name, types)}")
-        try:
-            parse(text, types[name])
-        except ValueError as error:
-            raise InputError(f"Key {name}: {error}.") from error
+        refuse_unreadable(name, text, types)
     return texts
+
+
+def refuse_unreadable(name: str, text: str, types: Mapping[str, pa.DataType]) -> None:
+    """For a value by which the user names rows."""
+    if name not in types:
+        raise InputError(f"There is no column {name!r}. {suggest(name, types)}")
+    try:
+        parse(text, types[name])
+    except ValueError as error:
+        raise InputError(f"Column {name!r}: {error}.") from error

@@ -13,6 +13,7 @@ from impute_dask.errors import InputError, listing, suggest
 from impute_dask.incremental import history
 from impute_dask.incremental.partitions import partition_of
 from impute_dask.incremental.plan import RunPlan
+from impute_dask.pipeline.auditing.questions import refuse_unreadable
 from impute_dask.pipeline.checking.rows import Numbered, RowReader, tasks_of
 from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.sources import Sources
@@ -116,12 +117,7 @@ def _values(where: Mapping[str, Any] | Sequence[str], manifest: Manifest) -> dic
     else:
         raise InputError("--where: write COLUMN=VALUE, as in --where customer_id=1042.")
     for name, text in pairs:
-        if name not in types:
-            raise InputError(f"--where: there is no column {name!r}. {suggest(name, types)}")
-        try:
-            parse(text, types[name])
-        except ValueError as error:
-            raise InputError(f"--where {name}: {error}.") from error
+        refuse_unreadable(name, text, types)
         found.setdefault(name, []).append(text)
     if isinstance(where, Mapping) and (empty := where.keys() - found.keys()):
         raise InputError(f"--where: give a value for {listing(empty)}.")
