@@ -171,7 +171,7 @@ def _hold(recipe: Recipe, run: str, faults: list[Fault], standing: Hold | None) 
     checks = list({(f["check"], f["column"], f["message"]): f for f in checks}.values())
     releases = [standing["release"] if standing else "accept", *(f.release for f in faults)]
     hold: Hold = {
-        "run": run,
+        "run": min((fault.since for fault in faults if fault.since), default=run),
         "state": state_of(recipe, checks),
         "checks": checks,
         "release": max(releases, key=_RELEASES.index),

@@ -1,10 +1,11 @@
 """`plan`: the pure function that decides what any kind of run does to an output."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from impute_dask.errors import InputError
 from impute_dask.errors import listing as listed
 from impute_dask.incremental import holds, losses, refusals
 from impute_dask.incremental.changes import Changes, Policy, Removal, Source, compare
@@ -121,8 +122,7 @@ def plan(
     if is_nightly and manifest and not request.has_model:
         erases_from = _deleted_from_model(manifest, entries, remove, new, evidence)
     if (request.fits and not is_done) or needs_refit or erases_from is not None:
-        recent = in_range(sources, request.fit_from, None)
-        fit = tuple(path for path in sources if path in recent)
+        fit = _fitted(request, manifest, sources)
     return RunPlan(
         changes=changes,
         sources=sources,
@@ -136,6 +136,22 @@ def plan(
         is_nightly=is_nightly,
         keeps_copies=is_nightly and "keep" in policy,
     )
+
+
+def fit_from(request: Request, manifest: Manifest | None) -> str | None:
+    if request.fits or manifest is None:
+        return request.fit_from
+    return manifest["models"][manifest["model"]].get("fit_from")
+
+
+def _fitted(request: Request, manifest: Manifest | None, paths: Collection[str]) -> tuple[str, ...]:
+    try:
+        recent = in_range(paths, fit_from(request, manifest), None)
+    except InputError:
+        if request.fits:
+            raise
+        return tuple(paths)  # the partitions that an earlier run named have gone
+    return tuple(path for path in paths if path in recent)
 
 
 def _without_superseded(changes: Changes, evidence: Evidence) -> Changes:
@@ -271,6 +287,6 @@ def _erasure(
         if files or not hold["files"]:
             keeps = [path for path in hold["keeps"] if path not in erasure.whole]
             held[name] = hold | {"files": files, "keeps": keeps}
-    fit = tuple(sources) if is_in_model else None
+    fit = _fitted(request, manifest, sources) if is_in_model else None
     write = erasure.partly | erasure.refill
     return RunPlan(changes, sources, keep, remove, write, fit, Holding(held), [], erases_from, True)

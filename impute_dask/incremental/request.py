@@ -57,7 +57,8 @@ class Fault:
     """The files whose rows cannot be read."""
     sentinels: tuple[str, ...] = ()
     sample: RowSample | None = None
-    """Of an earlier hold, whose rows have moved here."""
+    since: str | None = None
+    """The sample and the run of an earlier hold, whose rows have moved here."""
 
     @property
     def partition(self) -> str:

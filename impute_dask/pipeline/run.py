@@ -113,7 +113,7 @@ def _check_again(session: Session, manifest: Manifest) -> list[Finding]:
 
 
 def _held(findings: list[Finding], result: Result) -> CheckError:
-    outcome = "These partitions are held back, and all others are published. Repair their files"
+    outcome = "These partitions are held back, and nothing else is. Repair their files"
     holds = result.manifest["held"]
     named = (found["partition"] or "" for found in findings)
     acceptable = [n for n in named if n in holds and holds[n]["release"] in ("accept", "refit")]

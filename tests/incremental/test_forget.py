@@ -240,3 +240,15 @@ def test_nights_and_forget_run_on_s3_and_a_cluster(landed, s3, tmp_path):
         assert imp.forget(landed.output, where={"email": NAME}, **where).rows == 1
         assert landed.night().counts["rows_out"] == 1499
         assert imp.verify(landed.output, **where).problems == []
+
+
+def test_its_new_model_learns_from_the_partitions_that_the_last_one_did(house):
+    house.land(5, x=[None, 10.0, 20.0, 30.0] * 50)
+    house.first_night(replaced="keep")
+    house.reprocess(refit=True, fit_from="5")
+    house.remove(1)
+    assert imp.forget(house.output, partition="day=1").refitted
+    house.land(6)
+    house.night()
+    fills = imp.audit(house.output, file="day=6/part.parquet", column="x")["value_float"]
+    assert set(fills.to_pylist()) == {20}

@@ -90,9 +90,10 @@ def test_a_hold_follows_its_rows_into_a_compacted_file_until_they_are_repaired(h
     house.first_night(key=key, **MAINTAINED)
     ids = house.ids()
     house.land_outage(5, rows=30)
-    house.failed_night()
+    since = house.failed_night().result.manifest["run"]
     compact(house, 1, 1, 2, 5)
     held = house.failed_night().result.held
+    assert held["day=1"]["run"] == since
     assert {name: hold["release"] for name, hold in held.items()} == {
         "day=1": "accept",
         "day=2": "wait",
@@ -112,7 +113,28 @@ def test_an_outage_is_found_although_it_was_compacted_before_the_night(house):
     house.first_night(**MAINTAINED)
     house.land_outage(5, rows=400)
     compact(house, 1, 1, 5)
-    assert "nearly all of its 400 new rows" in str(house.failed_night())
+    assert "100% missing in its 400 new rows" in str(house.failed_night())
+    house.land(6, 400)
+    compact(house, 2, 2, 6)
+    house.land_outage(7, rows=400)
+    compact(house, 2, 2, 7)
+    house.land(4, 3000)
+    assert ("missing_rate", "day=2") in [
+        (f["check"], f["partition"]) for f in house.night().manifest["checks"]
+    ]
+
+
+def test_old_partitions_that_never_had_a_column_keep_their_gaps_and_are_no_outage(house):
+    house.first_night(**MAINTAINED)
+    for day in (5, 6):
+        house.land(day, speed=[None, *np.linspace(0, 1, 199)])
+    house.night()
+    house.reprocess("5", refit=True, fit_from="5")
+    house.land(1, 199, speed=pa.nulls(199, pa.float64()))
+    assert house.night().held == {}
+    house.land(1, 198, speed=pa.nulls(198, pa.float64()))
+    house.reprocess(refit=True, fit_from="5")
+    assert [gaps(house, day, "speed") for day in (2, 4, 5)] == [200, 200, 0]
 
 
 @pytest.mark.parametrize("key", [[], ["id"]])

@@ -76,25 +76,32 @@ def check_drift(
 def check_compacted(
     checks: Checks, usual: Usual, new: Iterable[FileEntry], replaced: Iterable[FileEntry]
 ) -> Iterator[Fault]:
-    """Finds an outage that was compacted with older rows before any run saw it by itself: the
-    files have about as many more gaps than those they replace as they have more rows."""
-    level, folders = _outage_level(checks, True), dict[str, tuple[list[FileEntry], ...]]()
-    for side, entries in enumerate((new, replaced) if level != "ignore" else ()):
+    """Finds gaps in new rows that were compacted with older ones before any run saw them, from how
+    many more gaps and rows the files have than those that they replace."""
+    folders: dict[str, tuple[list[FileEntry], ...]] = {}
+    for side, entries in enumerate((new, replaced)):
         for entry in entries:
             folders.setdefault(folder_of(entry["path"]), ([], []))[side].append(entry)
     for files, old in folders.values():
         now, before = _Rows(None, files), _Rows(None, old)
         if not before.rows or (added := now.rows - before.rows) <= 0:
             continue
+        partitions = list(dict.fromkeys(partition_of(file["path"]) for file in files))
         for name, missing in (now.gaps - before.gaps).items():
-            then = usual.missing_share(name)
-            is_beyond_chance = missing > 5 * (2 * before.gaps[name]) ** 0.5
-            if then is None or name in usual.model.blanks_by_column or not is_beyond_chance:
+            then, share = usual.missing_share(name), missing / added
+            if then is None or name in usual.model.blanks_by_column or share * BLANK > 1:
                 continue
-            if missing * BLANK <= added and _is_out(then, missing / added, added):
-                said = f"{name!r} is missing in nearly all of its {added:,} new rows."
-                for partition in dict.fromkeys(partition_of(file["path"]) for file in files):
-                    yield Fault(finding("outage", level, partition, name, said))
+            if missing - then * added <= 5 * (2 * before.gaps[name] + then * added + 1) ** 0.5:
+                continue  # rows that were updated can explain it
+            said = f"{name!r} is {min(share, 1):.0%} missing in its {added:,} new rows."
+            check, level = "outage", _outage_level(checks, True)
+            if not _is_out(then, share, added):
+                check, level = (
+                    "missing_rate",
+                    checks.drift if share - then > _RATE_SHIFT else "ignore",
+                )
+            for partition in partitions if level != "ignore" else ():
+                yield Fault(finding(check, level, partition, name, said))
 
 
 def spell(found: Finding) -> str:

@@ -104,7 +104,7 @@ def _changes(
     hint = " If one was renamed, list its new name under `aliases` in the recipe." * bool(new)
     level = session.settings.recipe.checks.drift
     for names, said in (
-        (new, "New columns, which all files get: {}."),
+        (new, "New columns, which all files get and only a refit fills: {}."),
         (absent, "Absent columns, which count as missing: {}." + hint),
     ):
         if names and level != "ignore":

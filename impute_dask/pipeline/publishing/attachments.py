@@ -7,6 +7,7 @@ from functools import partial
 
 from impute_dask.incremental import history
 from impute_dask.incremental.changes import Source
+from impute_dask.incremental.plan import fit_from
 from impute_dask.incremental.request import Fault
 from impute_dask.pipeline.checking import key_index, samples
 from impute_dask.pipeline.fitted.model import SavedModel
@@ -57,6 +58,8 @@ class Attachments:
         current = records.pop(saved.id, None)
         if current is None or self._plan.fit is not None:
             current = {"commit": session.output.next_commit, "own": self._plan.fit is not None}
+            if bound := fit_from(session.settings.request, previous):
+                current["fit_from"] = bound
             if outages := _accepted_gaps(entries, set(self._plan.fit or ())):
                 current["outages"] = outages
         self._add_model("model", saved)

@@ -1,7 +1,7 @@
 """An acceptance stays with its rows when they are rewritten or compacted, and covers no others."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from impute_dask.incremental.partitions import folder_of, partition_of
 from impute_dask.incremental.plan import RunPlan
@@ -15,21 +15,35 @@ Trace = Callable[[Sequence[str], Sequence[str]], Mapping[Overlap, int]]
 """Gives the rows that some published files have in common with some new ones."""
 
 
+def consents(entry: FileEntry) -> list[str]:
+    return entry.get("accepted", [])
+
+
+def blanks(entry: FileEntry) -> list[str]:
+    """A column that was published blank, as from before it existed, has no outage now."""
+    gaps = Counter[str | None]()
+    for column, _, _, _, cells in entry["tally"]:
+        gaps[column] += cells
+    least = BLANK * entry["source"]["rows"]
+    return [f"outage:{name}" for name in gaps if name is not None and gaps[name] >= least]
+
+
 def inherited(
     plan: RunPlan,
     before: Mapping[str, FileEntry],
     filled: Sequence[FileEntry],
     faults: Iterable[Fault],
     trace: Trace,
+    tags_of: Callable[[FileEntry], Collection[str]],
 ) -> set[Tagged]:
-    """The failures that were accepted when the same rows were in other files."""
-    accepted = [
-        (path, tag)
-        for path in before.keys() & {*plan.remove, *plan.write}
-        for tag in before[path].get("accepted", [])
-    ]
+    """The failures that the same rows had when they were published, by `tags_of` their files."""
+    if not (faults := [fault for fault in faults if fault.is_failure]):
+        return set()
+    known = {path: tags_of(before[path]) for path in before.keys() & {*plan.remove, *plan.write}}
+    tags = {fault.tag for fault in faults}
+    accepted = [(path, tag) for path, own in known.items() for tag in tags.intersection(own)]
     tags = {tag for _, tag in accepted}
-    failures = {(f.partition, f.tag) for f in faults if f.is_failure and f.tag in tags}
+    failures = {(fault.partition, fault.tag) for fault in faults if fault.tag in tags}
     rows, covered = Counter[str](), Counter[Tagged]()
     for entry in filled:
         rows[partition_of(entry["path"])] += entry["source"]["rows"]
@@ -45,7 +59,7 @@ def inherited(
     old = sorted({path for path, _ in accepted if path in plan.remove})
     new = [path for path in plan.arrivals if partition_of(path) in partitions]
     for tie, count in trace(old, new).items() if old and new else ():
-        for tag in {tag for path in tie.old for tag in before[path]["accepted"]}:
+        for tag in {tag for path in tie.old for tag in known[path]}:
             moved = {partition_of(p) for p in tie.new} - set(map(folder_of, tie.old))
             covered.update({(partition, tag): count for partition in moved})
     return failures - uncovered()

@@ -19,7 +19,7 @@ from impute_dask.pipeline.fitting.view import View
 from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.settings import own_model
 from impute_dask.pipeline.sources import Sources
-from impute_dask.pipeline.staging import lookback
+from impute_dask.pipeline.staging import acceptance, lookback
 from impute_dask.pipeline.staging.outages import real_blanks
 from impute_dask.retrying import retried
 from impute_dask.storage.checksums import fingerprint
@@ -75,7 +75,7 @@ class Binder:
                     "an output, delete its folder."
                 )
             fitted = dataset if len(plan.fit) == len(dataset.files) else self._part(draft, plan.fit)
-            saved, program = self.fit(fitted, outages)
+            saved, program = self.fit(fitted, outages, dataset)
             program = program if fitted is dataset else None
         assert saved is not None
         if not plan.writes_all and self._has_other_columns(saved.model):
@@ -100,9 +100,13 @@ class Binder:
             plan = plan.refilling(changed)
         return Bound(plan, dataset, saved, program)
 
-    def fit(self, dataset: Dataset, outages: Collection[str] = ()) -> tuple[SavedModel, Program]:
-        """Or take the model that an interrupted run has fitted on the same files."""
-        session, files = self._session, [(file.path, file.stamp) for file in dataset.files]
+    def fit(
+        self, dataset: Dataset, outages: Collection[str] = (), whole: Dataset | None = None
+    ) -> tuple[SavedModel, Program]:
+        """Or take the model that an interrupted run has fitted on the same files. `whole` has the
+        other files too that it is to fill, whose groups may never observe a column."""
+        session, whole = self._session, whole or dataset
+        files = [[(file.path, file.stamp) for file in own.files] for own in (dataset, whole)]
         name = fingerprint(files, dataset.layout.schema.to_string(), sorted(outages))
         staging = session.area / f"fit-{name}"
         if retried((staging / "model" / DOCUMENT).stamp):
@@ -111,6 +115,11 @@ class Binder:
             view = steps.view_of(dataset, saved.model, session.engine, staging, True, frozenset())
             return saved, session.watcher.stage("Prepare", lambda: steps.bind(view, saved.model))
         view = session.watcher.stage("Profile", lambda: self.profile(dataset, staging, outages))
+        if whole is not dataset:
+            blanks = self.profile(whole, None, outages).program.model.blank_groups
+            view.program = replace(
+                view.program, model=replace(view.program.model, blank_groups=blanks)
+            )
         program = steps.fit(view, session.watcher, session.settings.mistakes.origin)
         session.refuse_changed_input(f.path for f in dataset.files if f.elsewhere is None)
         return SavedModel.save(program.model, staging / "model"), program
@@ -154,7 +163,9 @@ class Binder:
     def _read(self, plan: RunPlan) -> dict[str, Source]:
         """The files that are written or fitted on, and those that their fills depend on."""
         wanted = plan.write | set(plan.fit or ())
-        if self._follows_series(plan):
+        if plan.fit:  # a model must know of blank partitions, also of those it does not learn from
+            wanted |= {path for path, entry in plan.keep.items() if acceptance.blanks(entry)}
+        if self._follows_series(plan) and not plan.fit:
             wanted |= set(lookback.first_window(self._session, plan))
         elif wanted and (self._has_series or self._rebalances(plan)):
             wanted |= plan.sources.keys()

@@ -157,16 +157,12 @@ class Discovery:
             checks = [own for own in hold["checks"] if own["check"] in samples.DILUTABLE]
             for path, hashes in (hits or {path: set(sample["hashes"]) for path in opaque}).items():
                 for own in checks:
-                    fault = Fault(
-                        own | {"partition": partition_of(path)}, sample=sample | {"hashes": []}
-                    )
-                    fault = inherited.setdefault(
-                        (fault.partition, fault.tag, *sample["columns"]), fault
-                    )
-                    assert fault.sample is not None
-                    fault.sample["hashes"] = sorted({*fault.sample["hashes"], *hashes})[
-                        : samples.SIZE
-                    ]
+                    moved = own | {"partition": partition_of(path)}
+                    fault = Fault(moved, sample=sample | {"hashes": []}, since=hold["run"])
+                    alike = fault.partition, fault.tag, *sample["columns"]
+                    merged = inherited.setdefault(alike, fault).sample
+                    assert merged is not None
+                    merged["hashes"] = sorted({*merged["hashes"], *hashes})[: samples.SIZE]
         return self.add(list(inherited.values()))
 
     def _trace_changes(self, plan: RunPlan) -> bool:

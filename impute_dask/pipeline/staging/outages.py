@@ -7,7 +7,7 @@ import numpy as np
 
 from impute_dask.pipeline.checking.checks import BLANK
 from impute_dask.pipeline.fitted.model import Model
-from impute_dask.statistics.structural import BlankGroups
+from impute_dask.statistics.structural import LEAST_ROWS, BlankGroups
 from impute_dask.storage.output.manifest import FileEntry, Manifest
 from impute_dask.table.changes import Action
 from impute_dask.table.hashing import hash_rows
@@ -25,7 +25,9 @@ def real_blanks(
             files.setdefault(str(found["column"]), [])
     for entry in manifest["files"]:
         for column, outcome, _, _, cells in entry["tally"]:
-            is_filled = outcome == Action.FILLED and cells >= BLANK * entry["source"]["rows"]
+            is_filled = outcome == Action.FILLED and cells >= max(
+                BLANK * entry["source"]["rows"], LEAST_ROWS
+            )
             if is_filled or f"outage:{column}" in entry.get("accepted", ()):
                 files.setdefault(str(column), []).append(entry)
     if not files or (model := earlier()) is None:

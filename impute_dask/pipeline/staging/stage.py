@@ -159,8 +159,10 @@ class _Stager:
         faults = self._faults(bound, baseline, filled)
         before = session.entries if self._request.command != "run" else {}
         trace = partial(discovery.overlaps, plan, ignoring=faults)
-        accepted = acceptance.inherited(plan, before, filled.entries, faults, trace)
-        faults = [fault for fault in faults if (fault.partition, fault.tag) not in accepted]
+        inherited = partial(acceptance.inherited, plan, before, filled.entries, faults, trace)
+        accepted = inherited(acceptance.consents)
+        excused = accepted | inherited(acceptance.blanks)
+        faults = [fault for fault in faults if (fault.partition, fault.tag) not in excused]
         # Only a night can hold a partition back, and only one that has new files.
         holdable = set(map(partition_of, plan.arrivals)) if plan.is_nightly else set()
         tolerated = holdable | plan.holding.accepted

@@ -132,6 +132,8 @@ class ModelEntry(TypedDict):
     """It was fitted on no row that was first published after this commit."""
     own: bool
     """Whether it was fitted on this output's rows, rather than given."""
+    fit_from: NotRequired[str]
+    """The first partition that it was fitted on. A refit that nobody asked for starts there too."""
     outages: NotRequired[dict[str, int]]
     """For each column, the gaps of accepted outages among those rows."""
 

@@ -44,6 +44,8 @@ def headline(manifest: Manifest, record: RunRecord | None) -> str:
         said = []
     if record["rows_removed"]:
         said.append(f"Removed or replaced {counted(record['rows_removed'], 'earlier row')}.")
+    if record["fitted"] and record["command"] != "run" and manifest["commit"] > 1:
+        said.append("Fitted a new model.")
     return " ".join(said) or "No rows were written."
 
 
@@ -75,9 +77,10 @@ def partitions(record: RunRecord | None, most: int) -> Iterator[str]:
 
 def named(names: list[str], most: int) -> str:
     """Of many partitions, the first and the last say most."""
+    count = counted(len(names), "file" if all(".parq" in name for name in names) else "partition")
     if len(names) <= most:
-        return f"{counted(len(names), 'partition')}: {listing(names, most)}."
-    return f"{len(names):,} partitions: {listing(names[: most - 1], most)}, ..., {names[-1]!r}."
+        return f"{count}: {listing(names, most)}."
+    return f"{count}: {listing(names[: most - 1], most)}, ..., {names[-1]!r}."
 
 
 def brief(manifest: Manifest, record: RunRecord | None) -> str:
