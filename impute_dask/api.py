@@ -19,7 +19,7 @@ from impute_dask.pipeline.imputations import run_job
 from impute_dask.pipeline.job import Choice, Job, Place, RecipeLike, Reprocess
 from impute_dask.pipeline.result import FitResult, Result
 from impute_dask.pipeline.watcher import Watcher
-from impute_dask.table.literals import listed
+from impute_dask.table.literals import as_typed, listed
 
 if TYPE_CHECKING:
     from impute_dask.evaluation.evaluate import Evaluation
@@ -81,7 +81,7 @@ def reprocess(
     _refuse_all_but_places(input, output)
     choice = Choice(recipe=recipe, model=model)
     engine = EngineOptions(workers, memory_limit, scheduler)
-    wanted = Reprocess(start, end, refit, fit_from)
+    wanted = Reprocess(as_typed(start), as_typed(end), refit, as_typed(fit_from))
     job = Job(input, output, choice, engine, accept=listed(accept), reprocess=wanted)
     return pipeline.run(job, Watcher())
 

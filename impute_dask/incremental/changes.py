@@ -15,6 +15,7 @@ from impute_dask.storage.output.manifest import (
     Finding,
     HeldFile,
     Manifest,
+    Tombstone,
     held_files,
     source_path,
 )
@@ -76,6 +77,10 @@ class Changes:
     """For an arrival, the departure that has the same content."""
     undeclared: list[str] = field(default_factory=list)
     """The published files that have left, where the recipe does not say what that means."""
+    expired: list[str] = field(default_factory=list)
+    """The published files that are kept, of the partitions that have left since the last run."""
+    erased: set[str] = field(default_factory=set)
+    """The arrivals from which rows were forgotten."""
     not_parquet: set[str] = field(default_factory=set)
     """The arrivals that are empty or in another format."""
     ignored: dict[str, Stamp] = field(default_factory=dict)
@@ -136,6 +141,7 @@ class _Comparison:
         self._add_skipped()
         self._add_copies()
         self._add_departures()
+        self._note_withdrawals()
 
     def _source(self, path: str) -> Source:
         stamp = self._listing.files.get(path) or self._listing.skipped[path]
@@ -150,6 +156,13 @@ class _Comparison:
                 or self._listing.checksums.get(path) == entry["source"]["checksum"]
             )
             (self.changes.standing if stands else self.changes.arrivals)[path] = self._source(path)
+            if not stands and any(own["partition"] is None for own in self._tombstones(path)):
+                self.changes.erased.add(path)
+
+    def _tombstones(self, path: str) -> list[Tombstone]:
+        checksum = self._listing.checksums.get(path)
+        forgotten = self._manifest["forgotten"] if self._manifest and checksum else []
+        return [own for own in forgotten if own["checksum"] == checksum]
 
     def _match_deliveries(self) -> None:
         """In a landing folder, a file is known by its content."""
@@ -184,9 +197,11 @@ class _Comparison:
     def _is_repeated(self, path: str, same: list[str]) -> bool:
         """Whether the file is a delivery that is known, which `same` has under other paths."""
         changes, source, partition = self.changes, self._source(path), partition_of(path)
-        forgotten = self._manifest["forgotten"] if self._manifest else []
-        if any(file["checksum"] == self._listing.checksums.get(path) for file in forgotten):
-            return self._ignore(path, "It is a delivery from which rows were erased.")
+        for tombstone in self._tombstones(path):
+            if tombstone["partition"] is None:
+                return self._ignore(path, "It is a delivery from which rows were erased.")
+            if tombstone["partition"] == source.partition and partition not in self._accept:
+                return self._ignore(path, "It was forgotten. If it is wanted after all, accept it.")
         present = changes.standing | changes.arrivals if same else {}
         alike = [other for other in same if self._partition(other) == source.partition]
         if gone := [other for other in alike if other not in present and other in self._entries]:
@@ -263,6 +278,20 @@ class _Comparison:
                 stamp = Stamp(file["copy"]["size"], file["copy"]["checksum"])
                 self.changes.arrivals[path] = Source("held", path, stamp, file["partition"])
 
+    def _note_withdrawals(self) -> None:
+        """A delivery that could not be read has no copy, and its hold ends when it leaves."""
+        supplied = set(map(folder_of, self.changes.arrivals)) - {""}
+        held = held_files(self._manifest) if self._manifest and "keep" in self._policy else {}
+        for path, file in held.items():
+            is_there = (
+                file["source"] in self._listing.files or file["source"] in self._listing.skipped
+            )
+            if "unreadable" in file and not is_there and folder_of(path) not in supplied:
+                said = f"{file['source']!r} could not be read, and has left the input unpublished."
+                self.changes.findings.append(
+                    finding("skipped", "warn", partition_of(path), None, said)
+                )
+
     def _present(self) -> dict[str, Source]:
         sources = self.changes.standing | self.changes.arrivals
         return {path: source for path, source in sources.items() if source.place == "input"}
@@ -293,3 +322,5 @@ class _Comparison:
                 changes.departures[path] = "replaced" if is_replaced else "deleted"
             elif action == "fail":
                 changes.undeclared.append(path)
+            elif not policy.is_landing and not gone[path].get("left"):
+                changes.expired.append(path)

@@ -61,9 +61,9 @@ def decide(
     standing = {
         name: hold
         for name, hold in valid.items()
-        if name in unchanged and not (hold.get("recheck") or _may_be_complete(name, hold, changes))
+        if name in unchanged and not _is_due(name, hold, changes)
     }
-    faults = _unaccepted([*_not_parquet(changes), *evidence.faults], accepted, deferred)
+    faults = _unaccepted([*_evident_faults(changes), *evidence.faults], accepted, deferred)
 
     apart = {path: name for name, hold in standing.items() for path in hold["files"]}
     faulty = {
@@ -146,14 +146,24 @@ def _unaccepted(
     return found
 
 
-def _may_be_complete(name: str, hold: Hold, changes: Changes) -> bool:
-    """A partition that was too small is repaired by further files."""
-    return all(found["check"] == "volume" for found in hold["checks"]) and any(
+def _is_due(name: str, hold: Hold, changes: Changes) -> bool:
+    """Whether a hold whose files are unchanged is checked again."""
+    if not hold.get("recheck") and any(found["check"] != "volume" for found in hold["checks"]):
+        return False
+    has_more = any(
         folder_of(path) == name for path in changes.arrivals.keys() - hold["files"].keys()
     )
+    if not hold.get("recheck"):
+        return has_more  # a partition that was too small may be complete now
+    # New files are checked without copies that nobody can repair any more.
+    return not has_more or any(changes.arrivals[path].place == "input" for path in hold["files"])
 
 
-def _not_parquet(changes: Changes) -> Iterator[Fault]:
+def _evident_faults(changes: Changes) -> Iterator[Fault]:
+    """Those that the listing shows."""
+    for path in sorted(changes.erased):
+        said = f"{path!r} is back as it was before rows were erased from it. Delete those again."
+        yield Fault(finding("forgotten", "fail", partition_of(path), None, said))
     by_partition: dict[str, list[str]] = {}
     for path in sorted(changes.not_parquet):
         by_partition.setdefault(partition_of(path), []).append(path)

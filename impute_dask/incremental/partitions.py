@@ -85,7 +85,8 @@ def _parser(values: set[str]) -> Callable[[str], Any]:
     shapes = {_shape(value) for value in values}
 
     def number(text: str) -> int:
-        if len(lengths) == 1 and min(lengths) >= _DATE_DIGITS and len(text) not in lengths:
+        are_dates = len(lengths) == 1 and min(lengths) >= _DATE_DIGITS
+        if (are_dates and len(text) not in lengths) or len(text) >= _DATE_DIGITS > max(lengths) + 1:
             raise ValueError(text)
         return int(text)
 

@@ -67,7 +67,7 @@ def plan(
 ) -> RunPlan:
     """Raises `InputError` or `CheckError` where no plan would keep every row exactly once."""
     evidence = evidence or Evidence()
-    changes = _without_superseded(compare(request, listing, manifest, evidence.lost), evidence)
+    changes = _with_successors(compare(request, listing, manifest, evidence.lost), evidence)
     entries = {entry["path"]: entry for entry in manifest["files"]} if manifest else {}
     if request.command == "forget":
         assert manifest is not None
@@ -85,6 +85,8 @@ def plan(
     holding = _holding(request, run, manifest, changes, deferred, evidence)
     remove = {p: why for p, why in changes.departures.items() if p not in holding.blocked.old}
     keep = {path: _as_now(e, changes) for path, e in entries.items() if path not in remove}
+    if any("unreadable" in f for hold in holding.holds.values() for f in hold["files"].values()):
+        keep |= {p: entries[p] for p in keep.keys() & changes.expired}  # it may have their rows
     new = {p: source for p, source in changes.arrivals.items() if p not in holding.blocked.new}
 
     # What has become of the files that stay.
@@ -154,12 +156,14 @@ def _fitted(request: Request, manifest: Manifest | None, paths: Collection[str])
     return tuple(path for path in paths if path in recent)
 
 
-def _without_superseded(changes: Changes, evidence: Evidence) -> Changes:
+def _with_successors(changes: Changes, evidence: Evidence) -> Changes:
     arrivals = {p: s for p, s in changes.arrivals.items() if p not in evidence.superseded}
     said = "Its held files were delivered again, and their copies are discarded."
     names = sorted(set(map(partition_of, evidence.superseded)))
     found = [*changes.findings, *(finding("repeated", "warn", name, None, said) for name in names)]
-    return replace(changes, arrivals=arrivals, findings=found)
+    departures: dict[str, Removal] = dict.fromkeys(sorted(evidence.moved), "replaced")
+    departures |= changes.departures
+    return replace(changes, arrivals=arrivals, departures=departures, findings=found)
 
 
 def _holding(

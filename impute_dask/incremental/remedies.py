@@ -69,8 +69,8 @@ def way_out(partition: str, hold: Hold, input: str, output: str) -> list[Remedy]
             remedies = [Remedy(said.format(hold["waits_for"]))]
     if any("copy" in file for file in hold["files"].values()):
         said = (
-            "Its held files are copied to the output's held/ folder, so that they outlast the "
-            "input. Only if none of their rows is wanted, take them out of the input and then:"
+            "Its held files outlast the input in the output's held/ folder. Only if they were "
+            "delivered again and published, or are not wanted, discard those once they have left:"
         )
         discard = Command("forget", (output,), {"partition": f"{HELD}/{partition}"})
         remedies.append(Remedy(said, discard))

@@ -23,6 +23,7 @@ class Erasure:
     """Copies of held files."""
     earlier: bool = False
     """Whether such rows may also be among those that earlier runs removed."""
+    by_values: bool = False
     refill: frozenset[str] = frozenset()
     """Other files, whose fills may have come from those rows."""
 
@@ -98,6 +99,8 @@ class Evidence:
     """How many rows the changing files have in common."""
     superseded: frozenset[str] = frozenset()
     """The copies of held files that have been delivered again."""
+    moved: frozenset[str] = frozenset()
+    """The files that seem to have expired, and whose rows are all in new ones."""
 
 
 def finding(

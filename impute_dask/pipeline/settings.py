@@ -112,20 +112,35 @@ def _continued(
     """What the user leaves unsaid stays as it was. Above all, what kind of input this is."""
     own = Recipe.model_validate(last["recipe"])
     if choice.recipe is None:
-        rules = {
-            name: recipe.rule(name).model_copy(update={"aliases": rule.aliases})
-            for name, rule in own.columns.items()
-            if rule.aliases
-        }
-        recipe = recipe.model_copy(update={"checks": own.checks, "columns": recipe.columns | rules})
+        recipe = _with_aliases(recipe, own).model_copy(update={"checks": own.checks})
         return (own, last["seed"]) if extends and choice.is_open else (recipe, seed)
     checks = recipe.checks
     if checks.model_fields_set.isdisjoint(_DECLARATIONS):
         checks = checks.model_copy(update={n: getattr(own.checks, n) for n in _DECLARATIONS})
-    if extends and recipe.model_fields_set == {"checks"} and replace(choice, recipe=None).is_open:
+    is_amendment = recipe.model_fields_set <= {"checks", "columns"} and all(
+        rule.model_fields_set == {"aliases"} for rule in recipe.columns.values()
+    )
+    if (
+        extends
+        and is_amendment
+        and recipe.model_fields_set
+        and replace(choice, recipe=None).is_open
+    ):
         said = {name: getattr(checks, name) for name in (*checks.model_fields_set, *_DECLARATIONS)}
-        return own.model_copy(update={"checks": own.checks.model_copy(update=said)}), last["seed"]
+        own = own.model_copy(update={"checks": own.checks.model_copy(update=said)})
+        return _with_aliases(own, recipe), last["seed"]
     return recipe.model_copy(update={"checks": checks}), seed
+
+
+def _with_aliases(recipe: Recipe, other: Recipe) -> Recipe:
+    rules = {
+        name: recipe.rule(name).model_copy(
+            update={"aliases": list(dict.fromkeys([*recipe.rule(name).aliases, *rule.aliases]))}
+        )
+        for name, rule in other.columns.items()
+        if rule.aliases
+    }
+    return recipe.model_copy(update={"columns": recipe.columns | rules})
 
 
 def _refuse_steps_that_later_nights_skip(recipe: Recipe, mistakes: Mistakes) -> None:

@@ -24,6 +24,17 @@ def stored_forms(schema: pa.Schema) -> dict[str, tuple[pa.DataType, bool]]:
     return {field.name: (stored_form(field.type), field.nullable) for field in schema}
 
 
+def has_grown(before: pa.Schema, after: pa.Schema) -> bool:
+    """Whether files of the two schemas would not read as one table. A categorical's index is only
+    Arrow's metadata, but readers cast all files to the first one's."""
+    old, new = (
+        {f.name: f.type.index_type for f in schema if types.is_dictionary(f.type)}
+        for schema in (before, after)
+    )
+    is_wider = any(old[name] != new[name] for name in old.keys() & new.keys())
+    return is_wider or stored_forms(before) != stored_forms(after)
+
+
 def deserialize(schema: bytes) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(schema))
 

@@ -357,6 +357,14 @@ class Expiring(Table):
         for path in [path for path in self.source.files if self.source.folder_of(path) == folder]:
             self.expired = [*self.expired, *self.source.remove(path)]
 
+    @rule(one=picks, other=picks)
+    def compact_whole_partitions(self, one, other):
+        if self.run().held:
+            return
+        folders = [self.source.folder_of(self.file(which)) for which in (one, other)]
+        self.source.compact([p for p in self.source.files if self.source.folder_of(p) in folders])
+        self.run()
+
 
 class Landing(Nights):
     checks = {"replaced": "keep"}  # noqa: RUF012

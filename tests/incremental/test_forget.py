@@ -252,3 +252,37 @@ def test_its_new_model_learns_from_the_partitions_that_the_last_one_did(house):
     house.night()
     fills = imp.audit(house.output, file="day=6/part.parquet", column="x")["value_float"]
     assert set(fills.to_pylist()) == {20}
+
+
+def test_rows_do_not_come_back_from_an_input_that_could_not_be_searched(house):
+    house.first_night(replaced="drop")
+    path = house.source / "day=1/part.parquet"
+    path.write_bytes((content := path.read_bytes())[:-9])
+    with pytest.raises(imp.InputError, match="the rows may be there"):
+        imp.forget(house.output, where="id=10005")
+    house.remove(1)
+    imp.forget(house.output, where="id=10005")
+    path.parent.mkdir()
+    path.write_bytes(content)
+    assert "is back as it was" in str(house.failed_night())
+    assert 10_005 not in house.ids()
+
+
+def test_a_run_whose_files_were_only_renamed_is_still_in_the_input(house):
+    house.first_night(replaced="drop")
+    path = house.land(5)
+    run = house.night().manifest["run"]
+    path.rename(path.with_name("other.parquet"))
+    with pytest.raises(imp.InputError, match="still in the input"):
+        imp.forget(house.output, run=run)
+
+
+def test_a_delivery_to_the_wrong_day_can_be_made_again(house):
+    house.first_night(replaced="keep")
+    content = house.land(5).read_bytes()
+    run = house.night().manifest["run"]
+    house.remove(5)
+    imp.forget(house.output, run=run)
+    for day in (5, 6):
+        house.land(day).write_bytes(content)
+    assert house.written(house.night()) == [6]

@@ -1,5 +1,7 @@
+import json
 import shlex
 import shutil
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -342,4 +344,58 @@ def test_the_holds_of_one_overwrite_are_traced_in_a_few_passes_and_accepted_as_o
     assert (len(held), {len(hold["samples"]) for hold in held.values()}) == (20, {1})
     assert len(opened) <= 4 * 20
     assert house.night(accept="2-0.parquet").held == {}
+    house.assert_has_the_rows_of_the_input()
+
+
+def test_a_held_copy_gives_way_only_to_a_delivery_with_all_its_rows(tmp_path):
+    def night(name, sales, rows=300):
+        shutil.rmtree(tmp_path / "in", ignore_errors=True)
+        columns = {"shelf": np.arange(300) // 20, "slot": np.arange(300) % 20, "sales": sales}
+        write(tmp_path / f"in/{name}.parquet", pa.table(columns)[:rows])
+        recipe = {"steps": ["mean"], "checks": {"replaced": "keep"}}
+        with suppress(imp.CheckError):
+            imp.run(tmp_path / "in", tmp_path / "out", recipe=recipe, incremental=True)
+        return list(json.loads((tmp_path / "out/manifest.json").read_text())["held"])
+
+    sales = np.random.default_rng(0).normal(size=(4, 300))
+    night("monday", sales[0])
+    assert night("tuesday", pa.nulls(300, pa.float64())) == ["tuesday.parquet"]
+    assert night("wednesday", sales[1]) == ["tuesday.parquet"]
+    assert night("tuesday", sales[2], rows=200) == ["tuesday.parquet"]
+    assert night("tuesday", sales[3]) == []
+
+
+@pytest.mark.parametrize("fault", ["text", "overlap", "tripled"])
+def test_a_delivery_that_is_repaired_in_place_ends_its_hold(house, fault):
+    house.first_night(key=["id"], replaced="keep")
+    good, earlier = read(path := house.land(5, 50)), read(house.source / "day=1/part.parquet")
+    bad = {
+        "text": good.set_column(0, "id", good["id"].cast(pa.string())),
+        "overlap": pa.concat_tables([earlier, good]),
+        "tripled": pa.concat_tables([good] * 3),
+    }
+    write(path, bad[fault])
+    house.failed_night()
+    write(path, good)
+    assert house.night().held == {}
+    house.assert_has_the_rows_of_the_input()
+
+
+def test_an_unreadable_delivery_does_not_leave_without_a_word(house):
+    house.first_night(replaced="keep")
+    house.land(5).write_bytes(b"PAR1")
+    house.failed_night()
+    house.remove(5)
+    assert "has left the input unpublished" in house.night().manifest["checks"][0]["message"]
+
+
+def test_published_rows_that_are_sorted_anew_are_no_outage(house):
+    rows = read(house.land(1, 4000))
+    shutil.rmtree(house.source)
+    write(house.source / "all.parquet", rows)
+    house.first_night(**MAINTAINED)
+    shutil.rmtree(house.source)
+    for part in range(20):
+        write(house.source / f"{part}.parquet", rows.sort_by("x").slice(part * 200, 200))
+    assert house.night().held == {}
     house.assert_has_the_rows_of_the_input()

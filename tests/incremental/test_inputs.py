@@ -261,7 +261,7 @@ def test_an_alias_joins_a_renamed_column_without_a_refit(house, tmp_path):
     pq.write_table(renamed, path)
     assert "'x' is 100% missing" in str(house.failed_night())
 
-    result = house.night(recipe={"steps": ["mice"], "columns": {"x": {"aliases": ["X value"]}}})
+    result = house.night(recipe={"columns": {"x": {"aliases": ["X value"]}}})
     assert (result.held, result.manifest["model"], house.written(result)) == ({}, model, [5])
     filled = tables.files(house.output / "data")["day=5/part.parquet"]
     assert (filled.column_names, filled["x"].null_count) == (["id", "x", "n", "c"], 0)
@@ -309,3 +309,51 @@ def test_a_side_file_that_changes_with_its_partition_is_no_fault(house):
     house.land(2, 150, name="other")
     (house.source / "day=2/meta.json").write_text('{"rows": 150}')
     assert house.night().manifest["checks"] == []
+
+
+@pytest.mark.parametrize("key", [[], ["id"]])
+@pytest.mark.parametrize(
+    "target", ["day=4/all.parquet", "day=9/all.parquet", "day=1/run2/all.parquet"]
+)
+def test_partitions_that_were_compacted_into_another_have_not_expired(house, key, target):
+    house.first_night(key=key, replaced="drop")
+    rows = pq.read_table(house.source).drop_columns("day")
+    house.remove(1, 2, 4)
+    path = write(house.source / target, rows)
+    path.write_bytes((content := path.read_bytes())[:-9])
+    house.failed_night()
+    path.write_bytes(content)
+    assert house.night().held == {}
+    house.assert_has_the_rows_of_the_input()
+
+
+def test_a_partition_with_most_rows_of_an_expired_one_is_held_and_a_snapshot_is_not(house):
+    house.first_night(replaced="drop")
+    one, two = (tables.read(house.source / f"day={day}") for day in (1, 2))
+    house.remove(1, 2)
+    write(house.source / "day=4/more.parquet", one[1:])
+    write(house.source / "day=5/part.parquet", pa.concat_tables([two, tables.read(house.land(5))]))
+    assert list(house.failed_night().result.held) == ["day=4"]
+    imp.forget(house.output, partition="day=1")
+    house.night(accept="day=4")
+    assert (house.days(), len(house.ids())) == ([2, 4, 5], 999)
+
+
+def test_an_upload_is_taken_once_it_has_its_name(house):
+    house.first_night(replaced="keep")
+    path = house.land(5)
+    unfinished = path.rename(path.with_name("part.parquet._COPYING_"))
+    assert not house.night().changed
+    unfinished.rename(path)
+    assert house.written(house.night()) == [5]
+
+
+def test_a_categorical_that_outgrows_its_index_still_reads_as_one_table(house):
+    def levels(count, index):
+        return pa.array([f"c{i % count}" for i in range(200)], pa.dictionary(index, pa.string()))
+
+    for day in (1, 2, 4):
+        house.land(day, c=levels(5, pa.int8()))
+    house.first_night()
+    house.land(5, c=levels(200, pa.int16()))
+    assert len(pq.read_table(house.night().data)) == 800

@@ -83,3 +83,18 @@ def test_a_lost_index_is_built_again(house):
     house.land(5, first=10_000)
     house.failed_night()
     assert imp.verify(house.output).problems == []
+
+
+def test_the_keys_of_a_lost_file_stay_taken(house):
+    house.first_night(key=["id"], replaced="keep")
+    house.remove(1)
+    (house.output / "data/day=1/part.parquet").unlink()
+    house.land(5, first=10_100)
+    assert list(house.failed_night().result.held) == ["day=5", "day=1"]
+
+
+def test_a_key_that_published_rows_repeat_cannot_be_declared(house):
+    house.land(5, first=10_100)
+    house.first_night()
+    failure = house.failed_night(recipe={"key": ["id"], "steps": ["mean"]}, overwrite=True)
+    assert ("Add a column to `key`" in str(failure), failure.result) == (True, None)

@@ -35,6 +35,7 @@ def test_bounds_are_values_of_the_partitions_type(paths, start, end, chosen):
         *((DAYS, bound) for bound in ("2026-3-3", "2026-03", "03/03/2026", "date=2026-03-03", "")),
         (["day=20260301/a", "day=20260302/a"], "2026-03-02"),
         (["day=20260301/a", "day=20260302/a"], "202603"),
+        (["y=2026/m=1/a", "y=2026/m=2/a"], "202601"),
         (["month=2026-03/a", "month=2026-04/a"], "202604"),
     ],
 )
@@ -95,7 +96,7 @@ def test_a_range_leaves_other_changes_alone_and_refuses_rows_that_crossed_it(hou
     house.first_night(replaced="drop", deleted="drop")
     house.land(1, 150)
     house.land(4, 150)
-    house.reprocess("4", "4")
+    house.reprocess(4, 4)
     assert len(house.ids()) == 550
     moved = pq.ParquetFile(house.source / "day=1/part.parquet").read()
     write(house.source / "day=1/part.parquet", moved[10:])

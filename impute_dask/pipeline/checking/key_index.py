@@ -100,20 +100,24 @@ def check_keys(
         suspects |= found
 
     paths, new = {number: path for path, number in ids.items()}, set(plan.arrivals)
+    is_new_key = bool(previous and previous["recipe"].get("key") != key)
     pairs: dict[tuple[str, str], list[int]] = {}
+    faults: dict[str, Fault] = {}
     for second, own in groupby(sorted(suspects, key=lambda pair: pair[::-1]), lambda pair: pair[1]):
-        usable = (first for first, _ in own if paths[first] in plan.sources)
-        for first in islice(usable, _SUSPECTS if paths[second] in new else 0):
-            pairs[paths[first], paths[second]] = suspects[first, second]
+        for first, _ in islice(own, _SUSPECTS if paths[second] in new or is_new_key else 0):
+            pair = paths[first], paths[second]
+            if pair[0] in plan.sources:
+                pairs[pair] = suspects[first, second]
+            else:  # it is lost for now, so its hashes have to do
+                faults[partition_of(pair[1])] = _fault(key, pair, None, True)
     involved = list(dict.fromkeys(chain(*pairs)))
     each = dict(zip(involved, files(involved), strict=True))
     items = [(equal, [each[path] for path in dict.fromkeys(pair)]) for pair, equal in pairs.items()]
     confirmed = session.engine.map(partial(_repeated_rows, reader, key), items, "Comparing keys")
-    faults: dict[str, Fault] = {}
     for pair, rows in zip(pairs, confirmed, strict=True):
         is_other_held = pair[0] in new and partition_of(pair[0]) in faults
         if rows and not is_other_held:
-            faults.setdefault(partition_of(pair[1]), _fault(key, pair, rows))
+            faults.setdefault(partition_of(pair[1]), _fault(key, pair, rows, pair[1] in new))
     state = {"columns": columns, "next_id": state["next_id"] + len(added)}
     return Indexed(state, ids, segments), list(faults.values())
 
@@ -200,11 +204,17 @@ def _repeated_rows(
     return None
 
 
-def _fault(key: Sequence[str], paths: tuple[str, str], rows: tuple[int, int]) -> Fault:
+def _fault(
+    key: Sequence[str], paths: tuple[str, str], rows: tuple[int, int] | None, is_new: bool
+) -> Fault:
     """The message is stored, so it names the rows and not their key."""
-    said = (
-        f"The key {listing(key)} is not unique: row {rows[1]} of {paths[1]} repeats row {rows[0]} "
-        f"of {paths[0]}. Remove the repeated rows from the input. If the other file has left the "
-        "input and is out of date, `forget` its rows."
+    first, second = (f"row {row}" for row in rows) if rows else ("a row", "a row")
+    said = f"The key {listing(key)} is not unique: "
+    said += f"{second} of {paths[1]} repeats {first} of {paths[0]}."
+    if not is_new:
+        return Fault(finding("key", "fail", None, None, f"{said} Add a column to `key`."), "repair")
+    said += (
+        " Remove the repeated rows from the input. If the other file has left the input and is out "
+        "of date, `forget` its rows."
     )
     return Fault(finding("key", "fail", partition_of(paths[1]), None, said), "repair", False)

@@ -42,7 +42,7 @@ def check_schemas(session: Session, plan: RunPlan, footers: Footers) -> Iterator
         try:
             schema = renamed(aliases, deserialize(encoded), path)
             release = conflict
-            joined = schema if grown is None else unify([grown, schema], ["other files", path])
+            joined = schema if grown is None else unify([grown, schema], ["another file", path])
             release = "repair"
             _refuse_for_delta(session, joined)
             if previous and known is not None:
@@ -101,7 +101,8 @@ def _changes(
             )
             yield Fault(finding("schema", "fail", partition, field.name, said), is_lasting=False)
     new, absent = set(schema.names) - set(known.names), set(known.names) - set(schema.names)
-    hint = " If one was renamed, list its new name under `aliases` in the recipe." * bool(new)
+    hint = " If one was dropped for good, accept that and refit."
+    hint = " If one was renamed, list its new name under `aliases` in the recipe." if new else hint
     level = session.settings.recipe.checks.drift
     for names, said in (
         (new, "New columns, which all files get and only a refit fills: {}."),

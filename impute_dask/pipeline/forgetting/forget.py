@@ -75,7 +75,11 @@ def _forget(session: Session, selector: Selector, dry_run: bool) -> Forgotten:
     evidence, sources = Evidence(lost=session.output.lost_files()), Sources(session)
     selection = select(session, manifest, session.plan(request, evidence), sources, selector)
     erasure = Erasure(
-        selection.whole, frozenset(selection.rows), selection.held, selection.is_open_ended
+        selection.whole,
+        frozenset(selection.rows),
+        selection.held,
+        selection.is_open_ended,
+        bool(selector.where),
     )
     plan = session.plan(replace(request, erasure=erasure), evidence)
     refilled = recipients(session, manifest, plan, sources, selection)

@@ -56,7 +56,14 @@ def select(
         return _by_values(session, manifest, plan, sources, _values(selector.where, manifest))
     if selector.run is not None:
         selection = _by_run(session, manifest, selector.run.strip())
-        present = selection.whole & plan.changes.standing.keys()
+        present = selection.whole & {*plan.changes.standing, *plan.changes.renamed.values()}
+        if pending := sorted(
+            p for p in selection.whole if plan.changes.departures.get(p) == "replaced"
+        ):
+            raise InputError(
+                f"Other files of the input may have the rows of {listing(pending)}. "
+                "Nothing was changed. Run with --incremental first."
+            )
     else:
         names = [name.strip().strip("/") for name in selector.partitions]
         selection = _by_partitions(session, manifest, names)
@@ -161,10 +168,14 @@ def _matching_rows(
     found = []
     for _, file in task:
         rows = []
-        with suppress(InputError):  # an unreadable file is held back, and brings back nothing
+        try:
             for batch in reader.batches(file):
                 masks = [_is_among(batch, name, texts) for name, texts in values.items()]
                 rows.append(batch.positions(np.flatnonzero(np.all(masks, axis=0))))
+        except InputError as error:
+            raise InputError(
+                f"Nothing was forgotten, because the rows may be there: {error}"
+            ) from error
         if any(map(len, rows)):
             found.append((next(iter(file.files)), np.concatenate(rows)))
     return found

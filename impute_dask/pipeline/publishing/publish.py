@@ -147,21 +147,27 @@ def _manifest(
     }
     removed = [session.entries[path] for path in plan.remove]
     if command == "forget":
-        _mark_erasure(manifest, removed, plan.erases_from)
+        _mark_erasure(manifest, removed, plan.erases_from, staged.request.erasure.by_values)
     elif removed:
         known = [] if manifest["oldest_removed"] is None else [manifest["oldest_removed"]]
         manifest["oldest_removed"] = min(known + [entry["since"] for entry in removed])
     return manifest
 
 
-def _mark_erasure(manifest: Manifest, removed: list[FileEntry], erased_from: int | None) -> None:
+def _mark_erasure(
+    manifest: Manifest, removed: list[FileEntry], erased_from: int | None, by_values: bool
+) -> None:
     if erased_from is None:
         return  # only copies of held files go, which were never published
     manifest["erased"], oldest = manifest["run"], manifest["oldest_removed"]
     if oldest is not None and erased_from <= oldest:
         manifest["oldest_removed"] = None
     manifest["forgotten"] = manifest["forgotten"] + [
-        {"size": entry["source"]["size"], "checksum": entry["source"]["checksum"]}
+        {
+            "size": entry["source"]["size"],
+            "checksum": entry["source"]["checksum"],
+            "partition": None if by_values else entry["partition"],
+        }
         for entry in removed
     ]
     # Of all findings, only these quote values.

@@ -63,3 +63,29 @@ def inherited(
             moved = {partition_of(p) for p in tie.new} - set(map(folder_of, tie.old))
             covered.update({(partition, tag): count for partition in moved})
     return failures - uncovered()
+
+
+def rearranged(
+    plan: RunPlan, filled: Sequence[FileEntry], faults: Iterable[Fault], trace: Trace
+) -> set[Tagged]:
+    """The failures of partitions whose rows are all published already, and were only sorted or
+    partitioned anew. `trace` must tell rows apart by the columns at fault too."""
+    failures = {(f.partition, f.tag) for f in faults if f.is_failure and f.finding["column"]}
+    partitions = {partition for partition, _ in failures}
+    new = [path for path in plan.arrivals if partition_of(path) in partitions]
+    if not (new and plan.remove):
+        return set()
+    rows, known = Counter[str](), Counter[str]()
+    for tie, count in trace(list(plan.remove), new).items():
+        rows.update(dict.fromkeys(map(partition_of, tie.new), count))
+        known.update(dict.fromkeys(map(partition_of, tie.new), count * bool(tie.old)))
+    cells = Counter[str]()
+    for entry in filled:
+        cells[partition_of(entry["path"])] += entry["source"]["rows"]
+    # Where rows are mostly alike, a blank row would pass for any that was published with a gap.
+    return {
+        (partition, tag)
+        for partition, tag in failures
+        if 2 * rows[partition] >= cells[partition]
+        and known[partition] >= rows[partition] * (BLANK if tag.startswith("outage:") else 1)
+    }

@@ -26,7 +26,7 @@ from impute_dask.storage.checksums import fingerprint
 from impute_dask.storage.location import Location
 from impute_dask.storage.output.manifest import decode_schema
 from impute_dask.storage.reading.dataset import Dataset
-from impute_dask.storage.schemas import stored_forms
+from impute_dask.storage.schemas import has_grown
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class Binder:
             return Draft(plan, self._sources.dataset(self._read(plan), model))
         known, keys = decode_schema(previous["schema"]), decode_schema(previous["keys"])
         dataset = self._sources.dataset(self._read(plan), model, known, keys)
-        if stored_forms(dataset.layout.schema) != stored_forms(known):
+        if has_grown(known, dataset.layout.schema):
             plan = plan.refilling(plan.keep)
             dataset = self._sources.dataset(self._read(plan), model, known, keys)
         return Draft(plan, dataset)

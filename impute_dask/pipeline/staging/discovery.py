@@ -1,6 +1,5 @@
 """Gathers the evidence that a plan needs before anything is filled, until the plan is stable."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
@@ -15,10 +14,12 @@ from impute_dask.pipeline.checking.rows import Numbered, RowReader, flat_columns
 from impute_dask.pipeline.checking.schemas import check_schemas, unreadable
 from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.sources import Footers, Sources
-from impute_dask.storage.output.manifest import decode_schema
+from impute_dask.pipeline.staging import successors
+from impute_dask.storage.output.manifest import decode_schema, held_files
 from impute_dask.storage.output.migration import is_held_by_format_1
 from impute_dask.storage.reading.inspection import Inspected
 from impute_dask.storage.schemas import deserialize, is_compatible
+from impute_dask.table.column import Kind
 
 
 class Discovery:
@@ -41,7 +42,8 @@ class Discovery:
     def plan(self, reads_rows: bool = True) -> RunPlan:
         probes = [self._inspect, self._take_over_holds]
         if reads_rows:
-            probes += [self._find_redeliveries, self._follow_held_rows, self._trace_changes]
+            probes = [self._find_redeliveries, self._find_moves, *probes]
+            probes += [self._follow_held_rows, self._trace_changes]
         while True:
             plan = self._session.plan(self._request, self.evidence)
             if self._request.command == "forget" or not any(probe(plan) for probe in probes):
@@ -117,22 +119,36 @@ class Discovery:
         }
 
     def _find_redeliveries(self, plan: RunPlan) -> bool:
-        """A held file that has left the input gives way to new ones with most of its rows."""
-        arrivals = plan.changes.arrivals
+        arrivals, previous = plan.changes.arrivals, self._session.previous
         copies = {path: source for path, source in arrivals.items() if source.place == "held"}
-        if not (copies and (fresh := self._fresh(plan)) and self._is_first("redeliveries")):
+        fresh = {path: s for path, s in self._fresh(plan).items() if path not in copies}
+        if not (previous and copies and fresh and self._is_first("redeliveries")):
             return False
-        fresh = {path: source for path, source in fresh.items() if path not in copies}
-        old, new = map(self._sources.listing, (copies, fresh))
-        again = Counter[str]()
-        for tie, rows in tracing.overlaps(self._session, old, new, self._columns(plan)).items():
-            partitions = [arrivals[path].partition for path in tie.new]
-            again.update({path: rows for path in tie.old if arrivals[path].partition in partitions})
-        # Equal rows count once, so columns with few values cannot make one file pass for another.
-        rows_of = _rows(self._sources.footers(old))
-        superseded = frozenset(path for path in again if 2 * again[path] >= rows_of[path])
+        (old, new), columns = map(self._sources.listing, (copies, fresh)), self._columns(plan)
+        holds = previous["held"].values()
+        superseded = successors.redelivered(
+            tracing.overlaps(self._session, old, new, columns),
+            {path: file for path, file in held_files(previous).items() if path in copies},
+            _rows(self._sources.footers(old)),
+            arrivals,
+            [path for hold in holds if hold["release"] == "repair" for path in hold["files"]],
+            columns == self._request.recipe.key,
+            any(previous["columns"][name]["kind"] == Kind.IDENTIFIER for name in columns),
+        )
         self.evidence = replace(self.evidence, superseded=superseded)
         return True
+
+    def _find_moves(self, plan: RunPlan) -> bool:
+        changes, entries = plan.changes, self._session.entries
+        if not (changes.expired and changes.arrivals and self._is_first("moves")):
+            return False
+        overlaps = self.overlaps(
+            plan, [*changes.expired, *changes.departures], list(changes.arrivals)
+        )
+        has_key = self._columns(plan) == self._request.recipe.key
+        moved, faults = successors.moved(overlaps, entries, changes.expired, has_key)
+        self.evidence = replace(self.evidence, moved=moved)
+        return self.add(faults) or bool(moved)
 
     def _follow_held_rows(self, plan: RunPlan) -> bool:
         """A hold goes with its faulty rows to whatever files they are in now, or may be."""
@@ -179,7 +195,22 @@ class Discovery:
         self, plan: RunPlan, old: Sequence[str], new: Sequence[str], ignoring: Sequence[Fault] = ()
     ) -> dict[Overlap, int]:
         """The rows that published files have in common with arrivals."""
-        entries, columns = self._session.entries, self._columns(plan, ignoring)
+        return self._overlaps(plan, old, new, self._columns(plan, ignoring))
+
+    def unchanged(
+        self, plan: RunPlan, faults: Sequence[Fault], old: Sequence[str], new: Sequence[str]
+    ) -> dict[Overlap, int]:
+        """The same for rows that also agree in the columns at fault."""
+        assert self._session.previous is not None
+        flat = flat_columns(decode_schema(self._session.previous["schema"]))
+        faulty = {fault.finding["column"] for fault in faults}
+        columns = [*self._columns(plan, faults), *(name for name in flat if name in faulty)]
+        return self._overlaps(plan, old, new, columns)
+
+    def _overlaps(
+        self, plan: RunPlan, old: Sequence[str], new: Sequence[str], columns: Sequence[str]
+    ) -> dict[Overlap, int]:
+        entries = self._session.entries
         intact = (p for p in old if self.evidence.lost.isdisjoint(entries[p]["outputs"]))
         before = self._sources.listing({p: Source.published(entries[p]) for p in intact}, columns)
         after = self._sources.listing({path: plan.changes.arrivals[path] for path in new})

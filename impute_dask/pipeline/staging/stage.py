@@ -24,7 +24,7 @@ from impute_dask.pipeline.staging.binding import Binder, Bound, Draft
 from impute_dask.pipeline.staging.discovery import Discovery
 from impute_dask.storage.checksums import fingerprint
 from impute_dask.storage.output.manifest import Finding
-from impute_dask.storage.schemas import stored_forms
+from impute_dask.storage.schemas import has_grown
 
 _FAILURES_SHOWN = 20
 
@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 class Staged:
     """What is ready to be published."""
 
+    request: Request
     bound: Bound
     filler: Filler
     filled: Filled
@@ -163,6 +164,10 @@ class _Stager:
         accepted = inherited(acceptance.consents)
         excused = accepted | inherited(acceptance.blanks)
         faults = [fault for fault in faults if (fault.partition, fault.tag) not in excused]
+        if before and plan.is_nightly:
+            trace = partial(discovery.unchanged, plan, [f for f in faults if f.is_failure])
+            excused = acceptance.rearranged(plan, filled.entries, faults, trace)
+            faults = [fault for fault in faults if (fault.partition, fault.tag) not in excused]
         # Only a night can hold a partition back, and only one that has new files.
         holdable = set(map(partition_of, plan.arrivals)) if plan.is_nightly else set()
         tolerated = holdable | plan.holding.accepted
@@ -188,7 +193,9 @@ class _Stager:
         tags: dict[str, set[str]] = {}
         for partition, tag in accepted | {(fault.partition, fault.tag) for fault in consented}:
             tags.setdefault(partition, set()).add(tag)
-        return Staged(bound, filler, filled, discovery.evidence, findings, tags, index)
+        return Staged(
+            self._request, bound, filler, filled, discovery.evidence, findings, tags, index
+        )
 
     def _has_index(self) -> bool:
         command, previous = self._request.command, self._session.previous
@@ -231,16 +238,21 @@ class _Stager:
         if has_series or old.fit is not None or plan.fit is not None or plan.write - old.write:
             return None
         draft = self._binder.draft(plan)
-        forms = (stored_forms(own.dataset.layout.schema) for own in (draft, bound))
-        is_same = next(forms) == next(forms) and draft.plan.write <= old.write
+        is_same = not has_grown(draft.dataset.layout.schema, bound.dataset.layout.schema)
+        is_same &= draft.plan.write <= old.write
         # An old version that now stays is another file than the one that was filled at its path.
-        is_same &= all(draft.plan.sources[path] == old.sources[path] for path in draft.plan.write)
+        is_same &= all(
+            draft.plan.sources[path] == old.sources.get(path) for path in draft.plan.write
+        )
         return replace(bound, plan=draft.plan) if is_same else None
 
     def _findings(self, plan: RunPlan, faults: Sequence[Fault], is_refused: bool) -> list[Finding]:
         """What this run has to say: of what it writes, and of what it is the first to hold."""
         previous, holds = self._session.previous, plan.holding.holds
-        earlier, written = previous["held"] if previous else {}, set(map(partition_of, plan.write))
+        earlier, written = (
+            previous["held"] if previous else {},
+            {"", *map(partition_of, plan.write)},
+        )
         found = list(plan.findings)
         if self._session.output.is_recovered:
             said = "manifest.json was missing or damaged, and is restored from the output's copy."
@@ -248,14 +260,18 @@ class _Stager:
         for fault in (*faults, *self._discovery.evidence.faults):
             if fault.is_failure and fault.partition in plan.holding.accepted:
                 found.append(fault.finding | {"status": "accepted"})
-            elif is_refused or (not fault.is_failure and fault.partition in {"", *written}):
+            elif is_refused or (not fault.is_failure and fault.partition in written):
                 found.append(fault.finding)
+            elif not fault.is_failure and fault.finding["check"] == "schema":
+                found.append(fault.finding)  # it may explain why the partition is held
         for name, hold in holds.items():
             before = earlier.get(name)
             is_known = before and all(
                 path in before["files"] and before["files"][path]["version"] == file["version"]
                 for path, file in hold["files"].items()
             )
-            told = before["checks"] if before and is_known else []
-            found += [own for own in hold["checks"] if own not in told]
+            told = (
+                {(f["check"], f["column"]) for f in before["checks"]} if before and is_known else ()
+            )
+            found += [f for f in hold["checks"] if (f["check"], f["column"]) not in told]
         return list({str(own): own for own in found}.values())

@@ -127,6 +127,13 @@ class Hold(TypedDict):
     samples: NotRequired[list[RowSample]]
 
 
+class Tombstone(Written):
+    """An input file from which rows were forgotten."""
+
+    partition: dict[str, str | None] | None
+    """Its keys if it was forgotten as a whole. None if its rows were named by their values."""
+
+
 class ModelEntry(TypedDict):
     commit: int
     """It was fitted on no row that was first published after this commit."""
@@ -269,8 +276,7 @@ class Manifest(Head):
     oldest_removed: int | None
     """The lowest `since` of the files that were removed after that, whose rows may have left
     traces in models and in the Delta table's history."""
-    forgotten: list[Written]
-    """The deliveries from which rows were erased. They are never published again."""
+    forgotten: list[Tombstone]
     ignored: dict[str, tuple[int, str]]
     """The size and version of each input file that was found to bring nothing."""
     models: dict[str, ModelEntry]

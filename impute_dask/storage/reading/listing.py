@@ -23,6 +23,7 @@ _OTHER_TABLES = _TEXT_TABLES - {"txt"} | {"avro", "gz", "orc", "xls", "xlsx", "z
 _SIDE_FILES = _OTHER_TABLES | {
     "avsc", "bak", "crc", "db", "html", "inprogress", "ipynb", "lock", "log", "md", "pdf", "png",
     "py", "sql", "tmp", "toml", "txt", "xml", "yaml", "yml",
+    "_copying_", "crdownload", "filepart", "part", "partial",  # uploads that are under way
 }  # fmt: skip
 _TABLE_FORMATS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 _ICEBERG = re.compile(r"(^|/)metadata/[^/]*\.metadata\.json$")
