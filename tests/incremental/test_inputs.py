@@ -332,7 +332,10 @@ def test_a_partition_with_most_rows_of_an_expired_one_is_held_and_a_snapshot_is_
     one, two = (tables.read(house.source / f"day={day}") for day in (1, 2))
     house.remove(1, 2)
     write(house.source / "day=4/more.parquet", one[1:])
-    write(house.source / "day=5/part.parquet", pa.concat_tables([two, tables.read(house.land(5).parent)]))
+    write(
+        house.source / "day=5/part.parquet",
+        pa.concat_tables([two, tables.read(house.land(5).parent)]),
+    )
     assert list(house.failed_night().result.held) == ["day=4"]
     imp.forget(house.output, partition="day=1")
     house.night(accept="day=4")
