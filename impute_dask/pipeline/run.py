@@ -45,6 +45,7 @@ def fit(job: Job, watcher: Watcher) -> FitResult:
     if job.choice.model is not None:
         raise InputError("`fit` takes a method or a recipe, not a saved model.")
     with open_session(job, watcher, kind="model") as session:
+        session.start()
         sources = Sources(session)
         binder, request = Binder(session, sources), session.settings.request
         draft = watcher.stage("Discover", lambda: binder.draft(session.plan(request, Evidence())))
@@ -58,6 +59,7 @@ def fit(job: Job, watcher: Watcher) -> FitResult:
 
 
 def carry_out(session: Session, request: Request, sources: Sources) -> Manifest:
+    session.start()
     staged = stage(session, request, sources)
     return session.watcher.stage("Publish", lambda: publish(session, staged, sources))
 

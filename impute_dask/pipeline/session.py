@@ -21,6 +21,7 @@ from impute_dask.incremental.request import Command, Evidence, Request
 from impute_dask.pipeline.job import Job
 from impute_dask.pipeline.settings import Settings, fills, resolve
 from impute_dask.pipeline.watcher import Watcher
+from impute_dask.retrying import retried
 from impute_dask.storage.checksums import checksum, fingerprint
 from impute_dask.storage.location import Location, locate
 from impute_dask.storage.output import manifest
@@ -61,6 +62,10 @@ class Session:
             self.watcher.dashboard(engine.dashboard)
         return engine
 
+    def start(self) -> None:
+        """Before the first stage, so that a cluster that will not do is no stage's failure."""
+        _ = self.engine
+
     @cached_property
     def area(self) -> Location:
         """For unfinished work. It is the same for two runs exactly if one may resume the other."""
@@ -92,10 +97,12 @@ class Session:
         found = self.listing
         if not (paths := unidentified(self.settings.request, found, self.previous)):
             return found
-        self.engine.expect(len(paths), sum(found.files[path].size for path in paths))
         tasks = bundles(paths, lambda path: found.files[path].size, TASK_BYTES, TASK_FILES)
         located = [list(map(found.location, task)) for task in tasks]
-        checksums = chain(*self.engine.map(_checksums, located, "Comparing files"))
+        if sum(found.files[path].size for path in paths) <= TASK_BYTES and len(tasks) == 1:
+            checksums = retried(lambda: _checksums(located[0]))  # too little to start workers for
+        else:
+            checksums = list(chain(*self.engine.map(_checksums, located, "Comparing files")))
         return replace(found, checksums=dict(zip(paths, checksums, strict=True)))
 
     def refuse_changed_input(self, read: Iterable[str]) -> None:

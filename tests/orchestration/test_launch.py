@@ -10,6 +10,7 @@ import impute_dask as imp
 from impute_dask.engine import EngineOptions
 from impute_dask.pipeline import run as pipeline
 from impute_dask.pipeline.job import Choice, Job, Reprocess
+from impute_dask.pipeline.staging.binding import Binder
 from impute_dask.pipeline.watcher import Watcher
 from tests.orchestration.support import land
 from tests.servers import free_port
@@ -65,7 +66,7 @@ def test_fit_reprocess_and_imputations_come_back_as_they_do_without_prefect(laun
 def test_only_passing_errors_are_retried(
     launch, monkeypatch, tmp_path, error, failures, attempts, succeeds
 ):
-    tried, discover = [], pipeline.discover
+    tried, discover = [], Binder.draft
 
     def flaky(*arguments):
         tried.append(arguments)
@@ -73,7 +74,7 @@ def test_only_passing_errors_are_retried(
             raise error
         return discover(*arguments)
 
-    monkeypatch.setattr(pipeline, "discover", flaky)
+    monkeypatch.setattr(Binder, "draft", flaky)
     state = launch.flows.impute(
         *(str(land(tmp_path / "in", 1)), str(tmp_path / "out"), "mean"),
         **{"engine": {"dashboard": False}, "retries": 2, "retry_delay": 0, "return_state": True},

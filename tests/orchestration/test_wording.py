@@ -65,11 +65,13 @@ def test_every_option_of_a_command_has_its_field(name, flow):
 
 def test_remedies_name_the_flow_and_its_fields():
     def commands(**hold):
-        remedies = way_out("day=3", hold, "/in", "/out")
+        remedies = way_out(
+            "day=3", {"checks": [{"check": "outage"}], "files": {}} | hold, "/in", "/out"
+        )
         return [wording("nightly").command(remedy.command) for remedy in remedies[1:]]
 
     assert commands(release="accept") == ["run the nightly flow (accept: 'day=3')"]
-    assert commands(release="refit", copies={"day=3/a": {}}) == [
+    assert commands(release="refit", files={"day=3/a": {"copy": {}}}) == [
         "run the reprocess flow (refit: true, accept: 'day=3', no start or end)",
-        "impute-dask forget /out --partition day=3",
+        "impute-dask forget /out --partition held/day=3",
     ]
