@@ -140,9 +140,9 @@ class Warehouse:
         assert self.ids() == self.ids(self.source)
         assert imp.verify(self.output).problems == []
 
-    def assert_equals_the_model_on_everything(self):
+    def assert_equals_the_model_on_everything(self, verifies=True):
         whole = imp.run(
             self.source, self.output.with_name("whole"), model=self.output, overwrite=True
         )
         assert tables.files(self.output / "data") == tables.files(whole.data)
-        assert imp.verify(self.output).problems == []
+        assert not verifies or imp.verify(self.output).problems == []

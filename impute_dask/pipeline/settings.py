@@ -46,10 +46,13 @@ def resolve(job: Job, output: Output, command: Command, kind: str = "run") -> Se
         )
 
     given = _given_model(job.choice, output, last)
-    recipe, mistakes = (given.model.recipe, Mistakes()) if given else job.choice.draft()
-    seed = given.model.seed if given else job.choice.seed or 0
-    if last and (extends or last["incremental"]):
-        recipe, seed = _continued(job.choice, recipe, seed, last, extends)
+    if last and extends and job.choice.is_open:
+        recipe, mistakes, seed = Recipe.model_validate(last["recipe"]), Mistakes(), last["seed"]
+    else:
+        recipe, mistakes = (given.model.recipe, Mistakes()) if given else job.choice.draft()
+        seed = given.model.seed if given else job.choice.seed or 0
+        if last and (extends or last["incremental"]):
+            recipe, seed = _continued(job.choice, recipe, seed, last, extends)
     request = Request(
         command,
         recipe,
@@ -112,8 +115,7 @@ def _continued(
     """What the user leaves unsaid stays as it was. Above all, what kind of input this is."""
     own = Recipe.model_validate(last["recipe"])
     if choice.recipe is None:
-        recipe = _with_aliases(recipe, own).model_copy(update={"checks": own.checks})
-        return (own, last["seed"]) if extends and choice.is_open else (recipe, seed)
+        return _with_aliases(recipe, own).model_copy(update={"checks": own.checks}), seed
     checks = recipe.checks
     if checks.model_fields_set.isdisjoint(_DECLARATIONS):
         checks = checks.model_copy(update={n: getattr(own.checks, n) for n in _DECLARATIONS})

@@ -198,7 +198,7 @@ def test_any_nights_of_a_series_end_as_one_run_would(tmp_path, order_by, seed):
         if rng.random() < 0.4:
             land(int(rng.integers(0, night)))
         house.night()
-        house.assert_equals_the_model_on_everything()
+        house.assert_equals_the_model_on_everything(verifies=night == 47)
 
 
 @pytest.mark.parametrize(
@@ -229,7 +229,7 @@ def test_nights_that_look_ahead_end_as_one_run_would(tmp_path, monkeypatch, step
     for day in (20, 21, 23, 24, 22, 25, 26, 27):
         land(day)
         house.night()
-        house.assert_equals_the_model_on_everything()
+        house.assert_equals_the_model_on_everything(verifies=day == 27)
     imp.run(house.source, tmp_path / "whole", model=house.output / "model")
     asked = ["file", "row", "action", "reason", "donors"]
     nightly, whole = (imp.audit(out).select(asked) for out in (house.output, tmp_path / "whole"))

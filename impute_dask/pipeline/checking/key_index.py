@@ -39,7 +39,7 @@ from impute_dask.table.literals import as_text
 
 FOLDER = "keys"
 _ENTRY_BYTES = 12
-_MOST_MERGED_BYTES = 96 * 2**20
+_MOST_MERGED_BYTES = 64 * 2**20
 _SUSPECTS = 3
 """So many equal hashes, of so many other files, are compared by value: some may be chance."""
 
