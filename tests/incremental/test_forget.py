@@ -286,3 +286,14 @@ def test_a_delivery_to_the_wrong_day_can_be_made_again(house):
     for day in (5, 6):
         house.land(day).write_bytes(content)
     assert house.written(house.night()) == [6]
+
+
+def test_a_file_that_was_tampered_with_is_not_rewritten(house):
+    house.first_night(replaced="keep")
+    house.land(5)
+    house.night()
+    house.remove(5)
+    (path,) = (p for p in house.output.glob("audit/*") if "day=5" in str(pq.read_table(p)["file"]))
+    path.write_bytes(path.read_bytes()[:-1] + b"?")
+    with pytest.raises(imp.InputError, match="has changed since it was written"):
+        imp.forget(house.output, where="id=50001")

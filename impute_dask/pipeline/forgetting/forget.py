@@ -54,10 +54,8 @@ def forget(
         ]
         models = [model for own in each for model in own.models]
         return replace(each[0], output=output.folder.url, models=models)
-    source = (previous if previous and previous["kind"] == "run" else read_manifest(output.folder))[
-        "input"
-    ]
-    with open_session(Job(source, place, engine=engine), watcher, "forget") as session:
+    manifest = previous if previous and previous["kind"] == "run" else read_manifest(output.folder)
+    with open_session(Job(manifest["input"], place, engine=engine), watcher, "forget") as session:
         try:
             return _forget(session, selector, dry_run)
         except DamagedError as error:

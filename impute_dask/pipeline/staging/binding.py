@@ -70,9 +70,10 @@ class Binder:
         program = None
         if plan.fit is not None:
             if not plan.fit:
+                remedy = " To erase all of an output, delete its folder."
                 raise InputError(
-                    "No row would be left to fit a model on. Nothing was changed. To erase all of "
-                    "an output, delete its folder."
+                    "No row would be left to fit a model on. Nothing was changed."
+                    + remedy * (self._command == "forget")
                 )
             fitted = dataset if len(plan.fit) == len(dataset.files) else self._part(draft, plan.fit)
             saved, program = self.fit(fitted, outages, dataset)

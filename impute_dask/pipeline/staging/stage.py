@@ -91,6 +91,8 @@ class _Stager:
             )
             return watcher.stage("Check", lambda: self._check(bound, baseline, filler, filled))
         except DamagedError as error:
+            if error.paths <= discovery.evidence.lost:
+                raise
             lost = discovery.evidence.lost | error.paths
             discovery.evidence = replace(discovery.evidence, lost=lost)
         except InputError:
