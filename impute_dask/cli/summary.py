@@ -9,6 +9,7 @@ from impute_dask.cli.terminal import line, table, text, without_gaps
 from impute_dask.drawing.figures import counted
 from impute_dask.engine.memory import spell_size
 from impute_dask.errors import listing
+from impute_dask.incremental.remedies import Command
 from impute_dask.pipeline.publishing.report import grids, story
 from impute_dask.pipeline.publishing.report.advice import findings_without_hold
 from impute_dask.pipeline.publishing.report.pictures import step_title
@@ -123,9 +124,8 @@ def of_fit(result: FitResult) -> RenderableType:
         for step in result.manifest["steps"]
     )
     notes = (text(note, "yellow") for note in result.manifest["notes"])
-    saved = line(
-        f"Saved. Apply it with: impute-dask run INPUT OUTPUT --model {result.model}", "bold"
-    )
+    command = Command("run", ("INPUT", "OUTPUT"), {"model": result.model})
+    saved = line(f"Saved. Apply it with: {command.line()}", "bold")
     return Group(table(["step", "method", "columns"], rows), "", *notes, saved)
 
 

@@ -27,6 +27,7 @@ from impute_dask.storage.location import Location, locate
 from impute_dask.storage.output import manifest
 from impute_dask.storage.output.objects import forget_stashes
 from impute_dask.storage.output.publishing import Output
+from impute_dask.storage.permissions import restrict
 from impute_dask.storage.reading.dataset import TASK_BYTES, TASK_FILES
 from impute_dask.storage.reading.listing import Listing, list_input
 from impute_dask.threads import bundles
@@ -165,6 +166,8 @@ def open_session(
     with output.claim() if writes else nullcontext(), ExitStack() as resources:
         if not writes:
             output.refuse_foreign()
+        elif output.previous is None:
+            restrict(output.folder, map(found.location, found.files))
         settings = resolve(job, output, command, kind)
         run = f"{_now():%Y%m%dT%H%M%SZ}-{uuid4().hex[:6]}"
         session = Session(job, watcher, output, settings, found, run, resources)

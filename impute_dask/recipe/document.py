@@ -41,6 +41,12 @@ def read_yaml(source: bytes | str, name: str) -> tuple[Any, Origin]:
                 raise RecipeError(f"{name}, line {line}: a setting's name must be plain text.")
             if key.value in own:
                 raise RecipeError(f"{name}, line {line}: {key.value!r} is set twice. Keep one.")
+            has_no_colon = value.start_mark.index == value.end_mark.index == key.end_mark.index
+            if node.flow_style and has_no_colon and (":" in key.value or "where" not in path[-1:]):
+                raise RecipeError(
+                    f"{name}, line {line}: {key.value!r} has no value. Inside braces, put a space "
+                    "after each colon, a list in [brackets], and no comma in a number."
+                )
             lines[*path, key.value] = line
             item = plain(value, (*path, key.value))
             if key.tag == "tag:yaml.org,2002:merge" and isinstance(item, dict):

@@ -38,7 +38,9 @@ def is_remote(file: pa.NativeFile) -> bool:
 
 
 def refuse_credentials(url: str) -> None:
-    if re.search(r"://[^/@]*:[^@]*@|^https?://.*\?|[?&](sig|token|x-amz-\w+)=", url, re.IGNORECASE):
+    if re.search(
+        r"://[^/@]*:[^@]*@|^https?://([^/]*@|.*\?)|[?&](sig|token|x-amz-\w+)=", url, re.IGNORECASE
+    ):
         raise InputError(
             "A location holds credentials, which would be recorded. Give the plain URL, and put "
             "them in the environment (for S3: AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY)."
@@ -156,7 +158,7 @@ class Local(Location):
         return os.path.exists(self.url)
 
     def files(self) -> dict[str, Stamp]:
-        return dict(_walk(self.url, ""))
+        return dict(_walk(self.url, "", ()))
 
     def matches(self) -> dict[str, Stamp | None]:
         return {url.rstrip("/"): Local(url).stamp() for url in glob.glob(self.url, recursive=True)}
@@ -244,18 +246,22 @@ def _local_stamp(status: os.stat_result) -> Stamp:
     return Stamp(status.st_size, f"{status.st_mtime_ns}.{status.st_ctime_ns}")
 
 
-def _walk(folder: str, prefix: str) -> Iterator[tuple[str, Stamp]]:
-    """Follows links, as readers of Parquet do. A link to nothing is listed, to fail by name."""
+def _walk(folder: str, prefix: str, linked_from: tuple[str, ...]) -> Iterator[tuple[str, Stamp]]:
+    """Follows links, as readers of Parquet do, but none that leads back to where it came from.
+    A link to nothing is listed, to fail by name."""
     with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
         for entry in entries:
-            if entry.is_dir():
-                above = entry.is_symlink() and Local(entry.path).contains(Local(folder))
-                yield from () if above else _walk(entry.path, f"{prefix}{entry.name}/")
+            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+                way = (*linked_from, folder) if entry.is_symlink() else ()
+                if not any(Local(entry.path).contains(Local(earlier)) for earlier in way):
+                    yield from _walk(entry.path, f"{prefix}{entry.name}/", way or linked_from)
             else:
                 with suppress(FileNotFoundError):
                     yield (
                         prefix + entry.name,
-                        _local_stamp(entry.stat(follow_symlinks=entry.is_file())),
+                        _local_stamp(
+                            entry.stat(follow_symlinks=entry.is_symlink() and os.path.isfile(entry))
+                        ),
                     )
 
 

@@ -360,3 +360,16 @@ def test_a_categorical_that_outgrows_its_index_still_reads_as_one_table(house):
     house.first_night()
     house.land(5, c=levels(200, pa.int16()))
     assert len(pq.read_table(house.night().data)) == 800
+
+
+def test_folders_that_link_to_each_other_are_each_read_once(house):
+    (house.source / "day=1/next").symlink_to("../day=2")
+    (house.source / "day=2/back").symlink_to("../day=1")
+    house.first_night()
+    assert (len(house.ids()), len(set(house.ids()))) == (600, 600)
+
+
+def test_a_name_that_is_not_utf_8_is_refused_by_name(house):
+    house.land(5).rename(house.source / os.fsdecode(b"day=5/M\xfcnchen.parquet"))
+    with pytest.raises(imp.InputError, match=r"day=5/M\\xfcnchen\.parquet .* is not UTF-8"):
+        house.first_night()

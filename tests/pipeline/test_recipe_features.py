@@ -212,3 +212,17 @@ def test_pandas_reads_its_own_frame_back_when_columns_change(tmp_path):
         .assign(n_missing=[False, True, False])
     )
     pd.testing.assert_frame_equal(pd.read_parquet(result.data), expected)
+
+
+def test_a_text_that_no_cell_has_is_reported_with_the_nearest(run):
+    recipe = {
+        "missing_values": {"note": ["n/A", "absent"]},
+        "columns": {"tax": {"where": {"state": "ca"}}},
+        "steps": ["mean"],
+    }
+    table = {"state": ["CA", "NY"] * 50, "note": ["N/a", "ok"] * 50, "tax": [None, 1.0] * 50}
+    said = [found["message"] for found in run(table, recipe=recipe).result.manifest["checks"]]
+    assert said[:2] == [
+        "`where` names 'ca', which no cell of 'state' has. Did you mean 'CA'?",
+        "`missing_values` names 'n/A', which no cell of 'note' has. Did you mean 'N/a'?",
+    ]

@@ -155,3 +155,18 @@ def test_a_method_may_bring_its_options():
     joined = recipe.from_settings("knn:k=3,predictors=a,b", ["weights=distance"])[0]
     step = {"method": "knn", "k": 3, "predictors": ["a", "b"], "weights": "distance"}
     assert joined.document() == {"steps": [step]}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "columns: {x: {fill:false}}",
+        "columns: {x: {max: 1,000}}",
+        "steps: [{method: mean, by: h, g}]",
+        "steps: [{method: mean, where: {g:a}}]",
+        "checks: {max_filled:0.1}",
+    ],
+)
+def test_a_setting_without_a_value_in_braces_is_refused(text):
+    with pytest.raises(imp.RecipeError, match=r"line 1: .* has no value"):
+        recipe.from_yaml(text, "r.yaml")

@@ -13,9 +13,10 @@ from impute_dask.pipeline.watcher import Watcher
 from impute_dask.retrying import retried
 from impute_dask.storage.location import Location, locate
 from impute_dask.storage.moving import Move, move_all
-from impute_dask.storage.output.manifest import FileEntry, read_manifest
+from impute_dask.storage.output.manifest import NAME, FileEntry, read_manifest
 from impute_dask.storage.output.original import file_problems, write_original
 from impute_dask.storage.output.publishing import Output
+from impute_dask.storage.permissions import restrict
 
 _UNFINISHED = "_restoring"
 
@@ -40,6 +41,8 @@ def restore(place: Place, destination: Place, options: EngineOptions, watcher: W
 
     # Readers skip this folder, so a failed restore leaves nothing that looks like the table.
     staging = folder / _UNFINISHED
+    (staging / "started").write(b"")
+    restrict(folder, [output.folder / NAME])
     work = partial(_restore_files, output.folder, staging, manifest["source_schemas"])
     try:
         with open_engine(options, watcher.progress) as engine:

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from impute_dask.drawing.figures import counted
 from impute_dask.errors import listing
 from impute_dask.incremental.partitions import folder_of, partition_of
 from impute_dask.incremental.request import Fault, finding
@@ -214,8 +215,10 @@ class _Drift:
 
     def _shifts(self, name: str, seen: Seen, level: str) -> Iterator[Fault]:
         if seen["new"]:
-            examples = listing(seen["examples"])
-            said = f"{seen['new']:,} cells of {name!r} hold new categories: {examples}."
+            # A rare value may be somebody's own, and the message is stored and sent to Prefect.
+            common = [text for text, cells in seen["codes"].items() if cells >= _LEAST_CELLS]
+            examples = f": {listing(common)}" if common else ", all rare"
+            said = f"In {counted(seen['new'], 'cell')}, {name!r} has new categories{examples}."
             yield self._rows.fault("new_categories", level, name, said)
         if (index := self._model.references[name].instability(seen)) > _INSTABILITY:
             said = f"{name!r} is distributed otherwise than at fit (stability index {index:.2f})."
@@ -224,14 +227,15 @@ class _Drift:
     def _sentinel(self, name: str, seen: Seen, then: float, now: float) -> tuple[str, float] | None:
         """A value that was rare at fit and is common now, with its share. It stands for gaps if
         it is far from all others or a usual word for one, or if the gaps have gone as it came."""
-        counted, rows = sum(seen["bins"]) + seen["new"], self._rows.rows
+        present, rows = sum(seen["bins"]) + seen["new"], self._rows.rows
         have_gone = then * rows >= 2 * _LEAST_CELLS and then >= _LEAST_SHARE and now < then / 4
-        if len(seen["examples"]) == 1:
-            spikes = [(text, seen["new"], sentinels.is_usual(text)) for text in seen["examples"]]
+        if seen["new"]:
+            spikes = [(text, n, sentinels.is_usual(text)) for text, n in seen["codes"].items()]
+            have_gone &= len(spikes) == 1
         else:
             spikes = list(self._spikes(name, seen, then))
         for text, cells, is_evident in spikes:
-            share = cells / counted * (1 - now)
+            share = cells / present * (1 - now)
             is_common = cells >= _LEAST_CELLS and share >= _LEAST_SHARE
             if is_common and (is_evident or (have_gone and then / 2 <= share)):
                 return text, share
@@ -244,9 +248,9 @@ class _Drift:
             extremes = self._model.summaries[name].extremes(self._model.columns[name].type)
             low, high = numbers.floats(extremes)
             assert reference.edges is not None
-            at, counted = np.searchsorted(reference.edges, value), sum(seen["bins"])
-            expected = counted * reference.counts[at] / reference.counts.sum()
-            enough = min(cells / 2, max(then * counted / 2, 4 * expected**0.5))
+            at, present = np.searchsorted(reference.edges, value), sum(seen["bins"])
+            expected = present * reference.counts[at] / reference.counts.sum()
+            enough = min(cells / 2, max(then * present / 2, 4 * expected**0.5))
             is_far = max(low - value, value - high) > (high - low) / 2 or value < 0 <= low
             if not low <= value <= high or seen["bins"][at] - expected >= enough:
                 yield text, cells, bool(is_far and (value < 0 or value >= 999))

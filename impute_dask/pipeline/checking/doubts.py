@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import pyarrow as pa
 from pyarrow import types
 
-from impute_dask.errors import listing
+from impute_dask.errors import listing, suggest
 from impute_dask.pipeline.fitted.model import Model
 from impute_dask.pipeline.fitting import kinds
 from impute_dask.statistics import sentinels
@@ -45,8 +45,32 @@ def mistyped(model: Model, texts: Mapping[str, pa.Array]) -> dict[str, list[str]
     return found
 
 
+def _near_misses(model: Model) -> Iterator[str]:
+    """Texts of the recipe that no cell has. A sentinel may be absent, unless it is misspelt."""
+    recipe = model.recipe
+    wheres = [*(rule.where for rule in recipe.columns.values()), *(s.where for s in recipe.steps)]
+    wanted = [
+        ("`where`", name, text)
+        for where in wheres
+        for name, test in where.items()
+        for text in [test.eq, test.ne, *(test.among or []), *(test.not_in or [])]
+    ]
+    wanted += [("`missing_values`", n, t) for n, own in recipe.missing_values.items() for t in own]
+    for setting, name, text in dict.fromkeys(wanted):
+        levels = model.summaries[name].levels if name in model.summaries else None
+        if text is None or levels is None or not types.is_string(levels.values.type):
+            continue
+        values = levels.values.to_pylist()
+        is_misspelt = text.strip().casefold() in {value.strip().casefold() for value in values}
+        if text not in values and (is_misspelt or setting == "`where`"):
+            is_private = model.columns[name].kind != Kind.CATEGORY
+            hint = "" if is_private else f" {suggest(text, values)}"
+            yield f"{setting} names {text!r}, which no cell of {name!r} has.{hint}"
+
+
 def doubts(model: Model) -> Iterator[str]:
     """Each as a sentence with its remedy."""
+    yield from _near_misses(model)
     coded = [
         f"{listing(values)} in {name!r}"
         for name, summary in model.summaries.items()

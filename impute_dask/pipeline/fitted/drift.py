@@ -9,16 +9,16 @@ import numpy as np
 import pyarrow as pa
 
 from impute_dask.statistics import sentinels
-from impute_dask.statistics.summary import Summary
+from impute_dask.statistics.summary import Counts, Summary
 from impute_dask.table import numbers
-from impute_dask.table.arrays import codes, is_present, plain
+from impute_dask.table.arrays import codes, is_present
 from impute_dask.table.column import Column, Kind
 from impute_dask.table.literals import as_text
 from impute_dask.table.stored import stored
 
 _BINS = 10
 _ROWS_A_BATCH = 4_096
-_EXAMPLES = 5
+_MOST_CODES = 20
 
 
 class Seen(TypedDict):
@@ -26,16 +26,16 @@ class Seen(TypedDict):
 
     bins: list[int]
     new: int
-    examples: list[str]
-    """The cells whose category the model never saw, and a few such categories."""
+    """The cells whose category the model never saw."""
     codes: dict[str, int]
-    """Of the numbers in the bins, how many are 0, or extremes that look like codes for a gap."""
+    """The cells of the commonest such categories. Of numbers, those in the bins that are 0, or
+    extremes that look like codes for a gap."""
     expected: int
     """The gaps in groups that never observed the column."""
 
 
 def nothing_seen() -> Seen:
-    return {"bins": [], "new": 0, "examples": [], "codes": {}, "expected": 0}
+    return {"bins": [], "new": 0, "codes": {}, "expected": 0}
 
 
 Packed = str
@@ -78,9 +78,11 @@ class Reference:
         bins = np.bincount(np.clip(found, -1, _BINS) + 1, minlength=_BINS + 2)
         if not (new := int(bins[0]) - array.null_count):
             return nothing_seen() | {"bins": bins[1:].tolist()}
-        some = plain(array.filter((found < 0) & is_present(array))).unique()[:_EXAMPLES]
-        examples = as_text(some).to_pylist()
-        return nothing_seen() | {"bins": bins[1:].tolist(), "new": new, "examples": examples}
+        counted = Counts.of(array.filter((found < 0) & is_present(array)))
+        top = np.argsort(-counted.counts, kind="stable")[:_MOST_CODES]
+        texts = as_text(counted.values.take(top)).to_pylist()
+        cells = dict(zip(texts, counted.counts[top].tolist(), strict=True))
+        return nothing_seen() | {"bins": bins[1:].tolist(), "new": new, "codes": cells}
 
     def instability(self, seen: Seen) -> float:
         """The population stability index, or 0 where chance alone could give as much."""
@@ -100,8 +102,9 @@ def merge(total: dict[str, Seen], more: Mapping[str, Seen]) -> None:
             seen = {
                 "bins": list(map(operator.add, before["bins"], seen["bins"])),
                 "new": before["new"] + seen["new"],
-                "examples": list(dict.fromkeys(before["examples"] + seen["examples"]))[:_EXAMPLES],
-                "codes": dict(Counter(before["codes"]) + Counter(seen["codes"])),
+                "codes": dict(
+                    (Counter(before["codes"]) + Counter(seen["codes"])).most_common(_MOST_CODES)
+                ),
                 "expected": before["expected"] + seen["expected"],
             }
         total[name] = seen

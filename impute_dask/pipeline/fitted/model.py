@@ -1,7 +1,7 @@
 """A fitted recipe, and its folder on disk."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,13 +16,14 @@ from impute_dask.storage.checksums import Written, bytes_written, copy_file
 from impute_dask.storage.location import Location
 from impute_dask.storage.output.manifest import refuse_newer
 from impute_dask.storage.output.objects import Packer, read_arrays, unpack, write_arrays
-from impute_dask.table.column import Column
+from impute_dask.table.column import Column, Kind
 from impute_dask.table.source import Origins
 from impute_dask.table.stored import stored
 
 FORMAT = "impute-dask-model"
 FORMAT_VERSION = 1
 DOCUMENT, ARRAYS = "model.json", "arrays.npz"
+_PRIVATE = Kind.IDENTIFIER, Kind.TEXT, Kind.BINARY
 
 
 @stored("step")
@@ -77,6 +78,16 @@ class Model:
     def added_columns(self) -> list[str]:
         return [indicator_name(name) for step in self.steps for name in step.indicated]
 
+    def without_private_values(self) -> "Model":
+        """Of identifiers and free text that no step fills or reads, only the counts are kept."""
+        used = self.filled_columns | {name for step in self.steps for name in step.inputs}
+        summaries = {
+            name: Summary(own.rows, own.missing, own.infinite)
+            for name, own in self.summaries.items()
+            if name not in used and self.columns[name].kind in _PRIVATE
+        }
+        return replace(self, summaries=self.summaries | summaries)
+
     def diagnostics(self) -> list[dict[str, Any]]:
         methods = self.recipe.steps
         return [
@@ -102,7 +113,7 @@ class SavedModel:
     def save(cls, model: Model, folder: Location) -> "SavedModel":
         """`folder` must be the one in which the model's stashes were kept."""
         packer = Packer()
-        packed = packer.pack(model)
+        packed = packer.pack(model.without_private_values())
         files = {stash.path: stash.written for stash in packer.stashes}
         files[ARRAYS] = retried(lambda: write_arrays(folder / ARRAYS, packer.arrays))
         document = {

@@ -1,5 +1,6 @@
 """Finds the data files of an INPUT: a file, a folder, a glob or a URL."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -17,6 +18,8 @@ CONTROL = ".impute-dask"
 """The folder that marks an output as ours."""
 
 _GLOB = re.compile(r"[*?\[]")
+_SURROGATE = re.compile("[\udc80-\udcff]")
+"""How Python reads the bytes of a file's name that are not UTF-8."""
 _DIGITS = re.compile(r"([0-9]+)")
 _TEXT_TABLES = {"csv", "tsv", "psv", "json", "jsonl", "ndjson", "txt"}
 _OTHER_TABLES = _TEXT_TABLES - {"txt"} | {"avro", "gz", "orc", "xls", "xlsx", "zip"}
@@ -160,6 +163,9 @@ def _list(source: Location) -> Listing:
 
     visible = sorted((path for path in found if not _is_hidden(path)), key=natural)
     files = {p: found[p] for p in visible if found[p].size and _extension(p) not in _SIDE_FILES}
+    if odd := [path for path in files if not path.isascii() and _SURROGATE.search(path)]:
+        shown = os.fsencode(odd[0]).decode(errors="backslashreplace")
+        raise InputError(f"The name of {shown} in {root} is not UTF-8. Rename it.")
     skipped = {path: found[path] for path in visible if path not in files}
     links = _links(root, files) if isinstance(root, Local) else set()
     files = {path: stamp for path, stamp in files.items() if path not in links}
