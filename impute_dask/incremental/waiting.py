@@ -5,7 +5,7 @@ from one that is kept would double them. So the blocked files are closed under b
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from impute_dask.incremental.changes import Changes
@@ -53,21 +53,22 @@ def close(
     changes: Changes,
     blocked: Blocked,
     apart: Collection[str],
-    overlaps: Iterable[Overlap],
+    overlaps: Mapping[Overlap, int],
     has_key: bool,
 ) -> Blocked:
     """`apart` are files that earlier runs held, which do not block their folders by themselves."""
     new, old = dict(blocked.new), dict(blocked.old)
     successions = {path: path for path in changes.arrivals if path in changes.departures}
+    successions |= changes.renamed
     ties = [tie for tie in overlaps if tie.old and tie.new]
     ties += [
-        Overlap(frozenset([before]), frozenset([after]))
-        for after, before in (*successions.items(), *changes.renamed.items())
+        Overlap(frozenset([before]), frozenset([after])) for after, before in successions.items()
     ]
-    if not has_key:  # rows whose values changed on the way cannot be traced
-        left = changes.departures.keys() - {path for tie in ties for path in tie.old}
-        came = changes.arrivals.keys() - {path for tie in ties for path in tie.new} - set(apart)
-        ties.append(Overlap(*(frozenset(p for p in own if "/" not in p) for own in (left, came))))
+    if not has_key:
+        untraced = _untraced(changes, overlaps)
+        ties.append(
+            Overlap(untraced.old - {*successions.values()}, untraced.new - {*successions, *apart})
+        )
     size = -1
     while size < (size := len(new) + len(old)):
         for tie in ties:
@@ -80,6 +81,19 @@ def close(
                 if (folder := folder_of(path)) and folder in folders:
                     own.setdefault(path, folders[folder])
     return Blocked(new, old)
+
+
+def _untraced(changes: Changes, overlaps: Mapping[Overlap, int]) -> Overlap:
+    """Directly in the input: the files whose rows have mostly vanished, and those with unknown
+    rows. They may be the same rows with other values, such as a new time of loading."""
+    balance, unknown, known = Counter[str](), set[str](), set[str]()
+    for tie, rows in overlaps.items():
+        balance.update(dict.fromkeys(tie.old, rows if tie.new else -rows))
+        (known if tie.old else unknown).update(tie.new)
+    return Overlap(
+        frozenset(path for path in changes.departures if "/" not in path and balance[path] <= 0),
+        frozenset(p for p in changes.arrivals if "/" not in p and (p in unknown or p not in known)),
+    )
 
 
 def _spread(

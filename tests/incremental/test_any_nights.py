@@ -169,7 +169,11 @@ class Nights(RuleBasedStateMachine):
     def outage(self):
         self.run()
         self.source.append(next(self.days), rows := self.new_rows(x=None))
-        if self.run():
+        # Once enough of the column was blanked and published, an outage is the usual.
+        is_usual = any(
+            row["x"] is None and row["version"] for own in self.versions.values() for row in own
+        )
+        if self.run() and not (is_usual and rows[0]["id"] in self.published):
             self.outages.append(rows)
             self.check()
 

@@ -399,3 +399,21 @@ def test_published_rows_that_are_sorted_anew_are_no_outage(house):
         write(house.source / f"{part}.parquet", rows.sort_by("x").slice(part * 200, 200))
     assert house.night().held == {}
     house.assert_has_the_rows_of_the_input()
+
+
+def test_rows_that_cannot_be_traced_wait_for_every_file_that_may_have_them(house):
+    def put(name, *parts, loaded):
+        rows = pa.concat_tables(parts)
+        write(house.source / f"{name}.parquet", rows.append_column("loaded", [loaded]))
+
+    one, two, outage = read(house.land(1)), read(house.land(2)), read(house.land_outage(5))
+    shutil.rmtree(house.source)
+    put("a", one, loaded=[1] * 200)
+    put("b", two, loaded=[1] * 200)
+    house.first_night(**MAINTAINED)
+    ids = house.ids()
+    shutil.rmtree(house.source)
+    put("ab", one, two, loaded=[1] * 200 + [2] * 200)
+    put("c", outage, loaded=[2] * 200)
+    house.failed_night()
+    assert house.ids() == ids
