@@ -72,7 +72,8 @@ def decide(
         if partition_of(path) in faults and path not in apart
     }
     unreadable = faulty.keys() & {p for own in faults.values() for f in own for p in f.unreadable}
-    replaced = waiting.predecessors(changes, faulty, unreadable, evidence.overlaps)
+    has_key = bool(request.recipe.key)
+    replaced = waiting.predecessors(changes, faulty, unreadable, evidence.overlaps, has_key)
     for name, hold in standing.items():
         replaced |= dict.fromkeys(changes.departures.keys() & hold["keeps"], name)
     later_new, later_old = (
@@ -80,7 +81,7 @@ def decide(
         for files in (changes.arrivals, changes.departures)
     )
     seeds = Blocked(later_new | apart | faulty, later_old | replaced)
-    blocked = waiting.close(changes, seeds, apart, evidence.overlaps, bool(request.recipe.key))
+    blocked = waiting.close(changes, seeds, apart, evidence.overlaps, has_key)
 
     holds: dict[str, Hold] = {n: hold | {"files": {}, "keeps": []} for n, hold in standing.items()}
     for name in set(faulty.values()):

@@ -26,6 +26,7 @@ def predecessors(
     faulty: Mapping[str, str],
     unreadable: Collection[str],
     overlaps: Mapping[Overlap, int],
+    has_key: bool,
 ) -> dict[str, str]:
     """The departures that these newly faulty files may replace, whatever rows they have now."""
     by_folder = {folder_of(path): cause for path, cause in faulty.items()}
@@ -33,20 +34,36 @@ def predecessors(
     succeeded = {p for tie in overlaps if tie.new - faulty.keys() for p in tie.old}
     succeeded = set() if "" in map(folder_of, unreadable) else succeeded
     succeeded |= changes.arrivals.keys() - faulty.keys()
-    growth = Counter[str]()
-    for tie, rows in overlaps.items():
-        growth.update(dict.fromkeys(map(folder_of, tie.new), rows))
-        growth.subtract(dict.fromkeys(map(folder_of, tie.old), rows))
-    vanished = {path for tie in overlaps if not tie.new for path in tie.old}
+    robbed = _robbed(overlaps, has_key) if unreadable else set()
 
     found = {}
     for path in changes.departures:
         folder = folder_of(path)
         if folder in by_folder and (folder or path not in succeeded):
             found[path] = faulty.get(path, by_folder[folder])
-        elif unreadable and path in vanished and growth[folder] < 0:
+        elif path in robbed:
             found[path] = faulty[min(unreadable)]
     return found
+
+
+def _robbed(overlaps: Mapping[Overlap, int], has_key: bool) -> set[str]:
+    """The departures with rows that are in no readable file, and so may be in an unreadable one.
+
+    Without a key an updated row vanishes too, and an unknown one appears in its folder.
+    """
+    vanished, unknown, traced = Counter[str](), Counter[str](), set[str]()
+    for tie, rows in overlaps.items():
+        if tie.old and tie.new:
+            traced.update(map(folder_of, tie.old))
+        else:
+            counts = unknown if tie.new else vanished
+            counts.update(dict.fromkeys(map(folder_of, tie.old | tie.new), rows))
+
+    def is_update(folder: str) -> bool:
+        is_rewritten = folder not in traced and unknown[folder] > vanished[folder]
+        return not has_key and (is_rewritten or unknown[folder] == vanished[folder])
+
+    return {p for tie in overlaps if not tie.new for p in tie.old if not is_update(folder_of(p))}
 
 
 def close(

@@ -417,3 +417,15 @@ def test_rows_that_cannot_be_traced_wait_for_every_file_that_may_have_them(house
     put("c", outage, loaded=[2] * 200)
     house.failed_night()
     assert house.ids() == ids
+
+
+@pytest.mark.parametrize("key", [[], ["id"]])
+def test_rows_that_may_be_in_an_unreadable_file_stay_and_an_update_goes_ahead(house, key):
+    house.first_night(key=key, **MAINTAINED)
+    one, two = (read(house.source / f"day={day}/part.parquet") for day in (1, 2))
+    write(house.source / "day=1/part.parquet", pa.concat_tables([one[5:], read(house.land(6))]))
+    house.remove(6)
+    write(house.source / "day=2/part.parquet", two.set_column(3, "c", [["a"] * 200]))
+    house.land(5).write_bytes(b"PAR1")
+    result = house.failed_night().result
+    assert (list(result.held), house.written(result)) == (["day=1", "day=5"], [2])
