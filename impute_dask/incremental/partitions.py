@@ -32,10 +32,10 @@ def in_range(paths: Collection[str], start: str | None, end: str | None) -> set[
         if bound is not None:
             chosen &= {path for path, order in _compared(paths, bound).items() if order != -side}
     if paths and not chosen:
-        first, *_, last = sorted([*paths, *paths], key=natural)
+        ordered = sorted(paths, key=natural)
         raise InputError(
             f"No partition lies from {start or 'the first'} to {end or 'the last'}. "
-            f"They run from {partition_of(first)} to {partition_of(last)}."
+            f"They run from {partition_of(ordered[0])} to {partition_of(ordered[-1])}."
         )
     return chosen
 

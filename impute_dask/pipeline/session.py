@@ -54,6 +54,15 @@ class Session:
     def entries(self) -> dict[str, manifest.FileEntry]:
         return {entry["path"]: entry for entry in self.previous["files"]} if self.previous else {}
 
+    @property
+    def extended(self) -> manifest.Manifest | None:
+        """The manifest that this command builds on. A plain run inherits nothing."""
+        return self.previous if self.settings.request.command != "run" else None
+
+    @property
+    def extended_entries(self) -> dict[str, manifest.FileEntry]:
+        return self.entries if self.extended else {}
+
     @cached_property
     def engine(self) -> Engine:
         """Started when it is first needed, which on an idle night is never."""

@@ -90,10 +90,7 @@ def check_keys(
 
     tasks = tasks_of([(ids[path], file) for path, file in zip(added, files(added), strict=True)])
     finish, scratch = partial(_add_segment, list(segments), live, folder), session.area / "shuffle"
-    try:
-        done = shuffle(session.engine, produce, tasks, finish, scratch, "Checking the key")
-    finally:
-        scratch.remove()
+    done = shuffle(session.engine, produce, tasks, finish, scratch, "Checking the key")
     suspects: Suspects = {}
     for segment, found in done.get("key", []):
         segments |= segment

@@ -1,4 +1,4 @@
-"""Follows rows from file to file by their hashes, on the nights on which a hold meets a change."""
+"""Follows rows from file to file by their hashes."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -31,10 +31,7 @@ def overlaps(
 
     tasks = tasks_of(list(enumerate([*old.each(), *new.each()])))
     scratch = session.area / "shuffle"
-    try:
-        found = shuffle(session.engine, produce, tasks, _file_sets, scratch, "Tracing rows")
-    finally:
-        scratch.remove()
+    found = shuffle(session.engine, produce, tasks, _file_sets, scratch, "Tracing rows")
     return {
         Overlap(
             frozenset(paths[i] for i in files if i < len(old.files)),

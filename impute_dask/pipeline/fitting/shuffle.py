@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from math import ceil, log2
 from typing import Any, TypeAlias, TypeVar
@@ -30,23 +31,29 @@ def shuffle(
     scratch: Location | None,
     label: str,
 ) -> dict[str, list[T]]:
-    scatter = partial(_scatter, produce, scratch, len(tasks), SHARE_BYTES)
-    named: dict[str, list[Part]] = {}
-    for parts in engine.map(scatter, tasks, label):
-        for name, part in parts:
-            named.setdefault(name, []).append(part)
-    bits = {name: _bits(sum(p.nbytes for p in parts), SHARE_BYTES) for name, parts in named.items()}
+    """`scratch` is removed afterwards, also on failure."""
+    with ExitStack() as cleanup:
+        if scratch:
+            cleanup.callback(scratch.remove)
+        scatter = partial(_scatter, produce, scratch, len(tasks), SHARE_BYTES)
+        named: dict[str, list[Part]] = {}
+        for parts in engine.map(scatter, tasks, label):
+            for name, part in parts:
+                named.setdefault(name, []).append(part)
+        bits = {
+            name: _bits(sum(p.nbytes for p in parts), SHARE_BYTES) for name, parts in named.items()
+        }
 
-    def gather(item: tuple[str, int]) -> list[T]:
-        name, share = item
-        records = pa.concat_tables(_share_of(part, share, bits[name]) for part in named[name])
-        return [finish(name, records)] if len(records) else []
+        def gather(item: tuple[str, int]) -> list[T]:
+            name, share = item
+            records = pa.concat_tables(_share_of(part, share, bits[name]) for part in named[name])
+            return [finish(name, records)] if len(records) else []
 
-    items = [(name, share) for name in named for share in range(1 << bits[name])]
-    results: dict[str, list[T]] = {name: [] for name in named}
-    for (name, _), found in zip(items, engine.map(gather, items, label), strict=True):
-        results[name] += found
-    return results
+        items = [(name, share) for name in named for share in range(1 << bits[name])]
+        results: dict[str, list[T]] = {name: [] for name in named}
+        for (name, _), found in zip(items, engine.map(gather, items, label), strict=True):
+            results[name] += found
+        return results
 
 
 def _scatter(

@@ -159,11 +159,7 @@ class View(Data):
         def produce(run: Sequence[Any]) -> Iterator[dict[str, pa.Table]]:
             return (chunk(batch) for task in run for batch in scan.joined(task))
 
-        try:
-            return shuffle(self.engine, produce, runs, finish, scratch, self.label)
-        finally:
-            if scratch:
-                scratch.remove()
+        return shuffle(self.engine, produce, runs, finish, scratch, self.label)
 
     def spread(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         return self.engine.map(function, items, self.label)

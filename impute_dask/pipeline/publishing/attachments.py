@@ -53,7 +53,7 @@ class Attachments:
             self._staged.bound.saved,
             self._plan.erases_from,
         )
-        previous = session.previous if session.settings.request.command != "run" else None
+        previous = session.extended
         records = dict(previous["models"]) if previous else {}
         current = records.pop(saved.id, None)
         if current is None or self._plan.fit is not None:

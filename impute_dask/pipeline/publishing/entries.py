@@ -8,7 +8,7 @@ from impute_dask.storage.output.manifest import FileEntry
 
 def written_entries(session: Session, staged: Staged) -> dict[str, FileEntry]:
     plan, program = staged.bound.plan, staged.bound.program
-    before = session.entries if session.settings.request.command != "run" else {}
+    before = session.extended_entries
     # Rows can have come from any file that goes, but hardly from one that its folder replaces.
     rewritten = set(map(folder_of, plan.arrivals))
     since: dict[str | None, int] = {}

@@ -129,7 +129,7 @@ class Binder:
         self, dataset: Dataset, staging: Location | None, outages: Collection[str] = ()
     ) -> View:
         session = self._session
-        previous = session.previous if self._command != "run" else None
+        previous = session.extended
         accepted = real_blanks(previous, outages, self.earlier_model) if previous else {}
         view = survey(
             dataset, self._recipe, session.settings.seed, session.engine, staging, accepted
@@ -144,7 +144,7 @@ class Binder:
         if session.settings.model:
             return session.settings.model.model
         is_lost = any(path.startswith("model/") for path in session.output.lost_files())
-        if session.previous is None or self._command == "run" or is_lost:
+        if session.extended is None or is_lost:
             return None
         return own_model(session.output).model
 
@@ -196,7 +196,7 @@ class Binder:
         """Steps that skip new data go on applying to the rows that they were applied to."""
         if self._session.settings.request.fits:
             return frozenset()
-        entries = self._session.entries if self._command != "run" else {}
+        entries = self._session.extended_entries
         fitted = {path for path in plan.keep if path in entries and entries[path].get("fitted")}
         folders = {folder_of(p) for p in plan.remove if p in entries and entries[p].get("fitted")}
         for path in plan.arrivals:

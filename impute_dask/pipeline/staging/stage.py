@@ -160,7 +160,7 @@ class _Stager:
     ) -> Staged | None:
         session, discovery, plan = self._session, self._discovery, bound.plan
         faults = self._faults(bound, baseline, filled)
-        before = session.entries if self._request.command != "run" else {}
+        before = session.extended_entries
         trace = partial(discovery.overlaps, plan, ignoring=faults)
         inherited = partial(acceptance.inherited, plan, before, filled.entries, faults, trace)
         accepted = inherited(acceptance.consents)

@@ -27,15 +27,16 @@ _COPIES_AT_ONCE = 16
 def foreign_change(output: Location, manifest: Manifest | None) -> str | None:
     """What another writer has done to the table that `mirror` would have to undo.
 
-    Call it under the output's lease, before data/ changes. Where the log leaves doubt but the rows
-    equal those of data/, an empty commit records that: later there may be nothing to compare with.
+    Call it under the output's lease, before data/ changes. Where the log shows a possible change
+    but the rows equal those of data/, an empty commit records that: later there may be nothing to
+    compare with.
     """
     for _ in range(_ATTEMPTS):
         log = Log(output / DELTA)
         table = log.latest()
-        state, doubt = current_state(log, table)
-        target = Target.of(output, manifest, table) if doubt and manifest else None
-        if (change := _foreign_change(log, table, doubt, target)) or not (target and manifest):
+        state, unverified = current_state(log, table)
+        target = Target.of(output, manifest, table) if unverified and manifest else None
+        if (change := _foreign_change(log, table, unverified, target)) or not (target and manifest):
             return change
         try:
             _commit(log, table, "VERIFY", state.verified(table, target).info(manifest["run"]), [])
@@ -64,13 +65,13 @@ def mirror(
 def _mirror(output: Location, manifest: Manifest, source: Location | None, force: bool) -> bool:
     log = Log(output / DELTA)
     table, stored = log.latest(), retried(log.root.files)
-    (state, doubt), target = current_state(log, table), Target.of(output, manifest, table)
+    (state, unverified), target = current_state(log, table), Target.of(output, manifest, table)
     if force:
         metadata.refuse_unsupported(log.root, table)
         state = State(inherited=state.inherited)
-    elif change := _foreign_change(log, table, doubt, target):
+    elif change := _foreign_change(log, table, unverified, target):
         raise _refusal(change)
-    elif doubt:
+    elif unverified:
         state = state.verified(table, target)
 
     state = _reusable(state, table, target, stored)
@@ -102,7 +103,7 @@ def _mirror(output: Location, manifest: Manifest, source: Location | None, force
 
     _duplicate(absent, log.root)
     version, info = table.version, state.info(manifest["run"])
-    if actions or doubt or state.inherited != before:
+    if actions or unverified or state.inherited != before:
         _commit(log, table, "WRITE", info, actions)
     if (erased := manifest.get("erased")) and erasure_id(erased) not in table.transactions:
         # The commit above names removed files and their partitions, so it must go as well.
@@ -118,13 +119,13 @@ def _mirror(output: Location, manifest: Manifest, source: Location | None, force
 
 
 def _foreign_change(
-    log: Log, table: Snapshot, doubt: str | None, target: Target | None
+    log: Log, table: Snapshot, unverified: str | None, target: Target | None
 ) -> str | None:
     metadata.refuse_unsupported(log.root, table)
     if rules := metadata.rules(table):
         return f"{log.root} was given {listing(rules)}, which impute-dask cannot enforce."
-    if doubt and (target is None or differences(log.root, table, target)):
-        return f"{log.root} was changed by another writer: {doubt}."
+    if unverified and (target is None or differences(log.root, table, target)):
+        return f"{log.root} was changed by another writer: {unverified}."
     return None
 
 
