@@ -23,7 +23,7 @@ from benchmarks.bench import print_table
 
 HEADER = "Method | Splits: | Tasks: | MB moved: | Driver CPU s: | Driver MB: | Scheduler CPU s:"
 
-ROWS_A_FILE, FILES_A_DAY, DISTINCT_FILES = 100, 100, 100
+ROWS_PER_FILE, FILES_PER_DAY, DISTINCT_FILES = 100, 100, 100
 LOOPBACK = "127.0.0.1"
 
 DRIVER = """
@@ -40,11 +40,11 @@ print(json.dumps([time.process_time(), resource.getrusage(resource.RUSAGE_SELF).
 
 def lay_out(folder: Path, splits: int) -> Path:
     """Daily partitions of links to a few files."""
-    rows = DISTINCT_FILES * ROWS_A_FILE
-    workloads.make(workloads.GENERATORS["numeric"], rows, folder, 0, ROWS_A_FILE)
+    rows = DISTINCT_FILES * ROWS_PER_FILE
+    workloads.make(workloads.GENERATORS["numeric"], rows, folder, 0, ROWS_PER_FILE)
     files = sorted((folder / "input").iterdir())
     for i in range(splits):
-        day = folder / "days" / f"day={i // FILES_A_DAY}"
+        day = folder / "days" / f"day={i // FILES_PER_DAY}"
         day.mkdir(parents=True, exist_ok=True)
         os.link(files[i % len(files)], day / f"part-{i}.parquet")
     return folder / "days"

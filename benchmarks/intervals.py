@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 import impute_dask as imp
-from impute_dask.statistics.pooling import pool
+from impute_dask.stats.pooling import pool
 
 MEAN, SLOPE = 5.0, 1.0
 """The truth in every scenario: the mean of x, and the slope of y on x."""

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from impute_dask.incremental.history import history
     from impute_dask.pipeline.result import Result
     from impute_dask.recipe import Recipe
-    from impute_dask.statistics.pooling import pool
+    from impute_dask.stats.pooling import pool
 
 __all__ = [
     "CheckError",
@@ -53,7 +53,7 @@ _HOMES = {
     "history": "incremental.history",
     "impute": "frames.impute",
     "Imputer": "frames.imputer",
-    "pool": "statistics.pooling",
+    "pool": "stats.pooling",
     "Recipe": "recipe",
     "Result": "pipeline.result",
 }

@@ -6,20 +6,21 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import pyarrow as pa
 
+from impute_dask.auditing import query
+from impute_dask.auditing import restore as restoring
+from impute_dask.auditing import verify as verifying
 from impute_dask.engine import EngineOptions
 from impute_dask.errors import InputError
+from impute_dask.io.location import Place
 from impute_dask.pipeline import run as pipeline
-from impute_dask.pipeline.auditing import questions
-from impute_dask.pipeline.auditing import restore as restoring
-from impute_dask.pipeline.auditing import verify as verifying
 from impute_dask.pipeline.dry_run import plan
-from impute_dask.pipeline.forgetting import forget as forgetting
-from impute_dask.pipeline.forgetting.selection import Selector
-from impute_dask.pipeline.imputations import run_job
-from impute_dask.pipeline.job import Choice, Job, Place, RecipeLike, Reprocess
+from impute_dask.pipeline.forget import erase as forgetting
+from impute_dask.pipeline.forget.selection import Selector
+from impute_dask.pipeline.job import Job, MethodSpec, RecipeLike, Reprocess
 from impute_dask.pipeline.result import FitResult, Result
-from impute_dask.pipeline.watcher import Watcher
-from impute_dask.table.literals import as_typed, listed
+from impute_dask.pipeline.run import run_job
+from impute_dask.progress import ProgressCallback
+from impute_dask.table.literals import as_list, as_literal
 
 if TYPE_CHECKING:
     from impute_dask.evaluation.evaluate import Evaluation
@@ -56,10 +57,10 @@ def run(
     `dry_run` a `Plan`. Bad input raises `InputError`, and a failed check `CheckError`.
     """
     _refuse_all_but_places(input, output)
-    choice = Choice(method, options, recipe, model, target, seed, imputations)
+    choice = MethodSpec(method, options, recipe, model, target, seed, imputations)
     engine = EngineOptions(workers, memory_limit, scheduler, stall_timeout)
-    job = Job(input, output, choice, engine, overwrite, incremental, listed(accept), delta)
-    return (plan if dry_run else run_job)(job, Watcher())
+    job = Job(input, output, choice, engine, overwrite, incremental, as_list(accept), delta)
+    return (plan if dry_run else run_job)(job, ProgressCallback())
 
 
 def reprocess(
@@ -79,11 +80,11 @@ def reprocess(
 ) -> Result:
     """Write the partitions from `start` to `end` again, under the output's model or a new one."""
     _refuse_all_but_places(input, output)
-    choice = Choice(recipe=recipe, model=model)
+    choice = MethodSpec(recipe=recipe, model=model)
     engine = EngineOptions(workers, memory_limit, scheduler)
-    wanted = Reprocess(as_typed(start), as_typed(end), refit, as_typed(fit_from))
-    job = Job(input, output, choice, engine, accept=listed(accept), reprocess=wanted)
-    return pipeline.run(job, Watcher())
+    wanted = Reprocess(as_literal(start), as_literal(end), refit, as_literal(fit_from))
+    job = Job(input, output, choice, engine, accept=as_list(accept), reprocess=wanted)
+    return pipeline.run(job, ProgressCallback())
 
 
 def forget(
@@ -102,10 +103,10 @@ def forget(
     `where` gives columns' values, such as `{"customer_id": [1042, 1043]}`.
     """
     selector = Selector(
-        where if isinstance(where, Mapping) else listed(where), listed(partition), run
+        where if isinstance(where, Mapping) else as_list(where), as_list(partition), run
     )
     engine = EngineOptions(workers, memory_limit, scheduler)
-    return forgetting.forget(output, selector, dry_run, engine, Watcher())
+    return forgetting.forget(output, selector, dry_run, engine, ProgressCallback())
 
 
 def fit(
@@ -125,9 +126,9 @@ def fit(
 ) -> FitResult:
     """Fit a model and save it in `folder`, for `run(..., model=folder)`."""
     _refuse_all_but_places(input, folder)
-    choice = Choice(method, options, recipe, None, target, seed)
+    choice = MethodSpec(method, options, recipe, None, target, seed)
     engine = EngineOptions(workers, memory_limit, scheduler, stall_timeout)
-    return pipeline.fit(Job(input, folder, choice, engine, overwrite), Watcher())
+    return pipeline.fit(Job(input, folder, choice, engine, overwrite), ProgressCallback())
 
 
 def audit(
@@ -147,7 +148,9 @@ def audit(
     """
     if not isinstance(key, Mapping | tuple | list):
         key = () if key is None else (key,)
-    return questions.ask(output, questions.Question(column, key, file, row, action, method), limit)
+    return query.find_records(
+        output, query.AuditQuery(column, key, file, row, action, method), limit
+    )
 
 
 def verify(
@@ -157,17 +160,19 @@ def verify(
     with_input: bool = True,
     workers: int | None = None,
     scheduler: str | None = None,
-) -> verifying.Verdict:
+) -> verifying.Verification:
     """Check that data, audit and manifest agree, and match the input. See `.ok` and `.problems`."""
     engine = EngineOptions(workers, scheduler=scheduler)
-    return verifying.verify(output, input, with_input, engine, Watcher())
+    return verifying.verify(output, input, with_input, engine, ProgressCallback())
 
 
 def restore(
     output: Place, folder: Place, *, workers: int | None = None, scheduler: str | None = None
 ) -> restoring.Restored:
     """Write the input's values, order and schema to `folder`, from `output` alone."""
-    return restoring.restore(output, folder, EngineOptions(workers, scheduler=scheduler), Watcher())
+    return restoring.restore(
+        output, folder, EngineOptions(workers, scheduler=scheduler), ProgressCallback()
+    )
 
 
 def profile(
@@ -190,10 +195,10 @@ def profile(
     """
     from impute_dask.profiling import profile as profiling
 
-    choice = Choice(recipe=recipe, target=target, seed=seed)
+    choice = MethodSpec(recipe=recipe, target=target, seed=seed)
     saving = profiling.Saving(html, write_recipe, overwrite)
     engine = EngineOptions(workers, memory_limit, scheduler)
-    return profiling.profile(input, choice, saving, engine, Watcher())
+    return profiling.profile(input, choice, saving, engine, ProgressCallback())
 
 
 def evaluate(
@@ -218,9 +223,11 @@ def evaluate(
     """
     from impute_dask.evaluation import evaluate as evaluation
 
-    candidates = [*listed(methods), *listed(method)], [*listed(recipes), *listed(recipe)]
-    trial = evaluation.Trial(*candidates, target, hide, share, rows, downstream, seed)
-    return evaluation.evaluate(input, trial, EngineOptions(workers, scheduler=scheduler), Watcher())
+    candidates = [*as_list(methods), *as_list(method)], [*as_list(recipes), *as_list(recipe)]
+    trial = evaluation.EvaluationSettings(*candidates, target, hide, share, rows, downstream, seed)
+    return evaluation.evaluate(
+        input, trial, EngineOptions(workers, scheduler=scheduler), ProgressCallback()
+    )
 
 
 def _refuse_all_but_places(*places: Any) -> None:

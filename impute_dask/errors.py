@@ -38,10 +38,10 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     holding = sorted((choice for choice in folded if len(word) > 2 and word in choice), key=len)
     if near := get_close_matches(word, folded, n=1) or holding:
         return f"Did you mean {folded[near[0]]!r}?"
-    return f"Choose from {listing(folded.values(), most=12)}."
+    return f"Choose from {quoted_list(folded.values(), most=12)}."
 
 
-def listing(names: Iterable[str], most: int = 5) -> str:
+def quoted_list(names: Iterable[str], most: int = 5) -> str:
     """The first few names, and how many more there are."""
     names = list(names)
     more = f" and {len(names) - most:,} more" if len(names) > most else ""

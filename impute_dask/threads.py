@@ -14,15 +14,15 @@ Mapper = Callable[[Callable[[Any], Any], Sequence[Any], str], list[Any]]
 allowed: ContextVar[int] = ContextVar("threads", default=1)
 """How many threads the current task may run. The engine sets it."""
 
-_SHARES_A_THREAD = 8
+_SHARES_PER_THREAD = 8
 
 
-def fan_out(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+def thread_map(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     """`map`, on as many threads as the current task is allowed."""
     work = list(items)
     if allowed.get() == 1 or len(work) < 2:
         return [function(item) for item in work]
-    shares = blocks(len(work), max(len(work) // (_SHARES_A_THREAD * allowed.get()), 1))
+    shares = blocks(len(work), max(len(work) // (_SHARES_PER_THREAD * allowed.get()), 1))
     with ThreadPoolExecutor(allowed.get()) as pool:
         futures: list[Future[list[R]]] = [
             pool.submit(list, map(function, work[share])) for share in shares

@@ -10,8 +10,9 @@ os.environ.update(
 import pytest
 from hypothesis import HealthCheck, settings
 
-from impute_dask.pipeline.fitting import shuffle
-from impute_dask.storage.reading import dataset, inspection
+from impute_dask.io import dataset
+from impute_dask.io import dataset as inspection
+from impute_dask.pipeline.fit import shuffle
 from tests import servers
 from tests.support import Runner, Warehouse
 

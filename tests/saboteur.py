@@ -40,7 +40,7 @@ def dask_setup(worker):
 
 if __name__ == "__main__":
     from impute_dask.cli import main
-    from impute_dask.storage.reading import dataset
+    from impute_dask.io import dataset
 
     dataset.TASK_FILES = 1
     arm(*sys.argv[1:4])

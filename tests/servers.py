@@ -36,7 +36,7 @@ def answers(url):
         return False
 
 
-def program(name):
+def bound_model(name):
     """A program on PATH, or one that `.ci/run` installed. Only outside CI may it be absent."""
     path = os.pathsep.join([str(ROOT / ".tools" / "bin"), os.environ["PATH"]])
     if (found := shutil.which(name, path=path)) is None:
@@ -107,7 +107,14 @@ class S3Server(Processes):
 
     def boot(self):
         self.process = self.start(
-            *(program("minio"), "server", "--quiet", "--address", f"127.0.0.1:{self.port}", "data"),
+            *(
+                bound_model("minio"),
+                "server",
+                "--quiet",
+                "--address",
+                f"127.0.0.1:{self.port}",
+                "data",
+            ),
             MINIO_ROOT_USER=self.environment["AWS_ACCESS_KEY_ID"],
             MINIO_ROOT_PASSWORD=self.environment["AWS_SECRET_ACCESS_KEY"],
             MINIO_BROWSER="off",

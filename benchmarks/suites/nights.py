@@ -14,7 +14,7 @@ from benchmarks.stopwatch import timed
 
 HEADER = "Job | After 10 partitions, s: | After 1,000, s:"
 
-ROWS_A_DAY = 10_000
+ROWS_PER_DAY = 10_000
 NIGHTS = 3
 KEYED = {"key": ["id"], "steps": ["mean"]}
 JOBS = {f"`{name}`": {"steps": [name]} for name in ("mean", "mice", "locf", "interpolate")} | {
@@ -27,8 +27,8 @@ JOBS = {f"`{name}`": {"steps": [name]} for name in ("mean", "mice", "locf", "int
 
 def night(job: str, history: int, folder: Path) -> float:
     """The median wall time of a few nights, each of which brings one partition."""
-    rows = (history + NIGHTS) * ROWS_A_DAY
-    workloads.make(workloads.correlated(8, 0.1), rows, folder, 0, ROWS_A_DAY)
+    rows = (history + NIGHTS) * ROWS_PER_DAY
+    workloads.make(workloads.correlated(8, 0.1), rows, folder, 0, ROWS_PER_DAY)
     source, output, seconds = folder / "landed", folder / "output", []
     for day, path in enumerate(sorted((folder / "input").iterdir())):
         if day == history:
@@ -41,7 +41,7 @@ def night(job: str, history: int, folder: Path) -> float:
             old.unlink()
         table = pq.read_table(path)
         if "key" in JOBS[job]:
-            table = table.append_column("id", [np.arange(ROWS_A_DAY) + day * ROWS_A_DAY])
+            table = table.append_column("id", [np.arange(ROWS_PER_DAY) + day * ROWS_PER_DAY])
         (source / f"day={day}").mkdir(parents=True)
         pq.write_table(table, source / f"day={day}/part.parquet", compression="zstd")
         if day >= history:

@@ -10,7 +10,7 @@ import typer
 
 from impute_dask.cli import commands, evaluating, flows, forgetting, inspecting, profiling, startup
 from impute_dask.errors import ImputeError
-from impute_dask.retrying import is_passing
+from impute_dask.retry import is_transient
 from impute_dask.version import __version__
 
 app = typer.Typer(
@@ -81,7 +81,7 @@ def _explain(error: Exception) -> tuple[str, int] | None:
         return f"Access was refused: {error}. Check the permissions or the credentials.", 2
     if isinstance(error, FileNotFoundError | NotADirectoryError | FileExistsError):
         return f"{error}. Check the path.", 2
-    if isinstance(error, OSError) or is_passing(error):
+    if isinstance(error, OSError) or is_transient(error):
         return f"Storage failed: {error}. Run again to resume once it is mended.", 1
     if isinstance(error, MemoryError):
         return "Out of memory. Run again with fewer --workers to resume.", 1

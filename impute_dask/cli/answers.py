@@ -6,23 +6,23 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from impute_dask.cli.terminal import line, table, text
-from impute_dask.drawing.figures import counted
+from impute_dask.drawing.text import counted
 
 if TYPE_CHECKING:
+    from impute_dask.auditing.verify import Verification
     from impute_dask.methods.protocol.reference import MethodHelp
-    from impute_dask.pipeline.auditing.verify import Verdict
 
-_MOST_PROBLEMS = 30
+_MAX_PROBLEMS = 30
 
 
-def of_verdict(verdict: "Verdict") -> RenderableType:
+def of_verdict(verdict: "Verification") -> RenderableType:
     if verdict.ok:
         said = f"OK: data, audit and manifest agree for {counted(verdict.files, 'file')}"
         return text(f"{said}; {verdict.compared:,} compared with the input.", "green")
-    more = len(verdict.problems) - _MOST_PROBLEMS
+    more = len(verdict.problems) - _MAX_PROBLEMS
     return Group(
         line(f"Verification of {verdict.output} failed:", "bold red"),
-        *(line(f"  {problem}") for problem in verdict.problems[:_MOST_PROBLEMS]),
+        *(line(f"  {problem}") for problem in verdict.problems[:_MAX_PROBLEMS]),
         *([f"  and {more:,} more; --json lists all."] if more > 0 else []),
     )
 

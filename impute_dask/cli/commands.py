@@ -43,9 +43,9 @@ def run(
 ) -> None:
     """Fit, fill and audit: write OUTPUT/data, audit, model and manifest.json."""
     from impute_dask.engine import EngineOptions
-    from impute_dask.pipeline.job import Choice, Job
+    from impute_dask.pipeline.job import Job, MethodSpec
 
-    choice = Choice(method, settings or (), recipe, model, target, seed, imputations)
+    choice = MethodSpec(method, settings or (), recipe, model, target, seed, imputations)
     engine = EngineOptions(workers, memory_limit, scheduler, stall_timeout)
     job = Job(input, output, choice, engine, overwrite, incremental, accept or (), delta)
     _perform(job, dry_run, prefect, json)
@@ -78,9 +78,9 @@ def reprocess(
 ) -> None:
     """Write a range of partitions, or all, again. Other partitions stay as they are."""
     from impute_dask.engine import EngineOptions
-    from impute_dask.pipeline.job import Choice, Job, Reprocess
+    from impute_dask.pipeline.job import Job, MethodSpec, Reprocess
 
-    choice = Choice(method, settings or (), recipe, model)
+    choice = MethodSpec(method, settings or (), recipe, model)
     wanted = Reprocess(start, end, refit, fit_from)
     engine = EngineOptions(workers, memory_limit, scheduler, stall_timeout)
     _perform(
@@ -93,13 +93,13 @@ def reprocess(
 
 def _perform(job: "Job", dry_run: bool, prefect: bool, json: bool) -> None:
     from impute_dask.cli import summary, terminal
-    from impute_dask.pipeline.imputations import run_job
+    from impute_dask.pipeline.run import run_job
 
     if dry_run:
         from impute_dask.pipeline.dry_run import plan
 
-        with terminal.watching() as watcher:
-            planned = plan(job, watcher)
+        with terminal.watching() as callback:
+            planned = plan(job, callback)
         terminal.show(planned, summary.of_plan, json)
         return
     result: Result | Imputations
@@ -109,8 +109,8 @@ def _perform(job: "Job", dry_run: bool, prefect: bool, json: bool) -> None:
 
             result = launch.run(job)
         else:
-            with terminal.watching() as watcher:
-                result = run_job(job, watcher)
+            with terminal.watching() as callback:
+                result = run_job(job, callback)
     except CheckError as error:
         if error.result is not None:
             terminal.show(error.result, summary.of_run, json)
@@ -140,9 +140,9 @@ def fit(
     from impute_dask.cli import summary, terminal
     from impute_dask.engine import EngineOptions
     from impute_dask.pipeline import run as pipeline
-    from impute_dask.pipeline.job import Choice, Job
+    from impute_dask.pipeline.job import Job, MethodSpec
 
-    choice = Choice(method, settings or (), recipe, None, target, seed)
+    choice = MethodSpec(method, settings or (), recipe, None, target, seed)
     engine = EngineOptions(workers, memory_limit, scheduler, stall_timeout)
     job = Job(input, folder, choice, engine, overwrite)
     if prefect:
@@ -150,6 +150,6 @@ def fit(
 
         result = launch.fit(job)
     else:
-        with terminal.watching() as watcher:
-            result = pipeline.fit(job, watcher)
+        with terminal.watching() as callback:
+            result = pipeline.fit(job, callback)
     terminal.show(result, summary.of_fit, json)

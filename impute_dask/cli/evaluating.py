@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Option
 
 from impute_dask.cli import options as o
-from impute_dask.drawing.figures import counted
+from impute_dask.drawing.text import counted
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
     from impute_dask.evaluation.evaluate import Evaluation
 
-_MOST_COLUMNS = 60
+_MAX_COLUMNS = 60
 _LEGEND = (
     "Relative error: 1 is no better than the mean or mode. Variance kept: 1 is the spread of the "
     "true values. Distance: 0 is their distribution."
@@ -52,12 +52,12 @@ def evaluate(
     from impute_dask.engine import EngineOptions
     from impute_dask.evaluation import evaluate as evaluation
 
-    trial = evaluation.Trial(
+    trial = evaluation.EvaluationSettings(
         method or (), recipe or (), target, hide, share, rows, downstream, seed or 0
     )
-    with terminal.watching() as watcher:
+    with terminal.watching() as callback:
         found = evaluation.evaluate(
-            input, trial, EngineOptions(workers, scheduler=scheduler), watcher
+            input, trial, EngineOptions(workers, scheduler=scheduler), callback
         )
     terminal.show(found, _render, json)
 
@@ -66,9 +66,9 @@ def _render(found: "Evaluation") -> "RenderableType":
     from rich.console import Group
 
     from impute_dask.cli.terminal import table, text
-    from impute_dask.evaluation.page import by_column, grid
+    from impute_dask.evaluation.evaluate import by_column, grid
 
-    shown = found.ranked_on[:_MOST_COLUMNS]
+    shown = found.ranked_on[:_MAX_COLUMNS]
     parts: list[RenderableType] = [table(*by_column(found, shown)), ""]
     if others := len(found.columns) - len(shown):
         parts.append(f"--json has {counted(others, 'other column')}.")

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from impute_dask.cli import options as o
-from impute_dask.errors import listing
+from impute_dask.errors import quoted_list
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from impute_dask.pipeline.forgetting.forget import Forgotten
+    from impute_dask.pipeline.forget.erase import Forgotten
 
 
 def forget(
@@ -36,13 +36,13 @@ def forget(
     """Erase rows that have left the input: from data, audit, models and Delta history."""
     from impute_dask.cli import terminal
     from impute_dask.engine import EngineOptions
-    from impute_dask.pipeline.forgetting import forget as forgetting
-    from impute_dask.pipeline.forgetting.selection import Selector
+    from impute_dask.pipeline.forget import erase as forgetting
+    from impute_dask.pipeline.forget.selection import Selector
 
     selector = Selector(where or (), partition or (), run)
     engine = EngineOptions(workers, memory_limit, scheduler)
-    with terminal.watching() as watcher:
-        done = forgetting.forget(output, selector, dry_run, engine, watcher)
+    with terminal.watching() as callback:
+        done = forgetting.forget(output, selector, dry_run, engine, callback)
     terminal.show(done, _summary, json)
 
 
@@ -53,23 +53,23 @@ def _summary(done: "Forgotten") -> "RenderableType":
 
 
 def _sentences(done: "Forgotten") -> Iterator[str]:
-    from impute_dask.drawing.figures import counted
+    from impute_dask.drawing.text import counted
 
     def did(past: str, infinitive: str) -> str:
         return f"Would {infinitive}" if done.dry_run else past
 
     if done.rows:
         yield (
-            f"{did('Erased', 'erase')} {counted(done.rows, 'row')} of {listing(done.partitions)} "
+            f"{did('Erased', 'erase')} {counted(done.rows, 'row')} of {quoted_list(done.partitions)} "
             "from the data, the audit and removed/."
         )
     elif not done.held_files:
         traces = " Rows that earlier runs removed may have left traces." * done.changed
         yield f"No row of the output matches.{traces}"
     if done.held_files:
-        yield f"{did('Deleted', 'delete')} the copies of held files: {listing(done.held_files)}."
+        yield f"{did('Deleted', 'delete')} the copies of held files: {quoted_list(done.held_files)}."
     if done.models:
-        yield f"{did('Deleted', 'delete')} the models that may hold them: {listing(done.models)}."
+        yield f"{did('Deleted', 'delete')} the models that may hold them: {quoted_list(done.models)}."
     if done.refitted:
         yield f"{did('Fitted', 'fit')} a new model on the rows that stay."
     if done.refilled:

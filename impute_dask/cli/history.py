@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from rich.console import RenderableType
 
 from impute_dask.cli.terminal import table
-from impute_dask.storage.output.manifest import RunRecord
+from impute_dask.io.manifest import RunRecord
 
-_MOST_NAMED = 3
+_MAX_NAMED = 3
 
 
 def as_table(records: Sequence[RunRecord]) -> RenderableType:
@@ -39,6 +39,6 @@ def _partitions(record: RunRecord) -> str:
 
 
 def _some(names: list[str]) -> str:
-    if len(names) <= _MOST_NAMED:
+    if len(names) <= _MAX_NAMED:
         return ", ".join(names)
     return f"{names[0]}, ..., {names[-1]} ({len(names):,})"

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from typer import Argument, Exit, Option
 
 from impute_dask.cli import options as o
-from impute_dask.drawing.figures import counted
+from impute_dask.drawing.text import counted
 from impute_dask.errors import CheckError, InputError
 
 _RECORDS_SHOWN = 30
@@ -41,15 +41,15 @@ def audit(
     json: o.Json = False,
 ) -> None:
     """Show what was filled, with what, how, and from which donors."""
+    from impute_dask.auditing.query import AuditQuery, find_records, why_none
     from impute_dask.cli import records, terminal
-    from impute_dask.pipeline.auditing.questions import Question, ask, why_none
 
     question, shown = (
-        Question(column, key or (), file, row, action, method),
+        AuditQuery(column, key or (), file, row, action, method),
         limit or _RECORDS_SHOWN,
     )
     with terminal.watching():
-        found = ask(output, question, limit if json else shown + 1)
+        found = find_records(output, question, limit if json else shown + 1)
     if json:
         terminal.print_json({"records": records.as_documents(found)}, indent=None)
     elif len(found):
@@ -67,13 +67,13 @@ def verify(
     scheduler: o.Scheduler = None,
 ) -> None:
     """Check that data, audit and manifest agree, and match the input. Exit 3 if not."""
+    from impute_dask.auditing import verify as pipeline
     from impute_dask.cli import answers, terminal
     from impute_dask.engine import EngineOptions
-    from impute_dask.pipeline.auditing import verify as pipeline
 
     engine = EngineOptions(workers, scheduler=scheduler)
-    with terminal.watching() as watcher:
-        verdict = pipeline.verify(output, input, not no_input, engine, watcher)
+    with terminal.watching() as callback:
+        verdict = pipeline.verify(output, input, not no_input, engine, callback)
     terminal.show(verdict, answers.of_verdict, json)
     if not verdict.ok:
         raise Exit(CheckError.exit_code)
@@ -100,13 +100,13 @@ def restore(
     scheduler: o.Scheduler = None,
 ) -> None:
     """Write the input's values, order and schema again, from OUTPUT alone."""
+    from impute_dask.auditing import restore as pipeline
     from impute_dask.cli import terminal
     from impute_dask.engine import EngineOptions
-    from impute_dask.pipeline.auditing import restore as pipeline
 
-    with terminal.watching() as watcher:
+    with terminal.watching() as callback:
         done = pipeline.restore(
-            output, folder, EngineOptions(workers, scheduler=scheduler), watcher
+            output, folder, EngineOptions(workers, scheduler=scheduler), callback
         )
     said = f"Restored {counted(done.rows, 'row')} in {counted(done.files, 'file')} to {done.folder}"
     terminal.out.print(terminal.text(said), soft_wrap=True)

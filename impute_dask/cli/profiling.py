@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from impute_dask.cli import options as o
-from impute_dask.errors import listing
+from impute_dask.errors import quoted_list
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
     from impute_dask.profiling.profile import Profile
 
-_MOST_COLUMNS = 100
-_MOST_LINES = 5
+_MAX_COLUMNS = 100
+_MAX_LINES = 5
 
 
 def profile(
@@ -43,14 +43,14 @@ def profile(
 
     from impute_dask.cli import terminal
     from impute_dask.engine import EngineOptions
-    from impute_dask.pipeline.job import Choice
+    from impute_dask.pipeline.job import MethodSpec
     from impute_dask.profiling import profile as profiling
 
-    choice = Choice(recipe=recipe, target=target, seed=seed)
+    choice = MethodSpec(recipe=recipe, target=target, seed=seed)
     saving = profiling.Saving(html, write_recipe, overwrite)
     engine = EngineOptions(workers, memory_limit, scheduler)
-    with terminal.watching() as watcher:
-        found = profiling.profile(input, choice, saving, engine, watcher)
+    with terminal.watching() as callback:
+        found = profiling.profile(input, choice, saving, engine, callback)
     terminal.show(found, lambda _: Group(*_columns(found), *_lists(found), *_verdict(found)), json)
     for title, path in (("Page", html), ("Recipe", write_recipe)):
         if path:
@@ -59,7 +59,7 @@ def profile(
 
 def _columns(found: "Profile") -> Iterator["RenderableType"]:
     from impute_dask.cli.terminal import table, without_gaps
-    from impute_dask.drawing.figures import percent
+    from impute_dask.drawing.text import percent
     from impute_dask.profiling.page import suspects
 
     shown = found.holed | {name: c for name, c in found.columns.items() if c["sentinels"]}
@@ -72,7 +72,7 @@ def _columns(found: "Profile") -> Iterator["RenderableType"]:
             suspects(column),
             ", ".join(predictor["column"] for predictor in column["predictors"]),
         ]
-        for name, column in list(shown.items())[:_MOST_COLUMNS]
+        for name, column in list(shown.items())[:_MAX_COLUMNS]
     ]
     if rows:
         headings = ["column", "kind", "missing", "share", "sentinels?", "gaps predicted by"]
@@ -84,14 +84,18 @@ def _columns(found: "Profile") -> Iterator["RenderableType"]:
 
 def _lists(found: "Profile") -> Iterator["RenderableType"]:
     from impute_dask.cli.terminal import table
-    from impute_dask.drawing.figures import percent
+    from impute_dask.drawing.text import percent
     from impute_dask.profiling.conclusions import worth_collecting
 
     patterns = [
-        [listing(p["missing"], 8) or "(complete rows)", p["rows"], percent(p["rows"] / found.rows)]
-        for p in found.patterns[: _MOST_LINES * bool(found.missing)]
+        [
+            quoted_list(p["missing"], 8) or "(complete rows)",
+            p["rows"],
+            percent(p["rows"] / found.rows),
+        ]
+        for p in found.patterns[: _MAX_LINES * bool(found.missing)]
     ]
-    worst = sorted(found.partitions, key=lambda p: -p["missing"] / p["rows"])[:_MOST_LINES]
+    worst = sorted(found.partitions, key=lambda p: -p["missing"] / p["rows"])[:_MAX_LINES]
     partitions = [
         [p["name"], p["rows"], percent(p["missing"] / p["rows"] / len(found.columns))]
         for p in worst
@@ -99,7 +103,7 @@ def _lists(found: "Profile") -> Iterator["RenderableType"]:
     ]
     classes = [
         [c["value"], c["rows"], percent(c["share"])]
-        for c in (found.target["classes"][:_MOST_COLUMNS] if found.target else [])
+        for c in (found.target["classes"][:_MAX_COLUMNS] if found.target else [])
     ]
     wanted = [[w["column"], w["where"], w["cells"], w["why"]] for w in worth_collecting(found)]
     for headings, rows in (

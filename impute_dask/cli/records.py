@@ -9,8 +9,8 @@ from pyarrow import types
 from rich.console import Group, RenderableType
 
 from impute_dask.cli.terminal import line, table
-from impute_dask.drawing.figures import number
-from impute_dask.table.arrays import whole
+from impute_dask.drawing.text import number
+from impute_dask.table.arrays import contiguous
 from impute_dask.table.literals import as_text
 
 _VALUES = ["value_float", "value_int", "value_text", "cells"]
@@ -23,7 +23,7 @@ _DONORS_SHOWN = 10
 def as_documents(records: pa.Table) -> list[dict[str, Any]]:
     """The three value columns, and an added row's cells, become one `value`."""
     for name in {"key", "cells"}.intersection(records.column_names):
-        struct = whole(records[name])
+        struct = contiguous(records[name])
         parts = [part if _is_json(name, part.type) else as_text(part) for part in struct.flatten()]
         named = pa.StructArray.from_arrays(parts, struct.type.names, mask=struct.is_null())
         records = records.set_column(records.column_names.index(name), name, named)

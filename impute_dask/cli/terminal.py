@@ -14,9 +14,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from impute_dask.cli.startup import spare_pandas
-from impute_dask.drawing.grid import spell
-from impute_dask.errors import listing
-from impute_dask.pipeline.watcher import Watcher
+from impute_dask.drawing.text import format_cell
+from impute_dask.errors import quoted_list
+from impute_dask.progress import ProgressCallback
 
 if TYPE_CHECKING:
     from rich.progress import Progress, TaskID
@@ -46,7 +46,7 @@ def table(
     )
     grid = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for row in rows:
-        grid.add_row(*(cell if isinstance(cell, Text) else text(spell(cell)) for cell in row))
+        grid.add_row(*(cell if isinstance(cell, Text) else text(format_cell(cell)) for cell in row))
     return grid
 
 
@@ -62,7 +62,7 @@ def without_gaps(columns: Mapping[str, Any]) -> list[Text]:
     kinds: dict[str, list[str]] = {}
     for name, column in columns.items():
         kinds.setdefault(column["kind"], []).append(name)
-    return [text(f"No gaps ({kind}): {listing(names, 12)}") for kind, names in kinds.items()]
+    return [text(f"No gaps ({kind}): {quoted_list(names, 12)}") for kind, names in kinds.items()]
 
 
 def say(message: str) -> None:
@@ -89,7 +89,7 @@ class _Log(logging.Handler):
         say(record.getMessage())
 
 
-class _Bars(Watcher):
+class _Bars(ProgressCallback):
     """Draws bars once work has taken a while; without a terminal, logs a line now and then."""
 
     def __init__(self, stack: ExitStack) -> None:
@@ -125,7 +125,7 @@ class _Bars(Watcher):
 
 
 @contextmanager
-def watching() -> Iterator[Watcher]:
+def watching() -> Iterator[ProgressCallback]:
     spare_pandas()
     logger, handler = logging.getLogger("impute_dask"), _Log()
     logger.setLevel(logging.INFO)

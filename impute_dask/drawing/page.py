@@ -1,13 +1,45 @@
-"""The parts of a page. The same body serves as a file and as a notebook cell."""
+"""Elements in which every string is text. Only `Markup` is taken as markup.
 
+Pages are built by calls, not from templates, whose compiling every run would pay for.
+
+The parts of a page. The same body serves as a file and as a notebook cell.
+
+A page's body for a Markdown viewer, which keeps plain HTML but drops styles and inline SVG.
+"""
+
+import re
+from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
-from impute_dask.drawing.grid import spell
-from impute_dask.drawing.markup import join, tag
+from impute_dask.drawing.text import format_cell
+
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ufffe\uffff]")
+
+
+def tag(name: str, /, *children: object, **attributes: object) -> Markup:
+    """`class_` stands for class, and `font_size` for font-size."""
+    spelt = "".join(
+        f' {key.rstrip("_").replace("_", "-")}="{_text(value)}"'
+        for key, value in attributes.items()
+    )
+    return Markup(f"<{name}{spelt}>{''.join(map(_text, children))}</{name}>")
+
+
+def join(*children: object) -> Markup:
+    return Markup("".join(map(_text, children)))
+
+
+def _text(value: object) -> str:
+    if isinstance(value, Markup):
+        return value
+    if isinstance(value, float):
+        return f"{value:.1f}"
+    return _NOT_IN_XML.sub("\ufffd", escape(value))
+
 
 OPENING = Markup(
     '<!doctype html><html lang="en"><meta charset="utf-8">'
@@ -19,7 +51,7 @@ _HEAD = Markup(
     "content=\"default-src 'none'; style-src 'unsafe-inline'; img-src data:\">"
     '<link rel="icon" href="data:,">'
 )
-_MOST_ROWS = 200
+_MAX_ROWS = 200
 
 
 class Picture(NamedTuple):
@@ -92,9 +124,36 @@ def table(
     styles = [{"class_": "n"} if name in numbers else {} for name in headings]
 
     def line(kind: str, cells: Sequence[object]) -> Markup:
-        return tag("tr", *(tag(kind, spell(c), **s) for c, s in zip(cells, styles, strict=True)))
+        return tag(
+            "tr", *(tag(kind, format_cell(c), **s) for c, s in zip(cells, styles, strict=True))
+        )
 
-    body = tag("tbody", *(line("td", row) for row in rows[:_MOST_ROWS]))
+    body = tag("tbody", *(line("td", row) for row in rows[:_MAX_ROWS]))
     grid = tag("table", tag("thead", line("th", titles)), body)
-    more = f"And {len(rows) - _MOST_ROWS:,} more." if len(rows) > _MOST_ROWS else ""
+    more = f"And {len(rows) - _MAX_ROWS:,} more." if len(rows) > _MAX_ROWS else ""
     return join(tag("div", grid, class_="scroll"), remark(more))
+
+
+_SIGNS = {"failed": "✖ ", "warning": "⚠ ", "good": "✔ ", "note": ""}
+
+
+def as_markdown(body: Markup) -> str:
+    """One HTML block without a line break, in which a viewer reads nothing as Markdown.
+
+    Users' text is escaped in `body`, so the patterns meet our own elements only.
+    """
+    html = re.sub("<svg .*?</svg>", lambda svg: _image(svg[0]), str(body), flags=re.DOTALL)
+    html = re.sub(r"\r\n?|\n", "<br>", html)
+    html = re.sub(
+        r'<div class="notice (\w+)"><b>(.*?)</b>(.*?)</div>',
+        lambda notice: f"<p><b>{_SIGNS[notice[1]]}{notice[2]}</b> {notice[3]}</p>",
+        html,
+    )
+    html = html.replace(' class="n">', ' align="right">')
+    return f"<div>{html}</div>"
+
+
+def _image(svg: str) -> str:
+    label = re.search(r'aria-label="([^"]*)"', svg)
+    source = f"data:image/svg+xml;base64,{b64encode(svg.encode()).decode()}"
+    return f'<img alt="{label[1] if label else ""}" src="{source}">'

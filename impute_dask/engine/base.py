@@ -1,19 +1,155 @@
-"""What the pipeline asks of any place where tasks run."""
+"""Memory sizes and budgets.
 
+The two shapes of graph that the pipeline needs: a map, and a map with a tree of combines.
+
+What the pipeline asks of any place where tasks run.
+"""
+
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
 from typing import Any, TypeVar
+from uuid import uuid4
 
-from impute_dask.engine.graph import Work, branches
-from impute_dask.engine.memory import refuse
+import psutil
+
+from impute_dask import threads
+from impute_dask.engine.serialization import Serialized, Shared, deserialize, serialize
+from impute_dask.errors import InputError
+from impute_dask.retry import retried
+
+_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def parse_size(size: str | int) -> int:
+    """Bytes, from text such as 2GB or 1.5 GiB."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i)?)?b?", str(size).strip().lower())
+    if match is None or float(match[1]) < (1e-3 if match[2] else 1e6):  # a forgotten unit
+        raise InputError(f"--memory-limit {size}: write a size such as 2GB or 512MiB.")
+    power = " kmgt".index(match[2] or " ")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def format_size(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
+
+
+@cache
+def machine_memory() -> int:
+    """What this machine has, or its container allows."""
+    allowed = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else "max"
+    total = psutil.virtual_memory().total
+    return min(total, int(allowed)) if allowed.isdigit() else total
+
+
+def check_memory(need: int, budget: int) -> None:
+    if need > budget:
+        raise InputError(
+            f"This run needs about {format_size(need)} of memory for each worker, and the budget "
+            f"is {format_size(budget)}. Raise --memory-limit, use fewer workers or threads, or "
+            "choose a lighter method; --dry-run shows the plan."
+        )
+
 
 T = TypeVar("T")
 R = TypeVar("R")
 
+FAN_IN = 8
+_LAST_KEY = 999_999
+
+
+@dataclass(frozen=True)
+class TaskSpec:
+    """What all the tasks of one graph share. A cluster gets it once for each worker."""
+
+    function: Callable[[Any], Any]
+    combine: Callable[[list[Any]], Any] | None
+    threads: int
+    give_up: Callable[[], None] | None = None
+    """Called before each item. It raises if nobody waits for the task any more."""
+
+
+def tree(items: Sequence[T], leaf: Callable[[T], R], join: Callable[[list[R]], R]) -> R:
+    """The shape depends on the number of items alone, so sums round alike on any workers."""
+    if len(items) == 1:
+        return leaf(items[0])
+    return join([tree(branch, leaf, join) for branch in branches(items, FAN_IN)])
+
+
+def branches(items: Sequence[T], most: int) -> list[Sequence[T]]:
+    """At most so many runs of the items, each of which is a whole subtree of their `tree`."""
+    size = 1
+    while size * most < len(items):
+        size *= FAN_IN
+    return [items[part] for part in threads.blocks(len(items), size)]
+
+
+def perform(work: TaskSpec, items: Sequence[Any]) -> list[Any]:
+    """One task: a result for each item, or the one result of combining them."""
+
+    def result(item: Any) -> Any:
+        if work.give_up:
+            work.give_up()
+        return retried(partial(work.function, item))
+
+    token = threads.allowed.set(work.threads)
+    try:
+        return [tree(items, result, work.combine)] if work.combine else list(map(result, items))
+    finally:
+        threads.allowed.reset(token)
+
+
+def merge(work: TaskSpec, *parts: list[Any]) -> list[Any]:
+    assert work.combine is not None
+    return [work.combine([result for (result,) in parts])]
+
+
+def perform_sealed(work: Shared[TaskSpec], items: Sequence[Any]) -> Serialized:
+    return serialize(perform(work.get(), items))
+
+
+def merge_sealed(work: Shared[TaskSpec], *parts: Serialized) -> Serialized:
+    return serialize(merge(work.get(), *map(deserialize, parts)))
+
+
+@dataclass(frozen=True)
+class Graph:
+    tasks: dict[Any, Any]
+    work: str
+    """The key under which the engine must add the `TaskSpec`."""
+    leaves: list[Any]
+    results: list[Any]
+
+    @classmethod
+    def build(
+        cls, label: str, runs: Sequence[Sequence[Any]], reduces: bool, sealed: bool
+    ) -> "Graph":
+        """In a `sealed` graph, which may span processes, work is `Shared` and results `Serialized`."""
+        from dask.task_spec import Task, TaskRef
+
+        leaf, node = (perform_sealed, merge_sealed) if sealed else (perform, merge)
+        name = f"{label.replace(' ', '_')}-{uuid4().hex}"
+        work = TaskRef(f"work-{name}")
+        # Of equal tasks, Dask starts the one whose key is last in alphabetical order.
+        leaves: list[Any] = [(name, _LAST_KEY - i) for i in range(len(runs))]
+        tasks = {k: Task(k, leaf, work, run) for k, run in zip(leaves, runs, strict=True)}
+
+        def join(below: list[Any]) -> Any:
+            key = f"combine-{name}", len(tasks)
+            tasks[key] = Task(key, node, work, *map(TaskRef, below))
+            return key
+
+        results = [tree(leaves, lambda key: key, join)] if reduces else leaves
+        return cls(tasks, str(work.key), leaves, results)
+
+
 Progress = Callable[[str, int, int], None]
 """Told the label of the work, how many of its tasks are done, and how many there are."""
 
-TASKS_A_WORKER, FEW_TASKS = 64, 1_024
+TASKS_PER_WORKER, FEW_TASKS = 64, 1_024
 """Past both, items share a task. A scheduler spends milliseconds on each, one after another."""
 
 
@@ -44,16 +180,18 @@ class Engine(ABC):
         label: str,
     ) -> list[Any]:
         runs = self.runs(items)
-        work = Work(function, combine, self._threads_for(len(runs)))
+        work = TaskSpec(function, combine, self._threads_for(len(runs)))
         return [result for results in self._run(work, runs, label) for result in results]
 
     @abstractmethod
-    def _run(self, work: Work, runs: Sequence[Sequence[Any]], label: str) -> Sequence[list[Any]]:
+    def _run(
+        self, work: TaskSpec, runs: Sequence[Sequence[Any]], label: str
+    ) -> Sequence[list[Any]]:
         """`perform` each run, and `merge` the results as a `tree` if the work combines."""
 
     def runs(self, items: Sequence[Any]) -> list[Sequence[Any]]:
         """The items, cut into a run for each task."""
-        return branches(items, max(TASKS_A_WORKER * self.workers, FEW_TASKS))
+        return branches(items, max(TASKS_PER_WORKER * self.workers, FEW_TASKS))
 
     def _threads_for(self, tasks: int) -> int:
         """How many threads each of so many tasks may run."""
@@ -68,4 +206,4 @@ class Engine(ABC):
         return
 
     def admit(self, shared: int, each: int) -> None:
-        refuse(self.need(shared, each), self.memory_limit)
+        check_memory(self.need(shared, each), self.memory_limit)

@@ -1,4 +1,7 @@
-"""A Dask cluster that is already running."""
+"""A Dask cluster that is already running.
+
+A cluster inside this process, which gives a local run Dask's dashboard.
+"""
 
 import logging
 import operator
@@ -13,13 +16,15 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
+import dask
 from dask.task_spec import GraphNode, Task, TaskRef
-from distributed import Client, Future, KilledWorker, Reschedule, get_worker
+from distributed import Client, Future, KilledWorker, LocalCluster, Reschedule, Worker, get_worker
+from distributed.comm import inproc
 from distributed.protocol.pickle import dumps
 
-from impute_dask.engine.base import Engine, Progress
-from impute_dask.engine.graph import Graph, Work
-from impute_dask.engine.sealing import Shared, unseal
+from impute_dask.engine.base import Engine, Graph, Progress, TaskSpec
+from impute_dask.engine.local import LocalEngine
+from impute_dask.engine.serialization import Shared, deserialize
 from impute_dask.errors import ImputeError, InputError
 from impute_dask.version import __version__
 
@@ -95,7 +100,9 @@ class ClusterEngine(Engine):
         """A worker's other threads may be running someone else's tasks."""
         return 1
 
-    def _run(self, work: Work, runs: Sequence[Sequence[Any]], label: str) -> Sequence[list[Any]]:
+    def _run(
+        self, work: TaskSpec, runs: Sequence[Sequence[Any]], label: str
+    ) -> Sequence[list[Any]]:
         graph = Graph.build(label, runs, reduces=work.combine is not None, sealed=True)
         guarded = partial(_on_version, __version__, work.function)
         tasks = _portable(graph, replace(work, function=guarded, give_up=_give_up))
@@ -106,7 +113,7 @@ class ClusterEngine(Engine):
         try:
             self._watch(futures, graph, label)
             results = self.client.gather([futures[key] for key in graph.results])
-            return [unseal(result) for result in results]
+            return [deserialize(result) for result in results]
         except KilledWorker as error:
             raise ImputeError(
                 f"The same task of '{label}' was running on each of several workers that died, "
@@ -169,7 +176,7 @@ class ClusterEngine(Engine):
         )
 
 
-def _portable(graph: Graph, work: Work) -> dict[Any, Any]:
+def _portable(graph: Graph, work: TaskSpec) -> dict[Any, Any]:
     """Our objects travel as bytes, which the tasks unpickle.
 
     So the scheduler needs no impute-dask, and a worker without it fails a task, which we can
@@ -209,3 +216,71 @@ def _other_version(worker: str, found: str | None, wanted: str) -> InputError:
         f"{worker} has {has}, and this driver has {wanted}. Install impute-dask {wanted} on "
         "every worker, or start them all from the driver's image."
     )
+
+
+_LOOPBACK = "127.0.0.1"
+# The pages that are left out show logs and stacks, or proxy requests, and none asks who is there.
+_CHARTS_ONLY = {
+    "distributed.scheduler.http.routes": ["distributed.http.statics"],
+    "distributed.worker.http.routes": [],
+    # With no origins listed, Bokeh feeds only its own pages, which it knows as localhost.
+    "distributed.scheduler.dashboard.bokeh-application.allow_websocket_origin": [],
+    "distributed.dashboard.link": "{scheme}://localhost:{port}/status",
+}
+
+
+@contextmanager
+def in_process(local: LocalEngine, stall_timeout: float) -> Iterator[ClusterEngine]:
+    """Scheduler and worker talk through memory, so no socket takes work."""
+    # Dask would otherwise name this process by looking up a route to a public address.
+    inproc.global_manager._ip = inproc.global_manager._ip or _LOOPBACK
+    with (
+        _silenced(),
+        dask.config.set(_CHARTS_ONLY),
+        LocalCluster(
+            n_workers=1,
+            threads_per_worker=local.workers,
+            processes=False,
+            protocol="inproc://",
+            dashboard_address=f"{_LOOPBACK}:0",
+            worker_dashboard_address=f"{_LOOPBACK}:0",
+            memory_limit=0,
+            silence_logs=False,
+        ) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield _InProcess(client, cluster.workers[0], local, stall_timeout)
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """Dask's logs tell of its own start, and of errors that the run reports itself."""
+    logger = logging.getLogger("distributed")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+class _InProcess(ClusterEngine):
+    """Keeps to the memory budget of the local engine."""
+
+    def __init__(
+        self, client: Client, worker: Worker, local: LocalEngine, stall_timeout: float
+    ) -> None:
+        super().__init__(client, local.memory_limit, stall_timeout, local.progress)
+        self._worker, self._local = worker, local
+        self.workers, self.memory_limit = local.workers, local.memory_limit
+
+    def admit(self, shared: int, each: int) -> None:
+        self._local.admit(shared, each)
+        self.workers, self.memory_limit = self._local.workers, self._local.memory_limit
+        self._worker.state.nthreads = self.workers
+
+    def need(self, shared: int, each: int) -> int:
+        return self._local.need(shared, each)
+
+    def _threads_for(self, tasks: int) -> int:
+        return self._local._threads_for(tasks)

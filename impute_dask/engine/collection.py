@@ -8,9 +8,8 @@ from uuid import uuid4
 import dask
 from dask.delayed import delayed
 
-from impute_dask.engine.base import Engine
-from impute_dask.engine.graph import Work, branches, merge_sealed, perform_sealed, tree
-from impute_dask.engine.sealing import Shared, unseal
+from impute_dask.engine.base import Engine, TaskSpec, branches, merge_sealed, perform_sealed, tree
+from impute_dask.engine.serialization import Shared, deserialize
 
 
 class CollectionEngine(Engine):
@@ -25,11 +24,13 @@ class CollectionEngine(Engine):
     def need(self, shared: int, each: int) -> int:
         return shared + each
 
-    def _run(self, work: Work, runs: Sequence[Sequence[Any]], label: str) -> Sequence[list[Any]]:
+    def _run(
+        self, work: TaskSpec, runs: Sequence[Sequence[Any]], label: str
+    ) -> Sequence[list[Any]]:
         shared = _once(work)
         leaf, node = (partial(delayed(task), shared) for task in (perform_sealed, merge_sealed))
         tasks = [tree(runs, leaf, lambda parts: node(*parts))] if work.combine else map(leaf, runs)
-        return [unseal(result) for result in dask.compute(*tasks)]
+        return [deserialize(result) for result in dask.compute(*tasks)]
 
 
 def map_partitions(

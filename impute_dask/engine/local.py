@@ -11,10 +11,8 @@ from dataclasses import replace
 from threading import Event
 from typing import Any
 
-from impute_dask.engine.base import Engine, Progress
-from impute_dask.engine.graph import Graph, Work, perform
-from impute_dask.engine.memory import machine_memory
-from impute_dask.engine.sealing import Shared, unseal
+from impute_dask.engine.base import Engine, Graph, Progress, TaskSpec, machine_memory, perform
+from impute_dask.engine.serialization import Shared, deserialize
 from impute_dask.errors import ImputeError
 
 _MANY_FILES = 1_500
@@ -44,7 +42,9 @@ class LocalEngine(Engine):
     def need(self, shared: int, each: int) -> int:
         return shared // (1 if self._uses_processes else self.workers) + each
 
-    def _run(self, work: Work, runs: Sequence[Sequence[Any]], label: str) -> Sequence[list[Any]]:
+    def _run(
+        self, work: TaskSpec, runs: Sequence[Sequence[Any]], label: str
+    ) -> Sequence[list[Any]]:
         self.progress(label, 0, len(runs))
         if len(runs) == 1:
             results = [perform(work, runs[0])]
@@ -72,10 +72,10 @@ class LocalEngine(Engine):
                 callbacks=[(None, None, None, finished, None)],
                 chunksize=1,
             )
-        return [unseal(result) if sealed else result for result in found]
+        return [deserialize(result) if sealed else result for result in found]
 
     @contextmanager
-    def _pool(self, work: Work) -> Iterator[tuple[Executor, Work | Shared[Work]]]:
+    def _pool(self, work: TaskSpec) -> Iterator[tuple[Executor, TaskSpec | Shared[TaskSpec]]]:
         """No task is left running when it ends, so none writes after a failed run."""
         if not self._uses_processes:
             ended = Event()

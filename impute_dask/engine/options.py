@@ -9,9 +9,8 @@ import psutil
 from threadpoolctl import threadpool_limits
 
 from impute_dask import threads
-from impute_dask.engine.base import Engine, Progress
+from impute_dask.engine.base import Engine, Progress, parse_size
 from impute_dask.engine.local import LocalEngine
-from impute_dask.engine.memory import parse_size
 from impute_dask.errors import InputError
 
 
@@ -49,7 +48,8 @@ def open_engine(options: EngineOptions, progress: Progress) -> Iterator[Engine]:
             if not (options.scheduler or options.dashboard):
                 yield local
                 return
-            from impute_dask.engine import cluster, dashboard
+            from impute_dask.engine import cluster
+            from impute_dask.engine import cluster as dashboard
 
             if options.scheduler:
                 opened = cluster.connect(options.scheduler, limit, options.stall_timeout, progress)

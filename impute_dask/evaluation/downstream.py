@@ -23,8 +23,8 @@ from sklearn.svm import LinearSVC
 from threadpoolctl import threadpool_limits
 
 from impute_dask.errors import InputError
-from impute_dask.learning.features import Feature, Features
-from impute_dask.table.arrays import whole, working
+from impute_dask.models.features import Feature, Features
+from impute_dask.table.arrays import contiguous, working
 from impute_dask.table.batch import Batch
 
 Learner = Literal["boost", "vote"]
@@ -33,8 +33,8 @@ Treatment = Callable[[pa.Table, pa.Table], tuple[pa.Table, pa.Table]]
 
 _FOLDS = 3
 _RARE = 0.2
-_MOST_LEVELS = 250
-_LEAST_ROWS = 20
+_MAX_LEVELS = 250
+_MIN_ROWS = 20
 
 
 def compare(
@@ -54,9 +54,9 @@ def compare(
         )
     table = table.filter(~np.isnan(_matrix(Features([label]), table)[:, 0]))
     labels = _matrix(Features([label]), table)[:, 0]
-    if len(labels) < 2 * _LEAST_ROWS or len(np.unique(labels)) < 2 or not len(features):
+    if len(labels) < 2 * _MIN_ROWS or len(np.unique(labels)) < 2 or not len(features):
         raise InputError(
-            f"Too little to learn {label.name!r} from: it needs {2 * _LEAST_ROWS} rows, two "
+            f"Too little to learn {label.name!r} from: it needs {2 * _MIN_ROWS} rows, two "
             "different values and a predictor. Leave --target out."
         )
     shares = np.unique(labels, return_counts=True)[1] / len(labels)
@@ -74,7 +74,7 @@ def compare(
             kept = Features([f for f in features.members if f.name in known.column_names])
             x, y = _matrix(kept, known), _matrix(Features([label]), known)[:, 0]
             usable = ~np.isnan(x).any(axis=1) if complete_only else np.ones(len(x), bool)
-            if usable.sum() < _LEAST_ROWS or len(np.unique(y[usable])) < 2:
+            if usable.sum() < _MIN_ROWS or len(np.unique(y[usable])) < 2:
                 return None
             informative = ~np.isnan(x[usable]).all(axis=0)
             model = _model(kind, kept.is_category[informative], is_class, is_rare, seed % 2**32)
@@ -93,9 +93,9 @@ def compare(
 
 
 def _matrix(features: Features, table: pa.Table) -> np.ndarray:
-    columns = {name: working(whole(table[name])) for name in features.names}
+    columns = {name: working(contiguous(table[name])) for name in features.names}
     values = features.matrix(Batch.of(columns, np.arange(len(table)))).T
-    return np.where(features.is_category, np.minimum(values, _MOST_LEVELS), values)
+    return np.where(features.is_category, np.minimum(values, _MAX_LEVELS), values)
 
 
 def _model(

@@ -9,11 +9,10 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from impute_dask.errors import InputError, listing
+from impute_dask.errors import InputError, quoted_list
 from impute_dask.frames import impute
-from impute_dask.frames.libraries import library_of
-from impute_dask.frames.shapes import array_names
-from impute_dask.pipeline.job import Choice, RecipeLike
+from impute_dask.frames.adapters import array_names, library_of
+from impute_dask.pipeline.job import MethodSpec, RecipeLike
 
 logger = logging.getLogger(__name__)
 
@@ -53,19 +52,19 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         seed = (
             self.random_state if is_seed else check_random_state(self.random_state).randint(2**31)
         )
-        choice = Choice(self.method, self._options, self.recipe, seed=int(seed))
+        choice = MethodSpec(self.method, self._options, self.recipe, seed=int(seed))
         if changing := [step.name for step in choice.draft()[0].steps if step.changes_rows]:
             raise InputError(
                 f"{changing[0]} changes rows, which a transformer may not. Use `impute` for it."
             )
         model = impute.fit(self._checked(X, reset=True), choice)
-        self.model_ = replace(model, blank_groups=[]) if self.recipe is None else model
+        self.model_ = replace(model, structural_gaps=[]) if self.recipe is None else model
         summaries = model.summaries.items()
         if empty := [n for n, s in summaries if not s.observed and n not in model.filled_columns]:
             logger.warning(
                 "Gaps will stay in %s, where fit saw no value. Drop such a column, or end a recipe "
                 "with a `constant` step.",
-                listing(empty),
+                quoted_list(empty),
             )
         return self
 

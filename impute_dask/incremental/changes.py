@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Literal, NamedTuple
 
-from impute_dask.incremental.partitions import folder_of, partition_of
-from impute_dask.incremental.request import Request, finding
-from impute_dask.storage.location import Stamp
-from impute_dask.storage.output.manifest import (
+from impute_dask.incremental.request import Request, finding, folder_of, partition_of
+from impute_dask.io.listing import Listing, may_hold_rows
+from impute_dask.io.location import Stamp
+from impute_dask.io.manifest import (
     HELD,
     FileEntry,
     Finding,
@@ -19,7 +19,6 @@ from impute_dask.storage.output.manifest import (
     held_files,
     source_path,
 )
-from impute_dask.storage.reading.listing import Listing, may_hold_rows
 
 Removal = Literal["replaced", "deleted", "renamed", "forgotten", "lost"]
 
@@ -46,7 +45,7 @@ class Policy(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Source:
+class FileSource:
     """Where the rows of one file are read."""
 
     place: Literal["input", "held", "output", "data"]
@@ -56,7 +55,7 @@ class Source:
     partition: dict[str, str | None]
 
     @classmethod
-    def published(cls, entry: FileEntry) -> "Source":
+    def published(cls, entry: FileEntry) -> "FileSource":
         written = entry["outputs"][f"data/{entry['path']}"]
         stamp = Stamp(written["size"], written["checksum"])
         return cls("output", entry["path"], stamp, entry["partition"])
@@ -66,12 +65,12 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Changes:
+class FileChanges:
     """All files are named by their path in the output."""
 
-    standing: dict[str, Source] = field(default_factory=dict)
+    standing: dict[str, FileSource] = field(default_factory=dict)
     """The published files whose content is still in the input."""
-    arrivals: dict[str, Source] = field(default_factory=dict)
+    arrivals: dict[str, FileSource] = field(default_factory=dict)
     departures: dict[str, Removal] = field(default_factory=dict)
     renamed: dict[str, str] = field(default_factory=dict)
     """For an arrival, the departure that has the same content."""
@@ -108,7 +107,7 @@ def unidentified(request: Request, listing: Listing, manifest: Manifest | None) 
 
 def compare(
     request: Request, listing: Listing, manifest: Manifest | None, lost: frozenset[str]
-) -> Changes:
+) -> FileChanges:
     return _Comparison(request, listing, manifest, lost).changes
 
 
@@ -133,7 +132,7 @@ class _Comparison:
             for path, file in (held_files(manifest) if manifest else {}).items()
             if "copy" in file and f"{HELD}/{path}" not in lost
         }
-        self.changes = Changes()
+        self.changes = FileChanges()
         if self._policy.is_landing:
             self._match_deliveries()
         else:
@@ -143,9 +142,9 @@ class _Comparison:
         self._add_departures()
         self._note_withdrawals()
 
-    def _source(self, path: str) -> Source:
+    def _source(self, path: str) -> FileSource:
         stamp = self._listing.files.get(path) or self._listing.skipped[path]
-        return Source("input", path, stamp, self._listing.partition(path))
+        return FileSource("input", path, stamp, self._listing.partition(path))
 
     def _match_paths(self) -> None:
         """In a table, a file is known by its path."""
@@ -276,7 +275,7 @@ class _Comparison:
             policy = self._policy.replaced if folder_of(path) in present else self._policy.deleted
             if path not in self.changes.arrivals and policy != "drop":
                 stamp = Stamp(file["copy"]["size"], file["copy"]["checksum"])
-                self.changes.arrivals[path] = Source("held", path, stamp, file["partition"])
+                self.changes.arrivals[path] = FileSource("held", path, stamp, file["partition"])
 
     def _note_withdrawals(self) -> None:
         """A delivery that could not be read has no copy, and its hold ends when it leaves."""
@@ -292,7 +291,7 @@ class _Comparison:
                     finding("skipped", "warn", partition_of(path), None, said)
                 )
 
-    def _present(self) -> dict[str, Source]:
+    def _present(self) -> dict[str, FileSource]:
         sources = self.changes.standing | self.changes.arrivals
         return {path: source for path, source in sources.items() if source.place == "input"}
 

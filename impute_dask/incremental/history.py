@@ -16,11 +16,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from impute_dask.incremental.partitions import partition_of
-from impute_dask.retrying import retried
-from impute_dask.storage.location import Location, locate
-from impute_dask.storage.output.manifest import FileEntry, Manifest, RunRecord, read_manifest
-from impute_dask.table.changes import Action
+from impute_dask.incremental.request import partition_of
+from impute_dask.io.location import Location, locate
+from impute_dask.io.manifest import FileEntry, Manifest, RunRecord, read_manifest
+from impute_dask.retry import retried
+from impute_dask.table.edits import Action
 
 FOLDER = "runs"
 SCHEMA = pa.schema(

@@ -1,18 +1,142 @@
-"""Decides which partitions are held back, and keeps a hold until its files change."""
+"""Which other changes must wait for the files that are held back.
 
+Removing a file whose rows went to a held one would lose them. Publishing a file whose rows came
+from one that is kept would double them. So the blocked files are closed under both rules.
+
+Decides which partitions are held back, and keeps a hold until its files change.
+"""
+
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from impute_dask.errors import InputError, listing
-from impute_dask.incremental import waiting
-from impute_dask.incremental.changes import Changes
-from impute_dask.incremental.partitions import folder_of, partition_of
-from impute_dask.incremental.request import Evidence, Fault, Request, finding
-from impute_dask.incremental.waiting import Blocked
+from impute_dask.errors import InputError, quoted_list
+from impute_dask.incremental.changes import FileChanges
+from impute_dask.incremental.request import (
+    Evidence,
+    Fault,
+    Overlap,
+    Request,
+    finding,
+    folder_of,
+    partition_of,
+)
+from impute_dask.io.files import fingerprint
+from impute_dask.io.listing import natural
+from impute_dask.io.manifest import Finding, HeldFile, Hold, Release
 from impute_dask.recipe import Recipe
-from impute_dask.storage.checksums import fingerprint
-from impute_dask.storage.output.manifest import Finding, HeldFile, Hold, Release
-from impute_dask.storage.reading.listing import natural
+
+
+@dataclass(frozen=True)
+class Blocked:
+    """For each file, the partition that it is blocked by."""
+
+    new: dict[str, str]
+    old: dict[str, str]
+
+
+def predecessors(
+    changes: FileChanges,
+    faulty: Mapping[str, str],
+    unreadable: Collection[str],
+    overlaps: Mapping[Overlap, int],
+    has_key: bool,
+) -> dict[str, str]:
+    """The departures that these newly faulty files may replace, whatever rows they have now."""
+    by_folder = {folder_of(path): cause for path, cause in faulty.items()}
+    # Files directly in the input are no unit, so there a file with a sound successor is free.
+    succeeded = {p for tie in overlaps if tie.new - faulty.keys() for p in tie.old}
+    succeeded = set() if "" in map(folder_of, unreadable) else succeeded
+    succeeded |= changes.arrivals.keys() - faulty.keys()
+    robbed = _robbed(overlaps, has_key) if unreadable else set()
+
+    found = {}
+    for path in changes.departures:
+        folder = folder_of(path)
+        if folder in by_folder and (folder or path not in succeeded):
+            found[path] = faulty.get(path, by_folder[folder])
+        elif path in robbed:
+            found[path] = faulty[min(unreadable)]
+    return found
+
+
+def _robbed(overlaps: Mapping[Overlap, int], has_key: bool) -> set[str]:
+    """The departures with rows that are in no readable file, and so may be in an unreadable one.
+
+    Without a key an updated row vanishes too, and an unknown one appears in its folder.
+    """
+    vanished, unknown, traced = Counter[str](), Counter[str](), set[str]()
+    for tie, rows in overlaps.items():
+        if tie.old and tie.new:
+            traced.update(map(folder_of, tie.old))
+        else:
+            counts = unknown if tie.new else vanished
+            counts.update(dict.fromkeys(map(folder_of, tie.old | tie.new), rows))
+
+    def is_update(folder: str) -> bool:
+        is_rewritten = folder not in traced and unknown[folder] > vanished[folder]
+        return not has_key and (is_rewritten or unknown[folder] == vanished[folder])
+
+    return {p for tie in overlaps if not tie.new for p in tie.old if not is_update(folder_of(p))}
+
+
+def close(
+    changes: FileChanges,
+    blocked: Blocked,
+    apart: Collection[str],
+    overlaps: Mapping[Overlap, int],
+    has_key: bool,
+) -> Blocked:
+    """`apart` are files that earlier runs held, which do not block their folders by themselves."""
+    new, old = dict(blocked.new), dict(blocked.old)
+    successions = {path: path for path in changes.arrivals if path in changes.departures}
+    successions |= changes.renamed
+    ties = [tie for tie in overlaps if tie.old and tie.new]
+    ties += [
+        Overlap(frozenset([before]), frozenset([after])) for after, before in successions.items()
+    ]
+    if not has_key:
+        untraced = _untraced(changes, overlaps)
+        ties.append(
+            Overlap(untraced.old - {*successions.values()}, untraced.new - {*successions, *apart})
+        )
+    size = -1
+    while size < (size := len(new) + len(old)):
+        for tie in ties:
+            _spread(tie.new, new, tie.old, old)
+            _spread(tie.old, old, tie.new, new)
+        folders = {folder_of(p): cause for p, cause in new.items() if p not in apart}
+        folders |= {folder_of(p): cause for p, cause in old.items()}
+        for files, own in ((changes.arrivals, new), (changes.departures, old)):
+            for path in files:
+                if (folder := folder_of(path)) and folder in folders:
+                    own.setdefault(path, folders[folder])
+    return Blocked(new, old)
+
+
+def _untraced(changes: FileChanges, overlaps: Mapping[Overlap, int]) -> Overlap:
+    """Directly in the input: the files whose rows have mostly vanished, and those with unknown
+    rows. They may be the same rows with other values, such as a new time of loading."""
+    balance, unknown, known = Counter[str](), set[str](), set[str]()
+    for tie, rows in overlaps.items():
+        balance.update(dict.fromkeys(tie.old, rows if tie.new else -rows))
+        (known if tie.old else unknown).update(tie.new)
+    return Overlap(
+        frozenset(path for path in changes.departures if "/" not in path and balance[path] <= 0),
+        frozenset(p for p in changes.arrivals if "/" not in p and (p in unknown or p not in known)),
+    )
+
+
+def _spread(
+    these: frozenset[str], blocked: dict[str, str], those: frozenset[str], others: dict[str, str]
+) -> None:
+    """Rows that are equal by chance tie no file whose own folder accounts for them."""
+    if causes := sorted(blocked[path] for path in these if path in blocked):
+        accounted = {folder_of(path) for path in these if path not in blocked} - {""}
+        for path in those:
+            if folder_of(path) not in accounted:
+                others.setdefault(path, causes[0])
+
 
 _SETTINGS = {"outage": "outage", "sentinel": "outage", "volume": "volume"}
 _SETTINGS |= {"max_filled": "max_filled", "max_unfilled": "max_unfilled"}
@@ -36,7 +160,7 @@ def state_of(recipe: Recipe, findings: list[Finding]) -> str:
     return fingerprint([getattr(recipe.checks, n) for n in names], sentinels, recipe.aliases())
 
 
-def is_unchanged(hold: Hold, changes: Changes) -> bool:
+def is_unchanged(hold: Hold, changes: FileChanges) -> bool:
     arrivals = changes.arrivals
     return all(p in arrivals and arrivals[p].is_file(file) for p, file in hold["files"].items())
 
@@ -44,7 +168,7 @@ def is_unchanged(hold: Hold, changes: Changes) -> bool:
 def decide(
     request: Request,
     run: str,
-    changes: Changes,
+    changes: FileChanges,
     earlier: Mapping[str, Hold],
     deferred: Collection[str],
     evidence: Evidence,
@@ -73,7 +197,7 @@ def decide(
     }
     unreadable = faulty.keys() & {p for own in faults.values() for f in own for p in f.unreadable}
     has_key = bool(request.recipe.key)
-    replaced = waiting.predecessors(changes, faulty, unreadable, evidence.overlaps, has_key)
+    replaced = predecessors(changes, faulty, unreadable, evidence.overlaps, has_key)
     for name, hold in standing.items():
         replaced |= dict.fromkeys(changes.departures.keys() & hold["keeps"], name)
     later_new, later_old = (
@@ -81,7 +205,7 @@ def decide(
         for files in (changes.arrivals, changes.departures)
     )
     seeds = Blocked(later_new | apart | faulty, later_old | replaced)
-    blocked = waiting.close(changes, seeds, apart, evidence.overlaps, has_key)
+    blocked = close(changes, seeds, apart, evidence.overlaps, has_key)
 
     holds: dict[str, Hold] = {n: hold | {"files": {}, "keeps": []} for n, hold in standing.items()}
     for name in set(faulty.values()):
@@ -118,7 +242,7 @@ def decide(
 
 
 def _same_rewrite(
-    names: Collection[str], earlier: Mapping[str, Hold], changes: Changes
+    names: Collection[str], earlier: Mapping[str, Hold], changes: FileChanges
 ) -> set[str]:
     """A table without folders is overwritten as a whole, and so its fault is accepted as one."""
     if not any("/" not in path and path not in changes.arrivals for path in changes.departures):
@@ -147,7 +271,7 @@ def _unaccepted(
     return found
 
 
-def _is_due(name: str, hold: Hold, changes: Changes) -> bool:
+def _is_due(name: str, hold: Hold, changes: FileChanges) -> bool:
     """Whether a hold whose files are unchanged is checked again."""
     if not hold.get("recheck") and any(found["check"] != "volume" for found in hold["checks"]):
         return False
@@ -160,7 +284,7 @@ def _is_due(name: str, hold: Hold, changes: Changes) -> bool:
     return not has_more or any(changes.arrivals[path].place == "input" for path in hold["files"])
 
 
-def _evident_faults(changes: Changes) -> Iterator[Fault]:
+def _evident_faults(changes: FileChanges) -> Iterator[Fault]:
     """Those that the listing shows."""
     for path in sorted(changes.erased):
         said = f"{path!r} is back as it was before rows were erased from it. Delete those again."
@@ -170,7 +294,7 @@ def _evident_faults(changes: Changes) -> Iterator[Fault]:
         by_partition.setdefault(partition_of(path), []).append(path)
     for name, paths in by_partition.items():
         said = (
-            f"Empty, or not Parquet: {listing(paths)}. Write it again as Parquet, or accept the "
+            f"Empty, or not Parquet: {quoted_list(paths)}. Write it again as Parquet, or accept the "
             "partition to go on without it."
         )
         yield Fault(finding("skipped", "fail", name, None, said), unreadable=tuple(paths))
@@ -213,7 +337,7 @@ def _wait(run: str, name: str, cause: str, is_accepted: bool) -> Hold:
     }
 
 
-def _held_file(path: str, changes: Changes, earlier: Mapping[str, Hold]) -> HeldFile:
+def _held_file(path: str, changes: FileChanges, earlier: Mapping[str, Hold]) -> HeldFile:
     source, hold = changes.arrivals[path], earlier.get(partition_of(path))
     if hold and path in hold["files"] and source.is_file(hold["files"][path]):
         return hold["files"][path].copy()

@@ -1,4 +1,7 @@
-"""`plan`: the pure function that decides what any kind of run does to an output."""
+"""Published files that are missing from the output. Every run finds them anew.
+
+`plan`: the pure function that decides what any kind of run does to an output.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
@@ -6,23 +9,65 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from impute_dask.errors import InputError
-from impute_dask.errors import listing as listed
-from impute_dask.incremental import holds, losses, refusals
-from impute_dask.incremental.changes import Changes, Policy, Removal, Source, compare
-from impute_dask.incremental.holds import Holding
-from impute_dask.incremental.partitions import folder_of, in_range, partition_of
-from impute_dask.incremental.request import Evidence, Request, finding
-from impute_dask.incremental.waiting import Blocked
-from impute_dask.storage.output.manifest import FileEntry, Finding, Hold, Manifest, held_files
-from impute_dask.storage.reading.listing import Listing, natural
+from impute_dask.errors import quoted_list as listed
+from impute_dask.incremental import holds, refusals
+from impute_dask.incremental.changes import FileChanges, FileSource, Policy, Removal, compare
+from impute_dask.incremental.holds import Blocked, Holding
+from impute_dask.incremental.request import (
+    Evidence,
+    Request,
+    finding,
+    folder_of,
+    in_range,
+    partition_of,
+)
+from impute_dask.io.listing import Listing, natural
+from impute_dask.io.manifest import FileEntry, Finding, Hold, Manifest, held_files
+
+
+def damaged_files(entries: Mapping[str, FileEntry], lost: Collection[str]) -> set[str]:
+    """The entries of which the data, the audit or the removed cells are lost."""
+    return {path for path, entry in entries.items() if any(p in lost for p in entry["outputs"])}
+
+
+def without_losses(holds: Mapping[str, Hold]) -> dict[str, Hold]:
+    checks = {
+        name: [found for found in hold["checks"] if found["check"] != "lost"]
+        for name, hold in holds.items()
+    }
+    return {name: hold | {"checks": checks[name]} for name, hold in holds.items() if checks[name]}
+
+
+def with_losses(
+    holds: Mapping[str, Hold], paths: Iterable[str], earlier: Mapping[str, Hold], run: str
+) -> dict[str, Hold]:
+    """`paths` have no source to be written from again, so somebody has to decide."""
+    holds = dict(holds)
+    for path in paths:
+        name = partition_of(path)
+        said = (
+            f"data/{path} or its audit is missing from the output, and the input no longer has "
+            "its source. Put it back from a backup, or accept the loss."
+        )
+        hold = holds.get(name) or {
+            "run": earlier[name]["run"] if name in earlier else run,
+            "state": "",
+            "checks": [],
+            "release": "accept",
+            "files": {},
+            "keeps": [],
+        }
+        found = finding("lost", "fail", name, None, said)
+        holds[name] = hold | {"checks": [*hold["checks"], found]}
+    return holds
 
 
 @dataclass(frozen=True)
 class RunPlan:
     """Files are named by their path in the output. Each published one is kept or removed."""
 
-    changes: Changes
-    sources: dict[str, Source]
+    changes: FileChanges
+    sources: dict[str, FileSource]
     """Where the rows of the table are read, as it is after the run. In the files' order."""
     keep: dict[str, FileEntry]
     """The published files whose rows stay."""
@@ -90,17 +135,15 @@ def plan(
     new = {p: source for p, source in changes.arrivals.items() if p not in holding.blocked.new}
 
     # What has become of the files that stay.
-    damaged, findings = losses.damaged(keep, evidence.lost), list(changes.findings)
+    damaged, findings = damaged_files(keep, evidence.lost), list(changes.findings)
     sources = _sources(keep, changes, damaged)
     lost = sorted(damaged - sources.keys())
     for path in (path for path in lost if partition_of(path) in request.accept):
         remove[path], entry = "lost", keep.pop(path)
         if f"data/{path}" not in evidence.lost:  # only the record of its fills is lost
-            new[path] = replace(Source.published(entry), place="data")
+            new[path] = replace(FileSource.published(entry), place="data")
     earlier, undecided = manifest["held"] if manifest else {}, keep.keys() & lost
-    holding = replace(
-        holding, holds=losses.with_losses(holding.holds, sorted(undecided), earlier, run)
-    )
+    holding = replace(holding, holds=with_losses(holding.holds, sorted(undecided), earlier, run))
     if rewritten := sorted(damaged & sources.keys()):
         said = f"Files were missing from the output, and are written again: {listed(rewritten)}."
         findings.append(finding("lost", "warn", None, None, said))
@@ -156,7 +199,7 @@ def _fitted(request: Request, manifest: Manifest | None, paths: Collection[str])
     return tuple(path for path in paths if path in recent)
 
 
-def _with_successors(changes: Changes, evidence: Evidence) -> Changes:
+def _with_successors(changes: FileChanges, evidence: Evidence) -> FileChanges:
     arrivals = {p: s for p, s in changes.arrivals.items() if p not in evidence.superseded}
     said = "Its held files were delivered again, and their copies are discarded."
     names = sorted(set(map(partition_of, evidence.superseded)))
@@ -170,11 +213,11 @@ def _holding(
     request: Request,
     run: str,
     manifest: Manifest | None,
-    changes: Changes,
+    changes: FileChanges,
     deferred: set[str],
     evidence: Evidence,
 ) -> Holding:
-    earlier = losses.without_losses(manifest["held"]) if manifest else {}
+    earlier = without_losses(manifest["held"]) if manifest else {}
     if manifest and _is_as_before(request, manifest, changes, earlier):
         new = {path: name for name, hold in earlier.items() for path in hold["files"]}
         return Holding(earlier, Blocked(new, dict.fromkeys(changes.departures, "")))
@@ -182,7 +225,7 @@ def _holding(
 
 
 def _is_as_before(
-    request: Request, manifest: Manifest, changes: Changes, earlier: Mapping[str, Hold]
+    request: Request, manifest: Manifest, changes: FileChanges, earlier: Mapping[str, Hold]
 ) -> bool:
     """Whether all changes are those that the last run held back, under the same recipe."""
     return (
@@ -201,7 +244,7 @@ def _is_done(
     request: Request,
     listing: Listing,
     manifest: Manifest | None,
-    changes: Changes,
+    changes: FileChanges,
     evidence: Evidence,
 ) -> bool:
     """For a full run: whether it would write what is there already."""
@@ -214,7 +257,7 @@ def _is_done(
     )
 
 
-def _as_now(entry: FileEntry, changes: Changes) -> FileEntry:
+def _as_now(entry: FileEntry, changes: FileChanges) -> FileEntry:
     """The entry with its source's present path and stamp, or the mark that it has none."""
     path, entry = entry["path"], entry.copy()
     if (source := changes.standing.get(path)) is not None:
@@ -228,11 +271,11 @@ def _as_now(entry: FileEntry, changes: Changes) -> FileEntry:
 
 
 def _sources(
-    keep: Mapping[str, FileEntry], changes: Changes, damaged: set[str]
-) -> dict[str, Source]:
+    keep: Mapping[str, FileEntry], changes: FileChanges, damaged: set[str]
+) -> dict[str, FileSource]:
     """Where the kept files can be read, if anywhere."""
     return {
-        path: changes.standing.get(path) or Source.published(entry)
+        path: changes.standing.get(path) or FileSource.published(entry)
         for path, entry in keep.items()
         if path in changes.standing or path not in damaged
     }
@@ -242,7 +285,7 @@ def _deleted_from_model(
     manifest: Manifest,
     entries: Mapping[str, FileEntry],
     remove: Mapping[str, Removal],
-    new: Mapping[str, Source],
+    new: Mapping[str, FileSource],
     evidence: Evidence,
 ) -> int | None:
     """If single rows were deleted that the model may hold as donors: since when they were there."""
@@ -266,7 +309,7 @@ def _deleted_from_model(
 def _erasure(
     request: Request,
     manifest: Manifest,
-    changes: Changes,
+    changes: FileChanges,
     entries: Mapping[str, FileEntry],
     evidence: Evidence,
 ) -> RunPlan:
@@ -274,8 +317,8 @@ def _erasure(
     erasure = request.erasure
     remove: dict[str, Removal] = dict.fromkeys(sorted(erasure.whole | erasure.partly), "forgotten")
     keep = {path: entry for path, entry in entries.items() if path not in remove}
-    sources = _sources(keep, changes, losses.damaged(keep, evidence.lost))
-    sources |= {path: Source.published(entries[path]) for path in erasure.partly}
+    sources = _sources(keep, changes, damaged_files(keep, evidence.lost))
+    sources |= {path: FileSource.published(entries[path]) for path in erasure.partly}
     sources = {path: sources[path] for path in sorted(sources, key=natural)}
 
     since = [entries[path]["since"] for path in remove]

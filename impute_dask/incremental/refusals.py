@@ -2,13 +2,19 @@
 
 from collections.abc import Collection, Mapping
 
-from impute_dask.errors import CheckError, ImputeError, InputError, listing, suggest
-from impute_dask.incremental.changes import Changes, Policy, Removal
-from impute_dask.incremental.partitions import folder_of, partition_of
-from impute_dask.incremental.request import DELTA_CHANGE, OTHER_INPUT, Request, finding
-from impute_dask.storage.location import locate
-from impute_dask.storage.output.manifest import Manifest, held_files
-from impute_dask.storage.reading.listing import Listing, refuse_empty
+from impute_dask.errors import CheckError, ImputeError, InputError, quoted_list, suggest
+from impute_dask.incremental.changes import FileChanges, Policy, Removal
+from impute_dask.incremental.request import (
+    DELTA_CHANGE,
+    OTHER_INPUT,
+    Request,
+    finding,
+    folder_of,
+    partition_of,
+)
+from impute_dask.io.listing import Listing, refuse_empty
+from impute_dask.io.location import locate
+from impute_dask.io.manifest import Manifest, held_files
 
 _CHOICES = """\
   checks: {replaced: drop, deleted: drop}   a maintained table: keep exactly the input's rows
@@ -17,7 +23,11 @@ _CHOICES = """\
 
 
 def refuse_unsafe(
-    request: Request, found: Listing, manifest: Manifest | None, changes: Changes, policy: Policy
+    request: Request,
+    found: Listing,
+    manifest: Manifest | None,
+    changes: FileChanges,
+    policy: Policy,
 ) -> None:
     # An empty folder may be a mount that is down, or a table in the middle of an overwrite.
     is_emptied = policy.deleted == "drop" and found.declared is None
@@ -31,7 +41,7 @@ def refuse_unsafe(
     if request.command == "run":
         _refuse_full_run(manifest, changes)
     elif changes.undeclared:
-        said = f"Published files have left the input: {listing(changes.undeclared)}."
+        said = f"Published files have left the input: {quoted_list(changes.undeclared)}."
         present = set(map(folder_of, found.files))
         check = "replaced" if folder_of(changes.undeclared[0]) in present else "deleted"
         raise CheckError(
@@ -45,7 +55,7 @@ def refuse_unsafe(
 
 
 def _refuse_unknown_partitions(
-    request: Request, found: Listing, manifest: Manifest | None, changes: Changes
+    request: Request, found: Listing, manifest: Manifest | None, changes: FileChanges
 ) -> None:
     if not (unknown := request.accept - {OTHER_INPUT, DELTA_CHANGE}):
         return
@@ -57,7 +67,7 @@ def _refuse_unknown_partitions(
 
 
 def _refuse_other_input(
-    request: Request, found: Listing, manifest: Manifest, changes: Changes
+    request: Request, found: Listing, manifest: Manifest, changes: FileChanges
 ) -> None:
     """A table that has only moved has the same files under the same names."""
     before = locate(manifest["input"])
@@ -73,25 +83,27 @@ def _refuse_other_input(
         )
 
 
-def _refuse_full_run(manifest: Manifest, changes: Changes) -> None:
+def _refuse_full_run(manifest: Manifest, changes: FileChanges) -> None:
     """A full run writes the input's rows and no others, and holds nothing back."""
     remedy = "Add --incremental, which keeps them; with --overwrite it also fits a new model."
     known = changes.standing.keys() | changes.departures.keys()
     if only := [entry["path"] for entry in manifest["files"] if entry["path"] not in known]:
         raise InputError(
             "A full run would delete rows that have left the input, and that only the output "
-            f"holds: {listing(only)}. {remedy}"
+            f"holds: {quoted_list(only)}. {remedy}"
         )
     if manifest["held"]:
-        raise InputError(f"A full run would end the holds of {listing(manifest['held'])}. {remedy}")
+        raise InputError(
+            f"A full run would end the holds of {quoted_list(manifest['held'])}. {remedy}"
+        )
     if changes.not_parquet:
         raise InputError(_not_parquet(changes))
 
 
-def _not_parquet(changes: Changes) -> str:
+def _not_parquet(changes: FileChanges) -> str:
     paths = sorted(changes.arrivals[path].path for path in changes.not_parquet)
     return (
-        f"Empty, or not Parquet: {listing(paths)}. Nothing was changed. Write it again as Parquet, "
+        f"Empty, or not Parquet: {quoted_list(paths)}. Nothing was changed. Write it again as Parquet, "
         f"or go on without it with --accept {partition_of(paths[0])}"
     )
 
@@ -121,6 +133,6 @@ def refuse_loss(
     wrong |= copies - {p for p, file in held.items() if "copy" in file} - {*arrivals, *released}
     if wrong or len(new) < len(after["files"]):
         raise ImputeError(
-            f"The commit would lose or repeat rows of {listing(sorted(wrong))}, against its plan. "
+            f"The commit would lose or repeat rows of {quoted_list(sorted(wrong))}, against its plan. "
             "Nothing was published. This is a fault of impute-dask: please report it."
         )

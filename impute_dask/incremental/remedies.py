@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from impute_dask.storage.output.manifest import HELD, Hold
+from impute_dask.io.manifest import HELD, Hold
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,22 @@
-"""What a plan is made from, besides the listing and the manifest."""
+"""What a plan is made from, besides the listing and the manifest.
 
-from collections.abc import Mapping
+The partitions that paths lie in, and ranges of them.
+"""
+
+import datetime
+import re
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+from urllib.parse import unquote
 
+from pyarrow import types
+
+from impute_dask.errors import InputError
+from impute_dask.io.listing import HIVE_NULLS, natural
+from impute_dask.io.manifest import Finding, Release, RowSample
+from impute_dask.io.schemas import key_type
 from impute_dask.recipe import Recipe
-from impute_dask.storage.output.manifest import Finding, Release, RowSample
 
 Command = Literal["run", "incremental", "reprocess", "forget"]
 
@@ -114,3 +125,93 @@ def finding(
         "column": column,
         "message": message,
     }
+
+
+_DATE_DIGITS = 6
+"""Numbers that all have one length, of at least this many digits, spell dates: 202603."""
+
+
+def folder_of(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def partition_of(path: str) -> str:
+    """A file's folder; a file that has none is a partition by itself."""
+    return folder_of(path) or path
+
+
+def in_range(paths: Collection[str], start: str | None, end: str | None) -> set[str]:
+    """The paths from the partition `start` to the partition `end`. Refuses an empty range."""
+    chosen = set(paths)
+    for bound, side in ((start, 1), (end, -1)):
+        if bound is not None:
+            chosen &= {path for path, order in _compared(paths, bound).items() if order != -side}
+    if paths and not chosen:
+        ordered = sorted(paths, key=natural)
+        raise InputError(
+            f"No partition lies from {start or 'the first'} to {end or 'the last'}. "
+            f"They run from {partition_of(ordered[0])} to {partition_of(ordered[-1])}."
+        )
+    return chosen
+
+
+def _compared(paths: Collection[str], bound: str) -> dict[str, int]:
+    """Whether each path lies before (-1), in (0) or after (1) the bound. A null lies nowhere.
+
+    A bound may name the upper folders only, and may leave out their keys: 2026/03.
+    """
+    levels = {path: [_level(name) for name in _stem(path).split("/")] for path in paths}
+    orders = dict.fromkeys(paths, 0)
+    for depth, name in enumerate(_stem(bound.strip()).strip("/").split("/")):
+        key, text = _level(name)
+        found = {path: own[depth] for path, own in levels.items() if depth < len(own)}
+        try:
+            if not found or key not in {"", *(other for other, _ in found.values())}:
+                raise ValueError(name)
+            parse = _parser({value for _, value in found.values()} - set(HIVE_NULLS))
+            limit = parse(text)
+        except ValueError as error:
+            example = partition_of(min(paths, key=natural, default=""))
+            raise InputError(
+                f"{bound!r} is not spelt like the partitions, such as {example!r}."
+            ) from error
+        for path, (_, value) in found.items():
+            if orders.get(path) == 0 and value in HIVE_NULLS:
+                del orders[path]
+            elif orders.get(path) == 0:
+                orders[path] = (parse(value) > limit) - (parse(value) < limit)
+    return orders
+
+
+def _stem(path: str) -> str:
+    return re.sub(r"(\.\w+)?\.(parquet|parq|pq)$", "", path, flags=re.IGNORECASE)
+
+
+def _level(name: str) -> tuple[str, str]:
+    key, _, value = name.rpartition("=")
+    return unquote(key).strip().casefold(), unquote(value).strip()
+
+
+def _parser(values: set[str]) -> Callable[[str], Any]:
+    """Turns text into a value of these values' type, or raises ValueError."""
+    type_, lengths = key_type(values), set(map(len, values))
+    if types.is_date(type_):
+        return datetime.date.fromisoformat
+    shapes = {_shape(value) for value in values}
+
+    def number(text: str) -> int:
+        are_dates = len(lengths) == 1 and min(lengths) >= _DATE_DIGITS
+        if (are_dates and len(text) not in lengths) or len(text) >= _DATE_DIGITS > max(lengths) + 1:
+            raise ValueError(text)
+        return int(text)
+
+    def words(text: str) -> Any:
+        if not text or (_shape(text) not in shapes and all("0" in shape for shape in shapes)):
+            raise ValueError(text)
+        return natural(text)[0]
+
+    return number if types.is_integer(type_) else words
+
+
+def _shape(text: str) -> str:
+    return re.sub(r"[^\W\d]+", "a", re.sub(r"\d+", "0", text))

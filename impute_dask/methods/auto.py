@@ -2,11 +2,11 @@ from typing import Literal
 
 from pydantic import Field
 
-from impute_dask.learning.blend.column_fitting import Effort
-from impute_dask.learning.chain.fitting import Plan
 from impute_dask.methods.mice import Mice
 from impute_dask.methods.protocol.blended import Blended
-from impute_dask.statistics.data import Data
+from impute_dask.models.chained.fitting import ChainSettings
+from impute_dask.models.stacking.column import Budget
+from impute_dask.stats.data import Data
 
 _LARGE = 500_000
 """Beyond so many rows, filling takes longer than fitting, so a slow model must gain more."""
@@ -27,13 +27,13 @@ class Auto(Blended):
         description="What to try besides the mean or mode and the linear model.",
     )
 
-    def effort(self, rows: int) -> Effort:
+    def budget(self, rows: int) -> Budget:
         donors, rounds, gain = (12_000, 400, 0.004) if rows <= _LARGE else (4_000, 150, 0.03)
-        return Effort(
+        return Budget(
             donors=donors * ("neighbours" in self.models),
             rounds=rounds * ("trees" in self.models),
             least_gain=gain,
         )
 
-    def plan(self, data: Data) -> Plan:
+    def plan(self, data: Data) -> ChainSettings:
         return Mice(draw=self.draw, donors=self.donors, max_rows=self.max_rows).plan(data)

@@ -5,12 +5,11 @@ import pyarrow as pa
 from pydantic import Field
 
 from impute_dask.methods.protocol.method import Grouped
-from impute_dask.statistics.data import Data
+from impute_dask.stats.data import Data
 from impute_dask.table.arrays import repeat
-from impute_dask.table.batch import Batch
-from impute_dask.table.column import Column
+from impute_dask.table.batch import Batch, Column
 from impute_dask.table.edits import Edits, Fill
-from impute_dask.table.literals import Literal, parse
+from impute_dask.table.literals import LiteralText, parse
 from impute_dask.table.numbers import is_finite
 
 
@@ -24,7 +23,7 @@ class Constant(Grouped):
     needs_observed = False
     example: ClassVar = {"value": 1}
 
-    value: Literal = Field(description="The value, read as each column's type.")
+    value: LiteralText = Field(description="The value, read as each column's type.")
 
     def objection(self, column: Column) -> str | None:
         try:

@@ -8,9 +8,9 @@ from pydantic import Field
 
 from impute_dask.errors import InputError
 from impute_dask.methods.protocol import Method
-from impute_dask.statistics.data import Data
+from impute_dask.stats.data import Data
 from impute_dask.table import numbers
-from impute_dask.table.arrays import plain, working_type
+from impute_dask.table.arrays import decoded, working_type
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Edits, Fill, Unfilled
 from impute_dask.table.literals import Names
@@ -48,7 +48,7 @@ class Copy(Method):
             for source in self.sources:
                 if not (has_value := numbers.is_finite(batch[source])[rows]).any():
                     continue
-                values = plain(batch[source].take(rows[has_value]))
+                values = decoded(batch[source].take(rows[has_value]))
                 values, fits = _converted(values, working_type(batch[name].type))
                 reason = None if source == self.sources[0] else f"fallback: copied from {source}"
                 edits.fills.append(Fill(name, rows[has_value], values, reason=reason).subset(fits))
@@ -72,13 +72,13 @@ def _converted(values: pa.Array, type_: pa.DataType) -> tuple[pa.Array, np.ndarr
     """The nearest values of the type, and which of them are within its range."""
     with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
         return (cast := values.cast(type_)), numbers.is_finite(cast)
-    low, high = numbers.tick_range(type_)
+    low, high = numbers.raw_range(type_)
     if types.is_floating(values.type) or types.is_floating(type_):
         floats = numbers.floats(values)
-        ticks = floats / float(numbers.tick_size(type_))
+        ticks = floats / float(numbers.raw_unit(type_))
         return numbers.from_floats(floats, type_), (ticks >= low) & (ticks <= high)
-    ratio = numbers.tick_size(values.type) / numbers.tick_size(type_)
-    scaled = numbers.ticks(values).astype(object) * ratio.numerator
+    ratio = numbers.raw_unit(values.type) / numbers.raw_unit(type_)
+    scaled = numbers.raw(values).astype(object) * ratio.numerator
     ticks = numbers.divide(scaled, ratio.denominator)
     fits = (ticks >= low) & (ticks <= high)
-    return numbers.from_ticks(np.where(fits, ticks, 0), type_), fits
+    return numbers.from_raw(np.where(fits, ticks, 0), type_), fits

@@ -3,7 +3,7 @@ from typing import ClassVar
 from pydantic import Field, field_validator
 
 from impute_dask.methods.protocol import Method
-from impute_dask.statistics.data import Data
+from impute_dask.stats.data import Data
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Edits
 from impute_dask.table.where import Where

@@ -2,7 +2,7 @@ import numpy as np
 from pydantic import Field
 
 from impute_dask.methods.protocol import Method
-from impute_dask.statistics.data import Data
+from impute_dask.stats.data import Data
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Edits
 

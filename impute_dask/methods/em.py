@@ -4,17 +4,16 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from impute_dask.learning.features import Features, refuse_wide, rows_with, sample_rows
-from impute_dask.learning.gaussian.linear import MOST_PASSES, Linear
-from impute_dask.learning.gaussian.normal import Gaussian
-from impute_dask.learning.gaussian.ridge import with_ridge
 from impute_dask.methods.protocol.modelled import Modelled
-from impute_dask.statistics.data import Data
+from impute_dask.models.features import Features, refuse_wide, rows_with, sample_rows
+from impute_dask.models.gaussian.joint import MAX_PASSES, JointModel
+from impute_dask.models.gaussian.normal import Gaussian, with_ridge
+from impute_dask.stats.data import Data
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Fill
 
-_MOST_REPORTED = 50
-_ROWS_A_DIMENSION = 20
+_MAX_REPORTED = 50
+_ROWS_PER_DIMENSION = 20
 """With fewer, the likeliest covariance overfits."""
 
 
@@ -42,7 +41,7 @@ class Em(Modelled):
         "chosen on held-out cells where there are under 20 rows for each column or level.",
     )
 
-    def learn(self, data: Data) -> Linear | None:
+    def learn(self, data: Data) -> JointModel | None:
         features, sample = Features.sampled(data, sample_rows(data))
         if not len(features):
             return None
@@ -51,16 +50,16 @@ class Em(Modelled):
         values, is_whole = features.matrix(sample), len(sample) == data.rows
         if self.ridge is not None:
             start = replace(start, ridge=self.ridge)
-        elif data.rows < _ROWS_A_DIMENSION * start.dimensions:
+        elif data.rows < _ROWS_PER_DIMENSION * start.dimensions:
             start = with_ridge(start.maximize(start.expect(values)), values, data.seed)
-        model = Linear(features, [start], np.empty((0, len(features))))
+        model = JointModel(features, [start], np.empty((0, len(features))))
         for _ in range(self.sweeps):
             model = model.swept(values)
-            if model.has_settled(self.tolerance / (100 if is_whole else 2)):
+            if model.has_converged(self.tolerance / (100 if is_whole else 2)):
                 break
         return model if is_whole else model.refined(data, values, self.tolerance)
 
-    def predict(self, model: Linear | None, batch: Batch) -> list[Fill]:
+    def predict(self, model: JointModel | None, batch: Batch) -> list[Fill]:
         if model is None:
             return []
         values, gaps = model.features.evidence(batch)
@@ -79,14 +78,14 @@ class Em(Modelled):
             fills.append(feature.fill(wanted, shares.round(9).argmax(axis=1), None, chance))
         return fills
 
-    def describe(self, model: Linear | None) -> dict[str, Any]:
+    def describe(self, model: JointModel | None) -> dict[str, Any]:
         if model is None:
             return {}
         facts, numbers = (
             model.convergence(self.tolerance),
             np.flatnonzero(~model.features.is_category),
         )
-        if len(numbers) > _MOST_REPORTED:
+        if len(numbers) > _MAX_REPORTED:
             return facts
         (normal,), scales = model.blocks, model.features.scales[numbers]
         axes = [model.spans[j].start for j in numbers.tolist()]
@@ -100,7 +99,7 @@ class Em(Modelled):
         return facts | ({"estimates": estimates} if np.isfinite(covariance).all() else {})
 
     def passes(self, data_rows: int) -> tuple[int, int]:
-        return 0, MOST_PASSES
+        return 0, MAX_PASSES
 
     def memory(self, data_rows: int, columns: int) -> int:
         return 150 * 2**20 + 80 * columns**2

@@ -3,11 +3,11 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from impute_dask.learning.design import Design, sampled
-from impute_dask.learning.fuzzy import Clusters
-from impute_dask.learning.hidden_cells import HiddenCells
 from impute_dask.methods.protocol.modelled import Modelled
-from impute_dask.statistics.data import Data
+from impute_dask.models.features import Embedding, sample_matrix
+from impute_dask.models.fuzzy import Clusters
+from impute_dask.models.validation import HiddenCells
+from impute_dask.stats.data import Data
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Fill
 
@@ -41,11 +41,11 @@ class FuzzyKmeans(Modelled):
         description="It has converged when no centre moves by this many standard deviations.",
     )
 
-    def learn(self, data: Data) -> tuple[Design, Clusters] | None:
-        features, values = sampled(data)
+    def learn(self, data: Data) -> tuple[Embedding, Clusters] | None:
+        features, values = sample_matrix(data)
         if not features.predicts.any():
             return None
-        design = Design.of(features)
+        design = Embedding.of(features)
         points, is_evidence = design.points(values), features.predicts[design.owners]
         points = points[:, ~np.isnan(points[is_evidence]).all(axis=0)]
         if not points.size:
@@ -69,13 +69,13 @@ class FuzzyKmeans(Modelled):
             fuzziness = min(tried, key=lambda t: round(hidden.loss(t.complete(shown)), 6)).fuzziness
         return design, fit(points, fuzziness, self.sweeps, self.tolerance)
 
-    def predict(self, model: tuple[Design, Clusters] | None, batch: Batch) -> list[Fill]:
+    def predict(self, model: tuple[Embedding, Clusters] | None, batch: Batch) -> list[Fill]:
         if model is None:
             return []
         design, clusters = model
         return design.fills(batch, clusters.complete)
 
-    def describe(self, model: tuple[Design, Clusters] | None) -> dict[str, Any]:
+    def describe(self, model: tuple[Embedding, Clusters] | None) -> dict[str, Any]:
         if model is None:
             return {}
         _, found = model

@@ -4,7 +4,7 @@ import numpy as np
 from pydantic import Field
 
 from impute_dask.methods.protocol.drawn import Drawn
-from impute_dask.statistics.decks import Deck
+from impute_dask.stats.donor_pools import DonorPool
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Fill
 from impute_dask.table.literals import Names
@@ -31,12 +31,12 @@ class HotDeck(Drawn):
     )
 
     def draw_from(
-        self, deck: Deck, at: np.ndarray, batch: Batch, gaps: dict[str, np.ndarray]
+        self, pool: DonorPool, at: np.ndarray, batch: Batch, gaps: dict[str, np.ndarray]
     ) -> list[Fill]:
         lacks = np.zeros((len(batch), len(gaps)), bool)
-        is_hole = np.zeros((len(deck.ordinals), len(gaps)), bool)
+        is_hole = np.zeros((len(pool.ordinals), len(gaps)), bool)
         for j, (name, rows) in enumerate(gaps.items()):
-            lacks[rows, j], is_hole[:, j] = True, ~is_finite(deck.values[name])
+            lacks[rows, j], is_hole[:, j] = True, ~is_finite(pool.values[name])
         lacks, holes = _words(lacks), _words(is_hole)
 
         # A row looks for one donor of all that it lacks among those of its scarcest column. If
@@ -45,11 +45,11 @@ class HotDeck(Drawn):
         for j, (name, rows) in enumerate(gaps.items()):
             seeking = rows[(donors[rows] < 0) | is_hole[donors[rows], j]]
             for attempt in range(_TRIES):
-                drawn = deck.draw(name, at[seeking], batch.uniform(seeking, name, attempt))
+                drawn = pool.draw(name, at[seeking], batch.uniform(seeking, name, attempt))
                 donors[seeking] = drawn
                 if not len(seeking := seeking[(lacks[seeking] & holes[drawn]).any(axis=1)]):
                     break
-            values, ordinals = deck.values[name].take(donors[rows]), deck.ordinals[donors[rows]]
+            values, ordinals = pool.values[name].take(donors[rows]), pool.ordinals[donors[rows]]
             fills.append(Fill(name, rows, values, donors=ordinals[:, None], is_draw=True))
         return fills
 

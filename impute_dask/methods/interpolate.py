@@ -3,11 +3,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from impute_dask.methods.protocol.series import Series
-from impute_dask.statistics.lines import between
-from impute_dask.statistics.series.answers import Answers, Refusal
-from impute_dask.statistics.series.gaps import Gaps
+from impute_dask.series.gaps import SeriesFills, SeriesGaps, SkipReason
 from impute_dask.table import numbers
-from impute_dask.table.arrays import plain
+from impute_dask.table.arrays import decoded
+from impute_dask.table.numbers import interpolate
 
 
 class Interpolate(Series):
@@ -23,19 +22,19 @@ class Interpolate(Series):
     def reach(self) -> tuple[int, int]:
         return 1, 1
 
-    def answer(self, gaps: Gaps, is_numeric: bool) -> Answers:
+    def answer(self, gaps: SeriesGaps, is_numeric: bool) -> SeriesFills:
         before, after = gaps.previous, gaps.next
         since, until = -before.elapsed.astype(float), after.elapsed.astype(float)
         is_inside = before.exists & after.exists & (since + until > 0)
         share = np.divide(since, since + until, out=np.full(len(gaps), 0.5), where=is_inside)
         if is_numeric:
-            values = numbers.from_ticks(
-                between(before.ticks, after.ticks, share), before.values.type
+            values = numbers.from_raw(
+                interpolate(before.ticks, after.ticks, share), before.values.type
             )
-            answers = Answers.of(values, before.ordinals, after.ordinals)
+            answers = SeriesFills.of(values, before.ordinals, after.ordinals)
         else:
             is_earlier = share <= 0.5
-            values = pc.if_else(pa.array(is_earlier), plain(before.values), plain(after.values))
-            answers = Answers.of(values, np.where(is_earlier, before.ordinals, after.ordinals))
-        answers = answers.only(before.exists, Refusal.NOTHING_EARLIER)
-        return answers.only(after.exists, Refusal.NOTHING_LATER)
+            values = pc.if_else(pa.array(is_earlier), decoded(before.values), decoded(after.values))
+            answers = SeriesFills.of(values, np.where(is_earlier, before.ordinals, after.ordinals))
+        answers = answers.only(before.exists, SkipReason.NOTHING_EARLIER)
+        return answers.only(after.exists, SkipReason.NOTHING_LATER)

@@ -3,9 +3,8 @@ from collections.abc import Callable
 import numpy as np
 from pydantic import Field
 
-from impute_dask.learning.low_rank.solver import Shrink
-from impute_dask.learning.low_rank.tuning import Tuner
 from impute_dask.methods.protocol.low_rank import LowRank, Rank, Settings
+from impute_dask.models.low_rank import Shrink, Tuner
 
 
 class IterativeSvd(LowRank):

@@ -4,27 +4,27 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field
 
-from impute_dask.learning.features import Features, sample_rows
-from impute_dask.learning.gaussian.linear import Linear
-from impute_dask.learning.held_out import HeldOut
-from impute_dask.learning.neighbours import donors
-from impute_dask.learning.neighbours.space import Completed, Observed, Space
 from impute_dask.methods.protocol.modelled import TRIAL_ROWS, Modelled
-from impute_dask.statistics.data import Data
+from impute_dask.models.features import Features, sample_rows
+from impute_dask.models.gaussian.joint import JointModel
+from impute_dask.models.knn import search as donors
+from impute_dask.models.knn.search import CompletedSpace, ObservedSpace, Space
+from impute_dask.models.validation import HeldOut
+from impute_dask.stats.data import Data
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Fill
-from impute_dask.table.stored import Stash, stored
+from impute_dask.table.stored import LazyArtifact, stored
 
 _USUAL_DONORS = 1_000_000
 _EXACT_PROBE_ROWS = 1_200
-_LEAST_SPREAD = 0.25
+_MIN_SPREAD = 0.25
 """In standard deviations. A few donors can agree by chance."""
 
 
-@stored("knn")
+@stored("knn", "space shards donors")
 class Neighbourhood:
     space: Space
-    shards: list[Stash[donors.Shard]]
+    shards: list[LazyArtifact[donors.Shard]]
     donors: int
 
 
@@ -57,11 +57,13 @@ class Knn(Modelled):
         features, sample = Features.sampled(data, sample_rows(data))
         if not features.predicts.any():
             return None
-        space: Space = Observed(features, self.scale)
+        space: Space = ObservedSpace(features, self.scale)
         if self.search == "indexed":
             values = features.matrix(sample)
-            linear = Linear.on_sample(features, values, data.seed, sweeps=15, tolerance=0.01)
-            space = Completed.fit(linear, values, self.scale, candidates=max(1000, 50 * self.k))
+            linear = JointModel.on_sample(features, values, data.seed, sweeps=15, tolerance=0.01)
+            space = CompletedSpace.fit(
+                linear, values, self.scale, candidates=max(1000, 50 * self.k)
+            )
         most = self._donors(data.rows, max(len(features), space.dimensions))
         return Neighbourhood(space, donors.collect(data, space, most), most)
 
@@ -131,7 +133,7 @@ def _average(
     means = np.einsum("ij,ij->i", values, weights) / totals
     offsets = (values - means[:, None]) / scale
     squares = np.einsum("ij,ij,ij->i", offsets, offsets, weights) / totals
-    return means, np.sqrt(squares + _LEAST_SPREAD**2) * scale
+    return means, np.sqrt(squares + _MIN_SPREAD**2) * scale
 
 
 def _vote(codes: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,5 @@
 from impute_dask.methods.protocol.series import Carried
-from impute_dask.statistics.series.answers import Answers, Refusal
-from impute_dask.statistics.series.gaps import Gaps
+from impute_dask.series.gaps import SeriesFills, SeriesGaps, SkipReason
 
 
 class Locf(Carried):
@@ -15,5 +14,5 @@ class Locf(Carried):
     def reach(self) -> tuple[int, int]:
         return 1, 0
 
-    def answer(self, gaps: Gaps, is_numeric: bool) -> Answers:
-        return self.carry(gaps, gaps.previous, Refusal.NOTHING_EARLIER)
+    def answer(self, gaps: SeriesGaps, is_numeric: bool) -> SeriesFills:
+        return self.carry(gaps, gaps.previous, SkipReason.NOTHING_EARLIER)

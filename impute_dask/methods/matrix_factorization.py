@@ -2,9 +2,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from impute_dask.learning.low_rank.solver import Shrink
-from impute_dask.learning.low_rank.tuning import Tuner
 from impute_dask.methods.protocol.low_rank import LowRank, Rank, Settings, Shrinkage, soft
+from impute_dask.models.low_rank import Shrink, Tuner
 
 
 class MatrixFactorization(LowRank):

@@ -1,5 +1,5 @@
 from impute_dask.methods.protocol.statistical import Statistical
-from impute_dask.statistics import median
+from impute_dask.stats import median
 
 
 class Median(Statistical):

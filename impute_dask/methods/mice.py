@@ -2,15 +2,15 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from impute_dask.learning.chain.fitting import Plan
-from impute_dask.learning.chain.regressions import regress
-from impute_dask.learning.gaussian.best_guess import BestGuess
-from impute_dask.learning.gaussian.linear import MOST_PASSES
-from impute_dask.learning.held_out import HeldOut
-from impute_dask.learning.identities.identity import named
 from impute_dask.methods.protocol.chained import Chained
 from impute_dask.methods.protocol.modelled import Modelled
-from impute_dask.statistics.data import Data
+from impute_dask.models.chained.fitting import ChainSettings
+from impute_dask.models.constraints.identities import named
+from impute_dask.models.gaussian.conditional import ConditionalMeans
+from impute_dask.models.gaussian.joint import MAX_PASSES
+from impute_dask.models.learners.regression import fit_regression
+from impute_dask.models.validation import HeldOut
+from impute_dask.stats.data import Data
 
 _GUESS_SWEEPS, _DRAW_SWEEPS = 100, 5
 
@@ -43,15 +43,17 @@ class Mice(Chained):
         "this many standard deviations.",
     )
 
-    def plan(self, data: Data) -> Plan:
+    def plan(self, data: Data) -> ChainSettings:
         rows = self.sample_size(data, 1_000_000, 4_000, 50_000)
         donors = self.donors if self.draw_method == "pmm" else None
-        return Plan(regress, self.sweeps or _DRAW_SWEEPS, rows, True, donors)
+        return ChainSettings(fit_regression, self.sweeps or _DRAW_SWEEPS, rows, True, donors)
 
     def learn(self, data: Data) -> Any:
         if self.draw:
             return super().learn(data)
-        return BestGuess.fit(data, self.sweeps or _GUESS_SWEEPS, self.tolerance, self.max_rows)
+        return ConditionalMeans.fit(
+            data, self.sweeps or _GUESS_SWEEPS, self.tolerance, self.max_rows
+        )
 
     def relearn(self, model: Any, data: Data) -> Any:
         if self.draw:
@@ -69,7 +71,7 @@ class Mice(Chained):
         return model.linear.convergence(self.tolerance) | {"identities": identities}
 
     def passes(self, data_rows: int) -> tuple[int, int]:
-        return 0, MOST_PASSES
+        return 0, MAX_PASSES
 
     def memory(self, data_rows: int, columns: int) -> int:
         return 150 * 2**20 + 40 * columns**2

@@ -1,5 +1,5 @@
 from impute_dask.methods.protocol.statistical import Statistical
-from impute_dask.statistics import aggregates
+from impute_dask.stats import aggregates
 
 
 class Min(Statistical):

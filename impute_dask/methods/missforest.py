@@ -3,14 +3,14 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from impute_dask.learning.chain.fitting import Plan, fit_chain
-from impute_dask.learning.chain.forest import grow_forest, grow_forest_for_draws
-from impute_dask.learning.chain.model import Chain
 from impute_dask.methods.protocol.chained import Chained
-from impute_dask.statistics.data import Data
+from impute_dask.models.chained.chain import Chain
+from impute_dask.models.chained.fitting import ChainSettings, fit_chain
+from impute_dask.models.learners.forest import fit_forest, fit_residual_forest
+from impute_dask.stats.data import Data
 
 _CELLS = 150_000
-_LEAST_ROWS = 1_000
+_MIN_ROWS = 1_000
 _DRAW_SWEEPS = 3
 
 
@@ -31,11 +31,11 @@ class MissForest(Chained):
         None, ge=1, le=100, description="The most sweeps. Default: 10, or 3 for draws."
     )
 
-    def plan(self, data: Data) -> Plan:
-        return Plan(
-            partial(grow_forest_for_draws if self.draw else grow_forest, trees=self.trees),
+    def plan(self, data: Data) -> ChainSettings:
+        return ChainSettings(
+            partial(fit_residual_forest if self.draw else fit_forest, trees=self.trees),
             self.sweeps or (_DRAW_SWEEPS if self.draw else 10),
-            self.sample_size(data, _CELLS, _LEAST_ROWS, 20_000),
+            self.sample_size(data, _CELLS, _MIN_ROWS, 20_000),
             self.draw,
             self.donors,
             trains_on_draws=False,
@@ -55,6 +55,6 @@ class MissForest(Chained):
         return model.describe() | {"out_of_bag": errors}
 
     def memory(self, data_rows: int, columns: int) -> int:
-        rows = min(data_rows, self.max_rows or max(_CELLS // max(columns, 1), _LEAST_ROWS))
+        rows = min(data_rows, self.max_rows or max(_CELLS // max(columns, 1), _MIN_ROWS))
         # Two sweeps' forests are held at once, at about five bytes for each tree and cell.
         return super().memory(data_rows, columns) + 10 * self.trees * rows * columns

@@ -4,11 +4,10 @@ import numpy as np
 from pydantic import Field
 
 from impute_dask.methods.protocol.series import Series
-from impute_dask.statistics.ordering import commonest, ranks
-from impute_dask.statistics.series.answers import Answers, Refusal
-from impute_dask.statistics.series.gaps import Gaps
+from impute_dask.series.gaps import SeriesFills, SeriesGaps, SkipReason
+from impute_dask.stats.sorting import mode_index, ranks
 from impute_dask.table import numbers
-from impute_dask.table.arrays import plain
+from impute_dask.table.arrays import decoded
 
 
 class MovingWindow(Series):
@@ -30,17 +29,17 @@ class MovingWindow(Series):
     def reach(self) -> tuple[int, int]:
         return (self.window // 2, (self.window - 1) // 2) if self.center else (self.window - 1, 0)
 
-    def answer(self, gaps: Gaps, is_numeric: bool) -> Answers:
+    def answer(self, gaps: SeriesGaps, is_numeric: bool) -> SeriesFills:
         before, after = self.reach()
         near = gaps.around(before, after)
         inside = near.exists & (near.steps >= -before) & (near.steps <= after)
         if is_numeric:
             combine = _mean if self.statistic == "mean" else _median
-            values = numbers.from_ticks(combine(near.ticks, inside), near.values.type)
+            values = numbers.from_raw(combine(near.ticks, inside), near.values.type)
         else:
-            codes = ranks(plain(near.values)).reshape(inside.shape)
-            values = near.values.take(commonest(codes, inside))
-        return Answers.of(values).only(np.any(inside, axis=0), Refusal.EMPTY_WINDOW)
+            codes = ranks(decoded(near.values)).reshape(inside.shape)
+            values = near.values.take(mode_index(codes, inside))
+        return SeriesFills.of(values).only(np.any(inside, axis=0), SkipReason.EMPTY_WINDOW)
 
 
 def _mean(ticks: np.ndarray, inside: np.ndarray) -> np.ndarray:

@@ -3,10 +3,10 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from impute_dask.learning.chain.fitting import Plan
-from impute_dask.learning.chain.network import train_network
 from impute_dask.methods.protocol.chained import Chained
-from impute_dask.statistics.data import Data
+from impute_dask.models.chained.fitting import ChainSettings
+from impute_dask.models.learners.network import fit_network
+from impute_dask.stats.data import Data
 
 
 class Neural(Chained):
@@ -27,7 +27,7 @@ class Neural(Chained):
     )
     sweeps: int = Field(3, ge=1, le=100, description="How often each network is trained anew.")
 
-    def plan(self, data: Data) -> Plan:
-        learner = partial(train_network, layers=self.layers, epochs=self.epochs)
+    def plan(self, data: Data) -> ChainSettings:
+        learner = partial(fit_network, layers=self.layers, epochs=self.epochs)
         rows = self.sample_size(data, 300_000, 3_000, 30_000)
-        return Plan(learner, self.sweeps, rows, self.draw, self.donors)
+        return ChainSettings(learner, self.sweeps, rows, self.draw, self.donors)

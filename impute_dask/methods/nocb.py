@@ -1,6 +1,5 @@
 from impute_dask.methods.protocol.series import Carried
-from impute_dask.statistics.series.answers import Answers, Refusal
-from impute_dask.statistics.series.gaps import Gaps
+from impute_dask.series.gaps import SeriesFills, SeriesGaps, SkipReason
 
 
 class Nocb(Carried):
@@ -15,5 +14,5 @@ class Nocb(Carried):
     def reach(self) -> tuple[int, int]:
         return 0, 1
 
-    def answer(self, gaps: Gaps, is_numeric: bool) -> Answers:
-        return self.carry(gaps, gaps.next, Refusal.NOTHING_LATER)
+    def answer(self, gaps: SeriesGaps, is_numeric: bool) -> SeriesFills:
+        return self.carry(gaps, gaps.next, SkipReason.NOTHING_LATER)

@@ -1,7 +1,7 @@
 import numpy as np
 
 from impute_dask.methods.protocol.drawn import Drawn
-from impute_dask.statistics.decks import Deck
+from impute_dask.stats.donor_pools import DonorPool
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Fill
 
@@ -16,10 +16,10 @@ class Random(Drawn):
     name = "random"
 
     def draw_from(
-        self, deck: Deck, at: np.ndarray, batch: Batch, gaps: dict[str, np.ndarray]
+        self, pool: DonorPool, at: np.ndarray, batch: Batch, gaps: dict[str, np.ndarray]
     ) -> list[Fill]:
         fills = []
         for name, rows in gaps.items():
-            donors = deck.draw(name, at[rows], batch.uniform(rows, name))
-            fills.append(Fill(name, rows, deck.values[name].take(donors), is_draw=True))
+            donors = pool.draw(name, at[rows], batch.uniform(rows, name))
+            fills.append(Fill(name, rows, pool.values[name].take(donors), is_draw=True))
         return fills

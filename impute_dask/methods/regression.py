@@ -1,7 +1,7 @@
-from impute_dask.learning.chain.fitting import Plan
-from impute_dask.learning.chain.regressions import regress
 from impute_dask.methods.protocol.chained import Sampled
-from impute_dask.statistics.data import Data
+from impute_dask.models.chained.fitting import ChainSettings
+from impute_dask.models.learners.regression import fit_regression
+from impute_dask.stats.data import Data
 
 
 class Regression(Sampled):
@@ -14,6 +14,6 @@ class Regression(Sampled):
 
     name = "regression"
 
-    def plan(self, data: Data) -> Plan:
+    def plan(self, data: Data) -> ChainSettings:
         rows = self.sample_size(data, 2_000_000, 4_000, 100_000)
-        return Plan(regress, 1, rows, trains_on_draws=False, is_chained=False)
+        return ChainSettings(fit_regression, 1, rows, trains_on_draws=False, is_chained=False)

@@ -1,3 +1,6 @@
+"""The rows of each class of a label, indexed so that a row can find its nearest classmates."""
+
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -5,32 +8,87 @@ import numpy as np
 import pyarrow as pa
 from pydantic import Field
 
-from impute_dask.learning.class_neighbours import Classmates, gather
-from impute_dask.learning.design import Design
-from impute_dask.learning.features import Features
 from impute_dask.methods.protocol.rebalancing import Adding, Balance
-from impute_dask.statistics.data import Data
-from impute_dask.statistics.lines import between
-from impute_dask.statistics.ordering import commonest, ranks
+from impute_dask.models.features import Embedding, Features
+from impute_dask.models.knn.index import Queries, TopK, Tree
+from impute_dask.stats.classes import Classes
+from impute_dask.stats.data import Data
+from impute_dask.stats.sorting import mode_index, ranks
 from impute_dask.table import numbers
-from impute_dask.table.arrays import blank, concat, is_present, patch, plain
-from impute_dask.table.batch import Batch
-from impute_dask.table.column import Kind
+from impute_dask.table.arrays import concat, contiguous, decoded, is_present, patch, set_null
+from impute_dask.table.batch import Batch, Kind
 from impute_dask.table.edits import AddedRows
 from impute_dask.table.hashing import seed_of, uniform
 from impute_dask.table.literals import Names
-from impute_dask.table.stored import Stash, stored
+from impute_dask.table.numbers import interpolate
+from impute_dask.table.stored import LazyArtifact, stored
 
-_MOST_DONOR_CELLS = 12_000_000
+_CANDIDATES = 4096
+"""A search compares at least so many rows, so it is exact in a class that has no more."""
+
+
+@stored("classmates", "ordinals columns tree")
+class ClassIndex:
+    ordinals: np.ndarray
+    columns: dict[str, pa.Array]
+    tree: Tree
+
+    def nearest(self, design: Embedding, batch: Batch, k: int) -> np.ndarray:
+        """For each row, its k nearest others, nearest first. Fewer in a class that has fewer."""
+        k, points = min(k, len(self.ordinals) - 1), _points(design, batch)
+        if k == 0:
+            return np.zeros((len(batch), 1), np.int32)
+        found = TopK.nothing(len(batch), k + 1)
+        self.tree.search(Queries(points), np.arange(len(batch), dtype=np.int32)[:, None], found)
+        is_self = self.ordinals[found.donors] == batch.ordinals[:, None]
+        others = np.argsort(is_self, axis=1, kind="stable")[:, :k]
+        return np.take_along_axis(found.donors, others, axis=1)
+
+
+def _index_classes(
+    data: Data, classes: Classes, sizes: np.ndarray, design: Embedding, columns: Sequence[str]
+) -> dict[int, tuple[LazyArtifact[ClassIndex], int]]:
+    """Index a seeded sample of about `sizes` rows of each class, on the workers."""
+    keep, seed, shares = data.keep, data.seed, np.append(sizes / classes.sizes, 0)
+
+    def chunk(batch: Batch) -> dict[str, pa.Table]:
+        codes = classes.codes(batch)
+        rows = np.flatnonzero(uniform(batch.ordinals, seed) < shares[codes])
+        cells = [codes[rows].astype(np.uint64), batch.ordinals[rows]]
+        cells += [decoded(batch[name].take(rows)) for name in columns]
+        return {"rows": pa.table(cells, ["hash", "ordinal", *map(str, range(len(columns)))])}
+
+    def finish(_: str, records: pa.Table) -> dict[int, tuple[LazyArtifact[ClassIndex], int]]:
+        codes, found = records["hash"].to_numpy(), {}
+        for code in np.unique(codes).tolist():
+            ordinals, *cells = map(contiguous, records.filter(codes == code).columns[1:])
+            arrays = dict(zip(columns, cells, strict=True))
+            points = _points(design, Batch.of(arrays, ordinals.to_numpy()))
+            tree = Tree.build(points, np.ones((len(points), 1), bool), _CANDIDATES)
+            found[code] = keep(ClassIndex(ordinals.to_numpy(), arrays, tree)), len(points)
+        return found
+
+    found = data.shuffle(chunk, finish, [classes.label, *columns]).get("rows", [])
+    return dict(sorted(pair for share in found for pair in share.items()))
+
+
+def _points(design: Embedding, batch: Batch) -> np.ndarray:
+    """A gap lies at the centre. The tree takes dimensions four at a time."""
+    points = np.zeros((len(batch), -(-design.dimensions // 4) * 4), np.float32)
+    points[:, : design.dimensions] = design.points(design.features.matrix(batch)).T
+    return np.nan_to_num(points, copy=False)
+
+
+_MAX_DONOR_CELLS = 12_000_000
 _VARIED = Kind.NUMBER, Kind.CATEGORY
 
 
-@stored("smote")
+@stored("smote", "design varied classes")
 class Neighbourhoods:
-    design: Design
+    design: Embedding
     varied: list[str]
     """The numbers and categories in which a new row may differ from its parent."""
-    classes: dict[int, tuple[Stash[Classmates], int]]
+    classes: dict[int, tuple[LazyArtifact[ClassIndex], int]]
 
 
 class Smote(Adding):
@@ -63,39 +121,39 @@ class Smote(Adding):
             return balance
         features, _ = Features.sampled(data, 20_000)
         features = Features([f for f in features.members if f.name != data.target])
-        design = Design.of(features)
+        design = Embedding.of(features)
         if not self.scale:
             design = replace(design, scales=np.ones(len(features)))
         columns = (data.columns[name] for name in features.names if name not in data.key)
         varied = [c.name for c in columns if c.kind in _VARIED and not c.is_partition]
-        most = min(self.max_donors, _MOST_DONOR_CELLS // max(design.dimensions, 1))
+        most = min(self.max_donors, _MAX_DONOR_CELLS // max(design.dimensions, 1))
         sizes = np.minimum(balance.classes.sizes, most) * (balance.surplus > 0)
         if not varied:
             return balance
-        found = gather(data, balance.classes, sizes, design, features.names)
-        return replace(balance, learnt=Neighbourhoods(design, varied, found))
+        found = _index_classes(data, balance.classes, sizes, design, features.names)
+        return replace(balance, fitted_model=Neighbourhoods(design, varied, found))
 
     def vary(
         self, model: Balance, batch: Batch, added: AddedRows, serials: np.ndarray
     ) -> AddedRows:
-        learnt: Neighbourhoods | None = model.learnt
-        if learnt is None:
+        fitted_model: Neighbourhoods | None = model.fitted_model
+        if fitted_model is None:
             return added
-        features, classes = learnt.design.features, model.classes.codes(batch)[added.parents]
+        features, classes = fitted_model.design.features, model.classes.codes(batch)[added.parents]
         choice, share = (uniform(serials, seed_of(batch.seed, use)) for use in ("partner", "share"))
-        parts: dict[str, list[pa.Array]] = {name: [] for name in learnt.varied}
+        parts: dict[str, list[pa.Array]] = {name: [] for name in fitted_model.varied}
         partners, placed = np.empty(len(serials), np.int64), []
         for code in np.unique(classes).tolist():
-            new, mates = np.flatnonzero(classes == code), learnt.classes[code][0].load()
+            new, mates = np.flatnonzero(classes == code), fitted_model.classes[code][0].load()
             rows, parent = np.unique(added.parents[new], return_inverse=True)
             parents = batch.take(rows, features.names)
-            nearest = mates.nearest(learnt.design, parents, self.k)
+            nearest = mates.nearest(fitted_model.design, parents, self.k)
             partner = nearest[parent, (choice[new] * nearest.shape[1]).astype(np.int64)]
             partners[new] = mates.ordinals[partner]
             placed.append(new)
-            for j in features.positions(learnt.varied):
+            for j in features.positions(fitted_model.varied):
                 name = features[j].name
-                own, theirs = plain(parents[name]), mates.columns[name]
+                own, theirs = decoded(parents[name]), mates.columns[name]
                 if features[j].levels is None:
                     parts[name].append(_mix(own.take(parent), theirs.take(partner), share[new]))
                 else:
@@ -107,7 +165,7 @@ class Smote(Adding):
         return AddedRows(added.parents, values, partners)
 
     def varied_columns(self, model: Balance) -> list[str]:
-        return model.learnt.varied if model.learnt else []
+        return model.fitted_model.varied if model.fitted_model else []
 
     def references(self) -> dict[str, list[str]]:
         return super().references() | {"predictors": self.predictors or []}
@@ -116,33 +174,36 @@ class Smote(Adding):
         return [*super().inputs(data), *data.predictors]
 
     def diagnostics(self, model: Balance) -> dict[str, Any]:
-        if model.learnt is None:
+        if model.fitted_model is None:
             return super().diagnostics(model) | {"varied": []}
-        held = sum(rows for _, rows in model.learnt.classes.values())
-        return super().diagnostics(model) | {"varied": model.learnt.varied, "holds_real_rows": held}
+        held = sum(rows for _, rows in model.fitted_model.classes.values())
+        return super().diagnostics(model) | {
+            "varied": model.fitted_model.varied,
+            "holds_real_rows": held,
+        }
 
     def memory(self, data_rows: int, columns: int) -> int:
-        return 150 * 2**20 + 28 * min(data_rows * columns, _MOST_DONOR_CELLS)
+        return 150 * 2**20 + 28 * min(data_rows * columns, _MAX_DONOR_CELLS)
 
 
 def _mix(own: pa.Array, theirs: pa.Array, share: np.ndarray) -> pa.Array:
     """A number stays as in the parent unless both rows have it."""
-    both, start = numbers.is_finite(own) & numbers.is_finite(theirs), numbers.ticks(own)
+    both, start = numbers.is_finite(own) & numbers.is_finite(theirs), numbers.raw(own)
     if both.all():
-        return numbers.from_ticks(between(start, numbers.ticks(theirs), share), own.type)
-    mixed = between(start[both], numbers.ticks(theirs)[both], share[both])
-    return patch(_finite(own), np.flatnonzero(both), numbers.from_ticks(mixed, own.type))
+        return numbers.from_raw(interpolate(start, numbers.raw(theirs), share), own.type)
+    mixed = interpolate(start[both], numbers.raw(theirs)[both], share[both])
+    return patch(_finite(own), np.flatnonzero(both), numbers.from_raw(mixed, own.type))
 
 
 def _vote(own: pa.Array, theirs: pa.Array, nearest: np.ndarray) -> pa.Array:
     """The neighbours' commonest value. A gap in the parent stays one."""
     votes = theirs.take(nearest.T.ravel())
     counts = numbers.is_finite(votes).reshape(nearest.T.shape)
-    winners = votes.take(commonest(ranks(votes).reshape(counts.shape), counts))
+    winners = votes.take(mode_index(ranks(votes).reshape(counts.shape), counts))
     decided = np.flatnonzero(is_present(own) & counts.any(axis=0))
     return patch(_finite(own), decided, winners.take(decided))
 
 
 def _finite(own: pa.Array) -> pa.Array:
     """A null among an added row's cells stands for the parent's cell, whatever that holds."""
-    return blank(own, ~numbers.is_finite(own))
+    return set_null(own, ~numbers.is_finite(own))

@@ -1,8 +1,7 @@
 from collections.abc import Callable
 
-from impute_dask.learning.low_rank.solver import Shrink
-from impute_dask.learning.low_rank.tuning import Tuner
 from impute_dask.methods.protocol.low_rank import LowRank, Settings, Shrinkage, soft
+from impute_dask.models.low_rank import Shrink, Tuner
 
 
 class SoftImpute(LowRank):

@@ -3,10 +3,10 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
-from impute_dask.learning.chain.fitting import Plan
-from impute_dask.learning.chain.voters import hold_vote
 from impute_dask.methods.protocol.chained import Chained
-from impute_dask.statistics.data import Data
+from impute_dask.models.chained.fitting import ChainSettings
+from impute_dask.models.learners.voting import fit_voting
+from impute_dask.stats.data import Data
 
 
 class Vote(Chained):
@@ -24,7 +24,7 @@ class Vote(Chained):
     )
     sweeps: int = Field(3, ge=1, le=100, description="How often each column is fitted anew.")
 
-    def plan(self, data: Data) -> Plan:
-        learner = partial(hold_vote, is_hard=self.voting == "hard")
+    def plan(self, data: Data) -> ChainSettings:
+        learner = partial(fit_voting, is_hard=self.voting == "hard")
         rows = self.sample_size(data, 300_000, 3_000, 20_000)
-        return Plan(learner, self.sweeps, rows, self.draw, self.donors)
+        return ChainSettings(learner, self.sweeps, rows, self.draw, self.donors)

@@ -11,19 +11,18 @@ from itertools import starmap
 from typing import Any, NamedTuple
 
 from impute_dask.drawing import page
-from impute_dask.drawing.embedding import as_markdown
-from impute_dask.drawing.figures import counted
-from impute_dask.drawing.markup import join, tag
+from impute_dask.drawing.page import as_markdown, join, tag
+from impute_dask.drawing.text import counted
 from impute_dask.incremental.remedies import Wording
-from impute_dask.pipeline.publishing.report import grids, story
-from impute_dask.pipeline.publishing.report.page import Report
+from impute_dask.io.location import locate
+from impute_dask.io.manifest import Finding, Head, Manifest
 from impute_dask.pipeline.result import FitResult, Result
-from impute_dask.storage.location import locate
-from impute_dask.storage.output.manifest import Finding, Head, Manifest
+from impute_dask.report import summary
+from impute_dask.report.page import Report
 
 Rows = list[dict[str, Any]]
 
-_MOST_ROWS = 1_000
+_MAX_ROWS = 1_000
 
 
 class Artifact(NamedTuple):
@@ -51,7 +50,7 @@ def of_run(
             Artifact("pictures", pictures, "The main pictures of the report"),
         ]
     if isinstance(result, FitResult) or (result and result.changed):
-        errors = grids.held_out(result.manifest).records()
+        errors = summary.held_out(result.manifest).records()
         found += [
             _table(
                 "convergence", [*_convergence(result.manifest)], "Did each column's fit settle?"
@@ -74,7 +73,7 @@ def _of_output(result: Result, wording: Wording) -> Iterator[Artifact]:
             "why": wording.text(" ".join(hold.reasons)),
             "what to do": " ".join(map(wording.remedy, hold.remedies)),
         }
-        for hold in story.holds(result.manifest, result.this_run, result.output)
+        for hold in summary.holds(result.manifest, result.this_run, result.output)
     ]
     yield _table("holds", rows, f"Holding back {counted(len(rows), 'partition')}.")
     if report.trend:
@@ -83,13 +82,13 @@ def _of_output(result: Result, wording: Wording) -> Iterator[Artifact]:
 
 
 def _headline(result: Result) -> str:
-    return story.headline(result.manifest, result.this_run)
+    return summary.headline(result.manifest, result.this_run)
 
 
 def _table(kind: str, rows: Rows, description: str) -> Artifact:
-    if len(rows) > _MOST_ROWS:
-        description += f" The first {_MOST_ROWS:,} rows; manifest.json has all."
-    return Artifact(kind, rows[:_MOST_ROWS], description)
+    if len(rows) > _MAX_ROWS:
+        description += f" The first {_MAX_ROWS:,} rows; manifest.json has all."
+    return Artifact(kind, rows[:_MAX_ROWS], description)
 
 
 def _picture(title: str, svg: str) -> str:

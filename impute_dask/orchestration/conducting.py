@@ -11,18 +11,18 @@ from prefect.states import Cancelled, Completed, Failed, State
 
 from impute_dask.errors import CheckError, ImputeError, InputError
 from impute_dask.incremental.remedies import Wording
+from impute_dask.io.location import locate
+from impute_dask.io.manifest import Finding
 from impute_dask.orchestration import artifacts, events, outbox
 from impute_dask.orchestration.watching import FlowWatcher, RunCancelled, watching
 from impute_dask.orchestration.wording import FormWording
-from impute_dask.pipeline.publishing.report import story
 from impute_dask.pipeline.result import FitResult, Imputations, Result
-from impute_dask.pipeline.watcher import Watcher
-from impute_dask.retrying import is_passing
-from impute_dask.storage.location import locate
-from impute_dask.storage.output.manifest import Finding
+from impute_dask.progress import ProgressCallback
+from impute_dask.report import summary
+from impute_dask.retry import is_transient
 
 AnyResult = Result | Imputations | FitResult
-Attempt = Callable[[Watcher], AnyResult]
+Attempt = Callable[[ProgressCallback], AnyResult]
 
 outcomes: ContextVar[list[AnyResult | CheckError]] = ContextVar("outcomes")
 """A caller that sets a list finds the run's outcome in it, also if Prefect cannot record it."""
@@ -38,29 +38,29 @@ def conduct(attempt: Attempt, output: str, retries: int, delay: float) -> State[
     assert context.flow_run
     wording = FormWording(context.flow.parameters.properties)
     related = events.related_resources()  # now, since the server may be gone at the end
-    with watching(output, wording) as watcher:
+    with watching(output, wording) as callback:
         with suppress(ImputeError, OSError):  # of an output that is unusable, the attempt tells
             outbox.deliver_saved(locate(output))
         outcome: AnyResult | CheckError
         try:
-            outcome = _persist(attempt, watcher, retries, delay)
+            outcome = _persist(attempt, callback, retries, delay)
         except CheckError as error:
             outcome = error
         except RunCancelled:
-            watcher.show("Cancelled")
+            callback.show("Cancelled")
             return Cancelled(message="Cancelled. Running it again goes on from here.")
         except Exception as error:
-            watcher.show("Failed")
+            callback.show("Failed")
             if not _is_explained(error):
                 raise
             return _failed(error, wording)
         outcomes.get([]).append(outcome)
         state: State[AnyResult]
         if isinstance(outcome, CheckError):
-            watcher.show("Failed")
+            callback.show("Failed")
             state = _failed(outcome, wording, outcome.result)
         else:
-            watcher.show("Finished", 1)
+            callback.show("Finished", 1)
             state = Completed(message=_brief(outcome), data=outcome)
 
         result, findings = _shown(outcome)
@@ -69,7 +69,7 @@ def conduct(attempt: Attempt, output: str, retries: int, delay: float) -> State[
             flow_run=context.flow_run.id, state=state.type, message=state.message, events=own
         )
         if outbox.deliver(locate(output), ending):
-            watcher.attach(artifacts.of_run(result, findings, wording))
+            callback.attach(artifacts.of_run(result, findings, wording))
         return state
 
 
@@ -85,7 +85,7 @@ def _brief(outcome: AnyResult) -> str:
         return "Saved the model."
     if isinstance(outcome, Imputations):
         return f"{len(outcome)} imputations. In the first: {_brief(outcome[0])}"
-    return story.brief(outcome.manifest, outcome.this_run)
+    return summary.brief(outcome.manifest, outcome.this_run)
 
 
 def _shown(
@@ -102,13 +102,13 @@ def may_pass(error: Exception) -> bool:
     """Whether the same run could succeed later, with nothing mended by hand."""
     if isinstance(error, InputError | CheckError):
         # A scheduler that does not answer is reported as a wrong address, but may come back.
-        return error.__cause__ is not None and is_passing(error.__cause__)
+        return error.__cause__ is not None and is_transient(error.__cause__)
     # Our other errors tell of a stalled or lost cluster, or of an input still being written.
-    return isinstance(error, ImputeError) or is_passing(error)
+    return isinstance(error, ImputeError) or is_transient(error)
 
 
 def _is_explained(error: BaseException) -> bool:
-    return isinstance(error, ImputeError | OSError) or is_passing(error)
+    return isinstance(error, ImputeError | OSError) or is_transient(error)
 
 
 def _is_news(record: logging.LogRecord) -> bool:
@@ -122,15 +122,15 @@ logging.getLogger("prefect.flow_runs").addFilter(_is_news)
 logging.getLogger("prefect.task_runs").addFilter(_is_news)
 
 
-def _persist(attempt: Attempt, watcher: FlowWatcher, retries: int, delay: float) -> AnyResult:
+def _persist(attempt: Attempt, callback: FlowWatcher, retries: int, delay: float) -> AnyResult:
     """Prefect's own retries cannot tell a terminal error from a passing one."""
     for retry in range(1, retries + 1):
         try:
-            return attempt(watcher)
+            return attempt(callback)
         except Exception as error:
             if not may_pass(error):
                 raise
             logger.warning("Retry %d of %d in %g s, after: %s", retry, retries, delay, error)
-            watcher.show(f"Waiting for retry {retry} of {retries}")
-            watcher.wait(delay)
-    return attempt(watcher)
+            callback.show(f"Waiting for retry {retry} of {retries}")
+            callback.wait(delay)
+    return attempt(callback)

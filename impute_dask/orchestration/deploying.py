@@ -13,12 +13,12 @@ from prefect.types.entrypoint import EntrypointType
 from pydantic import ValidationError
 
 from impute_dask.errors import InputError
+from impute_dask.io.location import Location, Place, locate
 from impute_dask.orchestration import flows, launch
-from impute_dask.pipeline.job import Choice, Job, Place, Reprocess, read_settings
+from impute_dask.pipeline.job import Job, MethodSpec, Reprocess, read_settings
 from impute_dask.recipe import jobfile
+from impute_dask.recipe.document import SettingPath
 from impute_dask.recipe.jobfile import JobFile, Schedule
-from impute_dask.recipe.mistakes import Path
-from impute_dask.storage.location import Location, locate
 
 
 def deployments(path: Place) -> list[RunnerDeployment]:
@@ -32,7 +32,7 @@ def deployments(path: Place) -> list[RunnerDeployment]:
     job = Job(
         _beside(folder, file.input),
         _beside(folder, file.output),
-        Choice(file.method, (), recipe, model, None, file.seed, file.imputations),
+        MethodSpec(file.method, (), recipe, model, None, file.seed, file.imputations),
         file.engine.options(),
         delta=file.delta,
     )
@@ -66,7 +66,7 @@ def _beside(folder: Location, place: str) -> str:
     return (folder / place).url
 
 
-def _problems(folder: Location, document: Mapping[str, Any]) -> Iterator[tuple[Path, str]]:
+def _problems(folder: Location, document: Mapping[str, Any]) -> Iterator[tuple[SettingPath, str]]:
     for path in (("schedule",), ("reprocess", "schedule")):
         cron: Any = document
         for part in path:
@@ -80,6 +80,6 @@ def _problems(folder: Location, document: Mapping[str, Any]) -> Iterator[tuple[P
             yield setting, f'{cron!r} is no cron expression. "30 2 * * *" is every night at 02:30.'
     if isinstance(recipe := document.get("recipe"), str):
         try:
-            Choice(recipe=_beside(folder, recipe)).draft()[1].raise_any()
+            MethodSpec(recipe=_beside(folder, recipe)).draft()[1].raise_any()
         except InputError as error:
             yield ("recipe",), str(error).replace("\n", "\n  ")

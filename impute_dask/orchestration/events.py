@@ -10,13 +10,13 @@ from prefect.events.related import related_resources_from_run_context
 from prefect.utilities.asyncutils import run_coro_as_sync
 
 from impute_dask.incremental.remedies import Wording
-from impute_dask.pipeline.checking.checks import spell
-from impute_dask.pipeline.publishing.report import story
+from impute_dask.io.location import Location
+from impute_dask.io.manifest import Finding
+from impute_dask.pipeline.check.checks import format_finding
 from impute_dask.pipeline.result import FitResult, Result
-from impute_dask.storage.location import Location
-from impute_dask.storage.output.manifest import Finding
+from impute_dask.report import summary
 
-_MOST_LISTED = 50
+_MAX_LISTED = 50
 
 
 def related_resources() -> list[RelatedResource]:
@@ -64,13 +64,16 @@ def _of_checks(
     counts = Counter(found["status"] for found in findings)
     yield "checks.finished", {s: counts[s] for s in ("failed", "warning", "accepted")}
     for name, status in (("checks.failed", "failed"), ("checks.warned", "warning")):
-        if some := [found for found in findings if found["status"] == status][:_MOST_LISTED]:
-            yield name, {"checks": some, "message": wording.text("\n".join(map(spell, some)))}
+        if some := [found for found in findings if found["status"] == status][:_MAX_LISTED]:
+            yield (
+                name,
+                {"checks": some, "message": wording.text("\n".join(map(format_finding, some)))},
+            )
 
 
 def _of_result(result: Result, wording: Wording) -> Iterator[tuple[str, dict[str, Any]]]:
     manifest, record = result.manifest, result.this_run
-    holds = story.holds(manifest, record, result.output)[:_MOST_LISTED]
+    holds = summary.holds(manifest, record, result.output)[:_MAX_LISTED]
     held = [hold.partition for hold in holds]
     if holds:
         lines = [
@@ -83,9 +86,9 @@ def _of_result(result: Result, wording: Wording) -> Iterator[tuple[str, dict[str
         ]
         yield "partitions.held", {"held": held, "message": "\n".join(lines)}
     own = record and {
-        name: value[:_MOST_LISTED] if isinstance(value, list) else value
+        name: value[:_MAX_LISTED] if isinstance(value, list) else value
         for name, value in record.items()
         if name != "columns"
     }
-    said = {"changed": result.changed, "message": story.brief(manifest, record)}
+    said = {"changed": result.changed, "message": summary.brief(manifest, record)}
     yield "run.finished", said | {"this_run": own, "counts": result.counts, "held": held}

@@ -11,9 +11,9 @@ from impute_dask.orchestration import parameters as p
 from impute_dask.orchestration.conducting import AnyResult, conduct
 from impute_dask.orchestration.naming import run_name
 from impute_dask.pipeline import run as pipeline
-from impute_dask.pipeline.imputations import run_job
-from impute_dask.pipeline.job import Choice, Job, Reprocess
-from impute_dask.pipeline.watcher import Watcher
+from impute_dask.pipeline.job import Job, MethodSpec, Reprocess
+from impute_dask.pipeline.run import run_job
+from impute_dask.progress import ProgressCallback
 from impute_dask.recipe.jobfile import EngineSettings, Retries, RetryDelay
 from impute_dask.version import __version__
 
@@ -110,10 +110,10 @@ def fit(
 
 
 def _run(
-    action: Callable[[Job, Watcher], AnyResult], given: Mapping[str, Any], **mode: Any
+    action: Callable[[Job, ProgressCallback], AnyResult], given: Mapping[str, Any], **mode: Any
 ) -> State[AnyResult]:
-    def attempt(watcher: Watcher) -> AnyResult:
-        choice = Choice(
+    def attempt(callback: ProgressCallback) -> AnyResult:
+        choice = MethodSpec(
             given["method"] or None,
             given["options"],
             p.recipe_of(given["recipe"]) or None,
@@ -132,6 +132,6 @@ def _run(
             delta=given.get("delta"),
             **mode,
         )
-        return action(job, watcher)
+        return action(job, callback)
 
     return conduct(attempt, given["output"], given["retries"], given["retry_delay"])

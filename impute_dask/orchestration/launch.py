@@ -11,11 +11,11 @@ import httpx
 from prefect import Flow
 
 from impute_dask.errors import ImputeError
+from impute_dask.io.location import Place, locate, refuse_credentials
 from impute_dask.orchestration import conducting, flows, server
 from impute_dask.orchestration.parameters import recipe_text
-from impute_dask.pipeline.job import Job, Place
+from impute_dask.pipeline.job import Job
 from impute_dask.pipeline.result import FitResult, Imputations, Result
-from impute_dask.storage.location import locate, refuse_credentials
 
 
 def run(job: Job) -> Result | Imputations:

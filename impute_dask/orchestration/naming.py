@@ -13,7 +13,7 @@ from prefect.context import FlowRunContext
 from prefect.exceptions import ObjectNotFound
 
 from impute_dask.errors import InputError
-from impute_dask.storage.location import locate
+from impute_dask.io.location import locate
 
 
 def run_name() -> str:

@@ -18,9 +18,9 @@ from prefect.settings import temporary_settings
 from prefect.states import State
 from pydantic import BaseModel
 
-from impute_dask.retrying import retried
-from impute_dask.storage.location import Location
-from impute_dask.storage.reading.listing import CONTROL
+from impute_dask.io.listing import CONTROL
+from impute_dask.io.location import Location
+from impute_dask.retry import retried
 
 logger = logging.getLogger(__name__)
 

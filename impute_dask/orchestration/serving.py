@@ -16,12 +16,11 @@ from prefect.states import Crashed
 from prefect.utilities.services import ServiceErrorThresholdExceeded
 
 from impute_dask.errors import ImputeError, InputError
+from impute_dask.io.listing import list_input
+from impute_dask.io.location import Place, locate
 from impute_dask.orchestration import server
 from impute_dask.orchestration.deploying import deployments
 from impute_dask.orchestration.stopping import few_retries, run_until_signalled
-from impute_dask.pipeline.job import Place
-from impute_dask.storage.location import locate
-from impute_dask.storage.reading.listing import list_input
 
 _SILENCE = timedelta(minutes=1)
 """A deployment that nobody has asked about for so long is no longer served."""
@@ -62,20 +61,20 @@ def serve(paths: Sequence[Place], port: int | None, say: Callable[[str], None]) 
 
 def _read(paths: Sequence[Place]) -> list[list[RunnerDeployment]]:
     """The deployments of each job. Raises the mistakes of all files at once."""
-    jobs, mistakes, files = [], [], dict[str, Place]()
+    jobs, errors, files = [], [], dict[str, Place]()
     for path in paths:
         try:
             jobs.append(deployments(path))
         except InputError as error:
-            mistakes.append(str(error))
+            errors.append(str(error))
             continue
         if (name := jobs[-1][0].name) in files:
-            mistakes.append(
+            errors.append(
                 f"{files[name]} and {path} are both named {name!r}. Give one a `name:` of its own."
             )
         files[name] = path
-    if mistakes:
-        raise InputError("\n".join(mistakes))
+    if errors:
+        raise InputError("\n".join(errors))
     return jobs
 
 

@@ -23,11 +23,11 @@ from prefect.settings import temporary_settings
 from prefect.states import Cancelled, Failed, State
 
 from impute_dask.incremental.remedies import Wording
+from impute_dask.io.manifest import Finding
 from impute_dask.orchestration.artifacts import Artifact
 from impute_dask.orchestration.naming import artifact_key, key_prefix
-from impute_dask.pipeline.checking.checks import spell
-from impute_dask.pipeline.watcher import Watcher
-from impute_dask.storage.output.manifest import Finding
+from impute_dask.pipeline.check.checks import format_finding
+from impute_dask.progress import ProgressCallback
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ class _Relay(logging.Handler):
         self.target.log(record.levelno, "%s", self._wording.text(record.getMessage()))
 
 
-class FlowWatcher(Watcher):
+class FlowWatcher(ProgressCallback):
     def __init__(self, output: str, relay: _Relay) -> None:
         self._prefix, self._relay, self._run = key_prefix(output), relay, flow_run.id
         self._bar: Any = create_progress_artifact(0, self._key("progress"), "Starting")
@@ -117,7 +117,7 @@ class FlowWatcher(Watcher):
         self._failed_checks = sum(found["status"] == "failed" for found in findings)
         for found in findings[:_FINDINGS_LOGGED]:
             if found["status"] != "failed":  # the run's own error lists those
-                logger.warning("%s", spell(found))
+                logger.warning("%s", format_finding(found))
 
     def dashboard(self, url: str) -> None:
         logger.info("Dask dashboard: %s", url)

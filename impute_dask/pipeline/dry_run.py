@@ -3,25 +3,25 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from impute_dask.incremental.partitions import partition_of
 from impute_dask.incremental.plan import RunPlan
-from impute_dask.pipeline.budget import memory_need
-from impute_dask.pipeline.filling import accounts
-from impute_dask.pipeline.fitted.model import FittedStep, Model
-from impute_dask.pipeline.fitting.steps import for_step, with_columns_of
-from impute_dask.pipeline.fitting.view import View
+from impute_dask.incremental.request import partition_of
+from impute_dask.io.location import locate
+from impute_dask.io.manifest import imputation_folder
+from impute_dask.pipeline.fill import summary
+from impute_dask.pipeline.fit.steps import for_step, with_columns_of
+from impute_dask.pipeline.fit.view import DatasetView
 from impute_dask.pipeline.job import Job
+from impute_dask.pipeline.memory import memory_need
+from impute_dask.pipeline.model import FittedStep, Model
+from impute_dask.pipeline.plan.binding import Binder
+from impute_dask.pipeline.plan.discovery import Discovery
 from impute_dask.pipeline.session import Session, open_session
 from impute_dask.pipeline.sources import Sources
-from impute_dask.pipeline.staging.binding import Binder
-from impute_dask.pipeline.staging.discovery import Discovery
-from impute_dask.pipeline.watcher import Watcher
-from impute_dask.storage.location import locate
-from impute_dask.storage.output.manifest import imputation_folder
+from impute_dask.progress import ProgressCallback
 
 
 @dataclass(frozen=True)
-class Plan:
+class DryRun:
     files: int
     rows: int
     splits: int
@@ -43,11 +43,11 @@ class Plan:
         return {"dry_run": True, **vars(self)}
 
 
-def plan(job: Job, watcher: Watcher) -> Plan:
+def plan(job: Job, callback: ProgressCallback) -> DryRun:
     if job.choice.imputations:
         first = (locate(job.output) / imputation_folder(1)).url
         job = replace(job, choice=job.choice.chains()[0], output=first)
-    with open_session(job, watcher, writes=False) as session:
+    with open_session(job, callback, writes=False) as session:
         sources = Sources(session, restores=False)
         binder, saved = Binder(session, sources), session.settings.model
         planned = Discovery(session, session.settings.request, sources).plan(reads_rows=False)
@@ -72,11 +72,11 @@ def plan(job: Job, watcher: Watcher) -> Plan:
             if saved or name not in model.summaries
             else model.summaries[name].missing,
             "steps": names,
-            "left_alone": accounts.left_alone(model, name),
+            "left_alone": summary.left_alone(model, name),
         }
         for name, names in steps.items()
     }
-    return Plan(
+    return DryRun(
         files=len(dataset.files),
         rows=dataset.rows,
         splits=len(dataset.splits),
@@ -101,11 +101,11 @@ def _partitions(planned: RunPlan) -> dict[str, list[str]]:
     }
 
 
-def _unfitted(session: Session, view: View) -> Model:
+def _unfitted(session: Session, view: DatasetView) -> Model:
     """The model with each step's columns chosen, and nothing learnt."""
     steps = []
     for number, method in enumerate(session.settings.recipe.steps):
-        targets = list(for_step(view, number, session.settings.mistakes.origin).targets)
+        targets = list(for_step(view, number, session.settings.errors.origin).targets)
         steps.append(FittedStep(number, targets, [], targets if method.indicator else [], [], None))
         view = replace(view, columns=with_columns_of(view.columns, steps[-1]))
-    return replace(view.program.model, steps=steps)
+    return replace(view.bound_model.model, steps=steps)

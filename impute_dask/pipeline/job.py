@@ -7,24 +7,23 @@ from typing import Any
 
 from impute_dask import recipe as recipes
 from impute_dask.engine import EngineOptions
-from impute_dask.errors import InputError, listing
+from impute_dask.errors import InputError, quoted_list
+from impute_dask.io.location import Location, Place, locate
+from impute_dask.io.manifest import imputation_folder
 from impute_dask.methods import DEFAULT
 from impute_dask.recipe import Recipe
-from impute_dask.recipe.reading import Draft
-from impute_dask.storage.location import Location, locate
-from impute_dask.storage.output.manifest import imputation_folder
+from impute_dask.recipe.reading import ParsedRecipe
 from impute_dask.table.hashing import seed_of
 
-Place = str | os.PathLike[str]
 RecipeLike = Place | Mapping[str, Any] | Recipe
 
-MOST_IMPUTATIONS = 1_000
+MAX_IMPUTATIONS = 1_000
 _DRAWS = "mice"
 """The method of draws, when none is named."""
 
 
 @dataclass(frozen=True)
-class Choice:
+class MethodSpec:
     """How to fill: by a method, a recipe or a saved model. At most one is given."""
 
     method: str | None = None
@@ -42,15 +41,15 @@ class Choice:
             raise InputError("Give only one of --method (with its --set), --recipe and --model.")
         if self.model is not None and (self.target is not None or self.seed is not None):
             raise InputError("A saved model has its own target and seed. Leave these options out.")
-        if self.imputations is not None and not 1 <= self.imputations <= MOST_IMPUTATIONS:
-            raise InputError(f"--imputations: give a number from 1 to {MOST_IMPUTATIONS:,}.")
+        if self.imputations is not None and not 1 <= self.imputations <= MAX_IMPUTATIONS:
+            raise InputError(f"--imputations: give a number from 1 to {MAX_IMPUTATIONS:,}.")
 
     @property
     def is_open(self) -> bool:
         """Whether nothing was chosen, so that an existing output's recipe may go on."""
-        return replace(self, options=tuple(self.options)) == Choice()
+        return replace(self, options=tuple(self.options)) == MethodSpec()
 
-    def chains(self) -> list["Choice"]:
+    def chains(self) -> list["MethodSpec"]:
         """One choice for each imputation: the recipe with its draws on, under a seed of its own."""
         numbers = range(1, (self.imputations or 1) + 1)
         if self.model is not None:
@@ -60,36 +59,36 @@ class Choice:
                     f"{self.model} does not hold a model for each of {len(folders)} imputations. "
                     "Give the OUTPUT of a run with as many."
                 )
-            return [Choice(model=folder.url) for folder in folders]
-        recipe, mistakes = self.draft()
-        mistakes.raise_any()
+            return [MethodSpec(model=folder.url) for folder in folders]
+        recipe, errors = self.draft()
+        errors.raise_any()
         steps = [step.drawing() for step in recipe.steps]
         if len(numbers) > 1 and not any(step.is_random() for step in steps):
             raise InputError(
-                f"Nothing in {listing(step.name for step in steps)} is random, so all imputations "
+                f"Nothing in {quoted_list(step.name for step in steps)} is random, so all imputations "
                 f"would be the same. Use a method that draws, such as {_DRAWS}."
             )
         drawing = recipe.model_copy(update={"steps": steps})
-        return [Choice(recipe=drawing, seed=seed_of(self.seed or 0, n) >> 12) for n in numbers]
+        return [MethodSpec(recipe=drawing, seed=seed_of(self.seed or 0, n) >> 12) for n in numbers]
 
-    def draft(self) -> Draft:
+    def draft(self) -> ParsedRecipe:
         named = (str(option).partition("=")[0].strip() for option in self.options)
         method = self.method or (_DRAWS if self.imputations or "draw" in named else DEFAULT)
         if isinstance(self.recipe, str | os.PathLike):
             location = locate(self.recipe)
-            recipe, mistakes = recipes.from_yaml(read_settings(location, "recipe"), location.name)
+            recipe, errors = recipes.from_yaml(read_settings(location, "recipe"), location.name)
         elif self.recipe is not None:
-            recipe, mistakes = recipes.from_document(self.recipe)
+            recipe, errors = recipes.from_document(self.recipe)
         elif isinstance(self.options, Mapping):
             step = {"method": method, **self.options}
-            recipe, mistakes = recipes.from_document({"steps": [step]})
+            recipe, errors = recipes.from_document({"steps": [step]})
         else:
-            recipe, mistakes = recipes.from_settings(method, self.options)
+            recipe, errors = recipes.from_settings(method, self.options)
         if self.target is not None:
             if recipe.target not in (None, self.target):
-                mistakes.add(["target"], f"--target says {self.target!r}. Give it in one place.")
+                errors.add(["target"], f"--target says {self.target!r}. Give it in one place.")
             recipe = recipe.model_copy(update={"target": self.target})
-        return recipe, mistakes
+        return recipe, errors
 
 
 @dataclass(frozen=True)
@@ -109,7 +108,7 @@ class Reprocess:
 class Job:
     input: Place
     output: Place
-    choice: Choice = field(default_factory=Choice)
+    choice: MethodSpec = field(default_factory=MethodSpec)
     engine: EngineOptions = field(default_factory=EngineOptions)
     overwrite: bool = False
     incremental: bool = False
@@ -132,4 +131,4 @@ def read_settings(location: Location, what: str) -> bytes:
     if location.stamp() is None:
         raise InputError(f"The {what} file {location} does not exist. Check the path.")
     with location.open() as file:
-        return bytes(file.read_at(min(file.size(), recipes.MOST_BYTES + 1), 0))
+        return bytes(file.read_at(min(file.size(), recipes.MAX_BYTES + 1), 0))

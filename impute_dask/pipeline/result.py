@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from impute_dask.pipeline.publishing.report import page
-from impute_dask.pipeline.publishing.report.pictures import main_pictures
-from impute_dask.storage.location import locate
-from impute_dask.storage.output.manifest import REPORT, ColumnEntry, Head, Hold, Manifest, RunRecord
+from impute_dask.io.location import locate
+from impute_dask.io.manifest import REPORT, ColumnEntry, Head, Hold, Manifest, RunRecord
+from impute_dask.report import page
+from impute_dask.report.pictures import main_pictures
 
 _BULK = ("files", "other_files", "source_schemas", "schema", "keys", "effects")
 

@@ -1,29 +1,33 @@
-"""`run` and `fit`, from the input to the commit."""
+"""`run` and `fit`, from the input to the commit.
+
+Multiple imputation: one whole output for each chain, in OUTPUT/imputation-1 and so on.
+"""
 
 import logging
 import shlex
+from dataclasses import replace
 
 from impute_dask.errors import CheckError, InputError
 from impute_dask.incremental.plan import RunPlan
 from impute_dask.incremental.request import DELTA_CHANGE, Evidence, Request, finding
-from impute_dask.pipeline.checking.checks import check_limits
-from impute_dask.pipeline.filling import accounts
+from impute_dask.io.manifest import Finding, Manifest, held_files, imputation_folder
+from impute_dask.pipeline.check.checks import check_limits
+from impute_dask.pipeline.fill import summary
 from impute_dask.pipeline.job import Job
-from impute_dask.pipeline.publishing.publish import note_listing, publish
-from impute_dask.pipeline.result import FitResult, Result
+from impute_dask.pipeline.plan.binding import Binder
+from impute_dask.pipeline.publish import note_listing, publish
+from impute_dask.pipeline.result import FitResult, Imputations, Result
 from impute_dask.pipeline.session import Session, open_session
 from impute_dask.pipeline.sources import Sources
-from impute_dask.pipeline.staging.binding import Binder
-from impute_dask.pipeline.staging.stage import failure, refusal, stage
-from impute_dask.pipeline.watcher import Watcher
-from impute_dask.storage.output.manifest import Finding, Manifest, held_files
+from impute_dask.pipeline.stage import failure, refusal, stage
+from impute_dask.progress import ProgressCallback
 
 logger = logging.getLogger(__name__)
 
 
-def run(job: Job, watcher: Watcher) -> Result:
+def run(job: Job, callback: ProgressCallback) -> Result:
     """Raises `CheckError` if a check fails; an incremental run has then published the rest."""
-    with open_session(job, watcher) as session:
+    with open_session(job, callback) as session:
         request = session.settings.request
         refuse_foreign_change(session)
         plan = session.plan(request, Evidence(lost=session.output.lost_files()))
@@ -41,32 +45,32 @@ def run(job: Job, watcher: Watcher) -> Result:
     return result
 
 
-def fit(job: Job, watcher: Watcher) -> FitResult:
+def fit(job: Job, callback: ProgressCallback) -> FitResult:
     if job.choice.model is not None:
         raise InputError("`fit` takes a method or a recipe, not a saved model.")
-    with open_session(job, watcher, kind="model") as session:
+    with open_session(job, callback, kind="model") as session:
         session.start()
         sources = Sources(session)
         binder, request = Binder(session, sources), session.settings.request
-        draft = watcher.stage("Discover", lambda: binder.draft(session.plan(request, Evidence())))
+        draft = callback.stage("Discover", lambda: binder.draft(session.plan(request, Evidence())))
         saved, _ = binder.fit(draft.dataset)
-        notes = accounts.notes(saved.model, session.listing, was_fitted=True)
+        notes = summary.notes(saved.model, session.listing, was_fitted=True)
         head = session.head("model", saved.id, saved.model.diagnostics(), notes)
         head["other_files"] = saved.files
         staged = {path: saved.folder / path for path in saved.files}
-        watcher.stage("Publish", lambda: session.output.commit(staged, head, session.area))
+        callback.stage("Publish", lambda: session.output.commit(staged, head, session.area))
     return FitResult(session.output.folder.url, head)
 
 
 def carry_out(session: Session, request: Request, sources: Sources) -> Manifest:
     session.start()
     staged = stage(session, request, sources)
-    return session.watcher.stage("Publish", lambda: publish(session, staged, sources))
+    return session.callback.stage("Publish", lambda: publish(session, staged, sources))
 
 
 def refuse_foreign_change(session: Session) -> None:
     if session.writes_delta and DELTA_CHANGE not in session.settings.request.accept:
-        from impute_dask.storage.output import delta
+        from impute_dask.io import delta
 
         if change := delta.foreign_change(session.output.folder, session.previous):
             raise CheckError(
@@ -78,11 +82,11 @@ def refuse_foreign_change(session: Session) -> None:
 
 def mirror(session: Session, manifest: Manifest) -> None:
     if session.writes_delta:
-        from impute_dask.storage.output import delta
+        from impute_dask.io import delta
 
         folder, source = session.output.folder, session.listing.source
         force = DELTA_CHANGE in session.settings.request.accept
-        session.watcher.stage(
+        session.callback.stage(
             "Commit to Delta", lambda: delta.mirror(folder, manifest, source, force)
         )
 
@@ -94,7 +98,7 @@ def _is_idle(session: Session, plan: RunPlan) -> bool:
     is_copied = all("copy" in f or "unreadable" in f for f in held_files(previous).values())
     return (
         settings.request.command != "reprocess"
-        and not (settings.mistakes.found or session.output.is_recovered)
+        and not (settings.errors.found or session.output.is_recovered)
         and DELTA_CHANGE not in settings.request.accept
         and plan.holding.holds == previous["held"]
         and (is_copied or not plan.keeps_copies)
@@ -122,3 +126,34 @@ def _held(findings: list[Finding], result: Result) -> CheckError:
     if acceptable:
         outcome += f", or release one as it is with --accept {shlex.quote(acceptable[0])}"
     return failure(findings, outcome if acceptable else f"{outcome}.", result)
+
+
+def run_job(job: Job, callback: ProgressCallback) -> Result | Imputations:
+    """What every front calls."""
+    return run(job, callback) if job.choice.imputations is None else _run_chains(job, callback)
+
+
+def _run_chains(job: Job, callback: ProgressCallback) -> Imputations:
+    chains = job.choice.chains()
+    with open_session(replace(job, choice=chains[0]), callback, kind="imputations") as session:
+        output, folders = session.output, list(map(imputation_folder, range(1, len(chains) + 1)))
+        output.refuse_replacing(folders)
+        results, failures = list[Result](), list[CheckError]()
+        for chain, folder in zip(chains, folders, strict=True):
+            try:
+                results.append(
+                    run(replace(job, choice=chain, output=(output.folder / folder).url), callback)
+                )
+            except CheckError as error:
+                if error.result is None:
+                    raise
+                # The others must take tonight's files too, which may be gone tomorrow.
+                results.append(error.result)
+                failures.append(error)
+        if (output.previous or {}).get("imputations") != folders or any(r.changed for r in results):
+            head = session.head("imputations", results[0].manifest["model"], [], [])
+            head["imputations"] = folders
+            output.commit({}, head, session.area)
+    if failures:
+        raise failures[0]
+    return Imputations(output.folder.url, results)

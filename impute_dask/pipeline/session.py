@@ -14,22 +14,21 @@ import numpy as np
 import pyarrow as pa
 
 from impute_dask.engine import Engine, open_engine
-from impute_dask.errors import ImputeError, InputError, listing
+from impute_dask.errors import ImputeError, InputError, quoted_list
 from impute_dask.incremental.changes import unidentified
 from impute_dask.incremental.plan import RunPlan, plan
 from impute_dask.incremental.request import Command, Evidence, Request
+from impute_dask.io import manifest
+from impute_dask.io.artifacts import clear_artifact_cache
+from impute_dask.io.dataset import TASK_BYTES, TASK_FILES
+from impute_dask.io.files import checksum, fingerprint, restrict
+from impute_dask.io.listing import Listing, list_input
+from impute_dask.io.location import Location, locate
+from impute_dask.io.output import Output
 from impute_dask.pipeline.job import Job
 from impute_dask.pipeline.settings import Settings, fills, resolve
-from impute_dask.pipeline.watcher import Watcher
-from impute_dask.retrying import retried
-from impute_dask.storage.checksums import checksum, fingerprint
-from impute_dask.storage.location import Location, locate
-from impute_dask.storage.output import manifest
-from impute_dask.storage.output.objects import forget_stashes
-from impute_dask.storage.output.publishing import Output
-from impute_dask.storage.permissions import restrict
-from impute_dask.storage.reading.dataset import TASK_BYTES, TASK_FILES
-from impute_dask.storage.reading.listing import Listing, list_input
+from impute_dask.progress import ProgressCallback
+from impute_dask.retry import retried
 from impute_dask.threads import bundles
 from impute_dask.version import __version__
 
@@ -37,7 +36,7 @@ from impute_dask.version import __version__
 @dataclass(frozen=True)
 class Session:
     job: Job
-    watcher: Watcher
+    callback: ProgressCallback
     output: Output
     settings: Settings
     listing: Listing
@@ -66,10 +65,10 @@ class Session:
     @cached_property
     def engine(self) -> Engine:
         """Started when it is first needed, which on an idle night is never."""
-        engine = self._resources.enter_context(open_engine(self.job.engine, self.watcher.progress))
-        self._resources.callback(forget_stashes)
+        engine = self._resources.enter_context(open_engine(self.job.engine, self.callback.progress))
+        self._resources.callback(clear_artifact_cache)
         if engine.dashboard:
-            self.watcher.dashboard(engine.dashboard)
+            self.callback.dashboard(engine.dashboard)
         return engine
 
     def start(self) -> None:
@@ -125,7 +124,7 @@ class Session:
             now = {}
         if changed := [path for path in read if now.get(path) != self.listing.files.get(path)]:
             raise ImputeError(
-                f"The input changed during the run: {listing(changed)}. Nothing was published. "
+                f"The input changed during the run: {quoted_list(changed)}. Nothing was published. "
                 "Run again when its writer has finished."
             )
 
@@ -155,7 +154,7 @@ class Session:
 @contextmanager
 def open_session(
     job: Job,
-    watcher: Watcher,
+    callback: ProgressCallback,
     command: Command | None = None,
     kind: str = "run",
     writes: bool = True,
@@ -179,7 +178,7 @@ def open_session(
             restrict(output.folder, map(found.location, found.files))
         settings = resolve(job, output, command, kind)
         run = f"{_now():%Y%m%dT%H%M%SZ}-{uuid4().hex[:6]}"
-        session = Session(job, watcher, output, settings, found, run, resources)
+        session = Session(job, callback, output, settings, found, run, resources)
         try:
             yield session
         except (InputError, FileNotFoundError):

@@ -5,13 +5,13 @@ from typing import Any
 
 from impute_dask.errors import InputError
 from impute_dask.incremental.request import Command, Request
-from impute_dask.pipeline.fitted.model import SavedModel
-from impute_dask.pipeline.job import Choice, Job, Reprocess
+from impute_dask.io.location import locate
+from impute_dask.io.manifest import Manifest
+from impute_dask.io.output import Output
+from impute_dask.pipeline.job import Job, MethodSpec, Reprocess
+from impute_dask.pipeline.model import SavedModel
 from impute_dask.recipe import Recipe
-from impute_dask.recipe.mistakes import Mistakes
-from impute_dask.storage.location import locate
-from impute_dask.storage.output.manifest import Manifest
-from impute_dask.storage.output.publishing import Output
+from impute_dask.recipe.document import ValidationErrors
 
 _KINDS = {"run": "the output of a run", "model": "a saved model", "imputations": "imputations"}
 _SHOWN_OF_ID = 8
@@ -23,7 +23,7 @@ _DECLARATIONS = ("replaced", "deleted")
 class Settings:
     request: Request
     seed: int
-    mistakes: Mistakes
+    errors: ValidationErrors
     model: SavedModel | None
     """None if one is to be fitted."""
 
@@ -47,9 +47,13 @@ def resolve(job: Job, output: Output, command: Command, kind: str = "run") -> Se
 
     given = _given_model(job.choice, output, last)
     if last and extends and job.choice.is_open:
-        recipe, mistakes, seed = Recipe.model_validate(last["recipe"]), Mistakes(), last["seed"]
+        recipe, errors, seed = (
+            Recipe.model_validate(last["recipe"]),
+            ValidationErrors(),
+            last["seed"],
+        )
     else:
-        recipe, mistakes = (given.model.recipe, Mistakes()) if given else job.choice.draft()
+        recipe, errors = (given.model.recipe, ValidationErrors()) if given else job.choice.draft()
         seed = given.model.seed if given else job.choice.seed or 0
         if last and (extends or last["incremental"]):
             recipe, seed = _continued(job.choice, recipe, seed, last, extends)
@@ -65,13 +69,13 @@ def resolve(job: Job, output: Output, command: Command, kind: str = "run") -> Se
         fit_from=wanted.fit_from,
     )
     if command == "incremental" and request.fits:
-        _refuse_steps_that_later_nights_skip(recipe, mistakes)
-    settings = Settings(request, seed, mistakes, given)
+        _refuse_steps_that_later_nights_skip(recipe, errors)
+    settings = Settings(request, seed, errors, given)
     is_renewed = job.overwrite or (extends and job.reprocess and (wanted.refit or given))
-    if previous and not is_renewed and not mistakes.found:
+    if previous and not is_renewed and not errors.found:
         _refuse_other_recipe(settings, output, kind)
     if extends and given is None and not request.fits:
-        mistakes.raise_any()
+        errors.raise_any()
         return replace(settings, model=own_model(output))
     return settings
 
@@ -94,7 +98,7 @@ def fills(recipe: dict[str, Any]) -> dict[str, Any]:
     return recipe | {"checks": None, "columns": {name: own for name, own in rules.items() if own}}
 
 
-def _given_model(choice: Choice, output: Output, last: Manifest | None) -> SavedModel | None:
+def _given_model(choice: MethodSpec, output: Output, last: Manifest | None) -> SavedModel | None:
     """By its folder, or by the id of one that the output keeps."""
     if choice.model is None:
         return None
@@ -110,7 +114,7 @@ def _given_model(choice: Choice, output: Output, last: Manifest | None) -> Saved
 
 
 def _continued(
-    choice: Choice, recipe: Recipe, seed: int, last: Manifest, extends: bool
+    choice: MethodSpec, recipe: Recipe, seed: int, last: Manifest, extends: bool
 ) -> tuple[Recipe, int]:
     """What the user leaves unsaid stays as it was. Above all, what kind of input this is."""
     own = Recipe.model_validate(last["recipe"])
@@ -145,12 +149,12 @@ def _with_aliases(recipe: Recipe, other: Recipe) -> Recipe:
     return recipe.model_copy(update={"columns": recipe.columns | rules})
 
 
-def _refuse_steps_that_later_nights_skip(recipe: Recipe, mistakes: Mistakes) -> None:
+def _refuse_steps_that_later_nights_skip(recipe: Recipe, errors: ValidationErrors) -> None:
     for number, step in enumerate(recipe.steps):
         if not step.applies_to_new_data():
             remedy = "Remove the step" if step.rebalances else "Add `on_new_data: true`"
             said = f"{step.name} would change the rows of the first night only. {remedy}."
-            mistakes.add(("steps", number), said)
+            errors.add(("steps", number), said)
 
 
 def _refuse_other_recipe(settings: Settings, output: Output, kind: str) -> None:

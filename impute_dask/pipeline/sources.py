@@ -9,21 +9,20 @@ from uuid import uuid4
 import numpy as np
 import pyarrow as pa
 
-from impute_dask.drawing.figures import counted
+from impute_dask.auditing.restore import file_problems, write_original
+from impute_dask.drawing.text import counted
 from impute_dask.errors import InputError
-from impute_dask.incremental.changes import Source
-from impute_dask.pipeline.budget import memory_need
-from impute_dask.pipeline.fitted.model import Model
-from impute_dask.pipeline.fitting import steps
+from impute_dask.incremental.changes import FileSource
+from impute_dask.io.dataset import TASK_BYTES, TASK_FILES, Dataset, Inspected, inspect_files
+from impute_dask.io.listing import Listing
+from impute_dask.io.location import Location, Stamp
+from impute_dask.io.manifest import HELD, FileEntry
+from impute_dask.pipeline.fit import steps
+from impute_dask.pipeline.memory import memory_need
+from impute_dask.pipeline.model import Model
 from impute_dask.pipeline.session import Session
-from impute_dask.recipe.checking import check
-from impute_dask.storage.location import Location, Stamp
-from impute_dask.storage.output.manifest import HELD, FileEntry
-from impute_dask.storage.output.original import file_problems, write_original
-from impute_dask.storage.reading.dataset import TASK_BYTES, TASK_FILES, Dataset, inspect_files
-from impute_dask.storage.reading.inspection import Inspected
-from impute_dask.storage.reading.listing import Listing
-from impute_dask.table.changes import Action
+from impute_dask.recipe.validation import check
+from impute_dask.table.edits import Action
 from impute_dask.threads import bundles
 
 Footers = dict[str, Inspected | InputError]
@@ -55,7 +54,7 @@ class Sources:
         self._footers: dict[Location, Inspected | InputError] = {}
 
     def listing(
-        self, sources: Mapping[str, Source], columns: Collection[str] | None = None
+        self, sources: Mapping[str, FileSource], columns: Collection[str] | None = None
     ) -> Listing:
         """With `columns`, a published file in which those are untouched is read as it is."""
         session = self._session
@@ -87,7 +86,7 @@ class Sources:
 
     def dataset(
         self,
-        sources: Mapping[str, Source],
+        sources: Mapping[str, FileSource],
         model: Model | None,
         known: pa.Schema | None = None,
         known_keys: pa.Schema | None = None,
@@ -101,8 +100,8 @@ class Sources:
             steps.check_model(model, dataset.layout)
         if model is None or aliases:
             types = hints | dataset.layout.types
-            check(settings.recipe, types, dataset.layout.keys, settings.mistakes)
-            settings.mistakes.raise_any()
+            check(settings.recipe, types, dataset.layout.keys, settings.errors)
+            settings.errors.raise_any()
         self._session.engine.admit(*memory_need(dataset, settings.recipe))
         if sources:
             logger.info(

@@ -6,16 +6,16 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from impute_dask.pipeline.fitting.view import View
-from impute_dask.statistics import sentinels
-from impute_dask.statistics.sentinels import Sentinel, Tally
-from impute_dask.statistics.summary import Counts
+from impute_dask.pipeline.fit.view import DatasetView
+from impute_dask.stats import sentinels
+from impute_dask.stats.sentinels import Sentinel, SentinelCounts
+from impute_dask.stats.summary import Counts
 from impute_dask.table.arrays import find, is_present
 from impute_dask.table.batch import Batch
 from impute_dask.table.numbers import is_finite
 from impute_dask.table.where import Where, matches
 
-MOST_STUDIED = 300
+MAX_STUDIED = 300
 
 
 @dataclass(frozen=True)
@@ -57,17 +57,17 @@ class Census:
     @cached_property
     def studied(self) -> list[str]:
         """The columns whose gaps are compared with every other column."""
-        return [n for n in self.holed if self.missing[n] < self.cells[n]][:MOST_STUDIED]
+        return [n for n in self.holed if self.missing[n] < self.cells[n]][:MAX_STUDIED]
 
     def share(self, name: str) -> float:
         return self.missing[name] / (self.cells[name] or 1)
 
 
-_Part = tuple[np.ndarray, dict[str, Tally], list[tuple[np.ndarray, np.ndarray]]]
+_Part = tuple[np.ndarray, dict[str, SentinelCounts], list[tuple[np.ndarray, np.ndarray]]]
 
 
-def take_census(view: View) -> Census:
-    model, names = view.program.model, list(view.columns)
+def take_census(view: DatasetView) -> Census:
+    model, names = view.bound_model.model, list(view.columns)
     gaps = Gaps({name: rule.where for name, rule in model.recipe.columns.items() if rule.where})
     assert view.known.sample is not None
     sample, summaries = view.known.sample, model.summaries
@@ -80,7 +80,7 @@ def take_census(view: View) -> Census:
         name: found
         for name, column in view.columns.items()
         if name not in view.source.layout.keys
-        and (found := sentinels.suspects(column, summaries.get(name), partial(sampled, name)))
+        and (found := sentinels.candidates(column, summaries.get(name), partial(sampled, name)))
     }
     read = [n for n in names if n not in summaries or summaries[n].missing or n in gaps.rules]
 
@@ -94,7 +94,9 @@ def take_census(view: View) -> Census:
         return counts, {n: s.count(batch[n]) for n, s in suspects.items()}, [(at[drawn], masks)]
 
     def combine(parts: list[_Part]) -> _Part:
-        tallies = {name: Tally.merge([part[1][name] for part in parts]) for name in suspects}
+        tallies = {
+            name: SentinelCounts.merge([part[1][name] for part in parts]) for name in suspects
+        }
         return np.sum([p[0] for p in parts], axis=0), tallies, [m for p in parts for m in p[2]]
 
     counts, tallies, drawn = view.reduce(chunk, combine, [*gaps.reads(read), *suspects])

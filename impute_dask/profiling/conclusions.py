@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple, TypedDict
 
-from impute_dask.drawing.figures import percent
+from impute_dask.drawing.text import percent
 from impute_dask.profiling.facts import Facts
 from impute_dask.profiling.findings import MOSTLY, Remark, unexplained_share
 
@@ -12,8 +12,8 @@ CAVEAT = (
     "what they would have been (high incomes withheld). Only knowing the source can."
 )
 _NEGLIGIBLE = 0.001
-_MOST_WANTED = 5
-_MOST_OF_A_KIND = 6
+_MAX_WANTED = 5
+_MAX_OF_PER_KIND = 6
 _TITLES = {
     "sentinel": "Gaps in disguise",
     "mistyped": "Types that seem an accident",
@@ -52,7 +52,7 @@ class Topic(NamedTuple):
 def topics(found: list[Remark]) -> Iterator[Topic]:
     for kind, title in _TITLES.items():
         if own := [finding for finding in found if finding["kind"] == kind]:
-            messages = [finding["message"] for finding in own[:_MOST_OF_A_KIND]]
+            messages = [finding["message"] for finding in own[:_MAX_OF_PER_KIND]]
             if more := len(own) - len(messages):
                 messages.append(f"And {more:,} more, which --json lists.")
             yield Topic(title, own[0]["alarm"], messages, own[0]["advice"])
@@ -104,4 +104,4 @@ def worth_collecting(facts: Facts) -> list[Wanted]:
             why += "." if explained is None else f"; other numbers explain {explained:.0%} of it."
             wanted = Wanted(column=name, where=None, cells=cells, why=why)
             ranked.append((cells * (1 - (explained or 0)), wanted))
-    return [wanted for _, wanted in sorted(ranked, key=lambda pair: -pair[0])[:_MOST_WANTED]]
+    return [wanted for _, wanted in sorted(ranked, key=lambda pair: -pair[0])[:_MAX_WANTED]]

@@ -7,7 +7,7 @@ from impute_dask.profiling.little import Little
 from impute_dask.profiling.relations import Predictor
 from impute_dask.profiling.systematic import Stretch
 from impute_dask.profiling.whereabouts import Partition, Pattern
-from impute_dask.statistics.sentinels import Sentinel
+from impute_dask.stats.sentinels import Sentinel
 
 
 class ColumnProfile(TypedDict):

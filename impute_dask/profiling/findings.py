@@ -5,13 +5,13 @@ from typing import TypedDict
 
 import numpy as np
 
-from impute_dask.drawing.figures import counted, percent
-from impute_dask.errors import listing
-from impute_dask.pipeline.checking.doubts import CAST
-from impute_dask.profiling import chance
-from impute_dask.profiling.census import MOST_STUDIED
+from impute_dask.drawing.text import counted, percent
+from impute_dask.errors import quoted_list
+from impute_dask.pipeline.check.data_quality import CAST
+from impute_dask.profiling.census import MAX_STUDIED
 from impute_dask.profiling.facts import ColumnProfile, Facts
-from impute_dask.profiling.whereabouts import MOST_TRACKED
+from impute_dask.profiling.whereabouts import MAX_TRACKED
+from impute_dask.stats import significance
 
 MOSTLY = 0.5
 RARE_CLASS = 0.2
@@ -38,7 +38,7 @@ def findings(facts: Facts) -> list[Remark]:
 
 
 def _are(names: list[str]) -> str:
-    return f"{listing(names)} {'is' if len(names) == 1 else 'are'}"
+    return f"{quoted_list(names)} {'is' if len(names) == 1 else 'are'}"
 
 
 def _sentinels(facts: Facts) -> Iterator[Remark]:
@@ -52,7 +52,7 @@ def _sentinels(facts: Facts) -> Iterator[Remark]:
             likely,
             list(cells),
             f"{value!r} {'looks like' if likely else 'might be'} a code for a gap in "
-            f"{listing(cells)} ({counted(sum(cells.values()), 'cell')}).",
+            f"{quoted_list(cells)} ({counted(sum(cells.values()), 'cell')}).",
             "It counts as a value, here and in a run, until the recipe lists it under "
             "`missing_values`.",
         )
@@ -60,7 +60,7 @@ def _sentinels(facts: Facts) -> Iterator[Remark]:
 
 def _mistyped(facts: Facts) -> Iterator[Remark]:
     for what, names in facts.mistyped.items():
-        said = f"There seem to be {what} in {listing(names)}."
+        said = f"There seem to be {what} in {quoted_list(names)}."
         yield _remark("mistyped", False, names, said, CAST)
 
 
@@ -91,7 +91,7 @@ def _together(facts: Facts) -> Iterator[Remark]:
             "together",
             True,
             names,
-            f"{listing(names, 8)} go missing together.",
+            f"{quoted_list(names, 8)} go missing together.",
             "They probably share a cause, such as an event that did not happen. If it did not, "
             "there is nothing to fill. They cannot predict each other's gaps.",
         )
@@ -128,14 +128,14 @@ def _partitions(facts: Facts) -> Iterator[Remark]:
     if len(facts.partitions) < 2:
         return
     rows = np.array([partition["rows"] for partition in facts.partitions])
-    for name, column in list(facts.holed.items())[:MOST_TRACKED]:
+    for name, column in list(facts.holed.items())[:MAX_TRACKED]:
         gaps = np.array([partition["columns"].get(name, 0) for partition in facts.partitions])
         missing, stretch = column["missing"], column["never_observed"]
         # Where a recipe says that the column does not exist, the partitions' rows are no base.
         if column["missing_share"] != missing / facts.rows:
             continue
         excess = gaps / rows - (missing - gaps) / (facts.rows - rows)
-        is_odd = chance.is_uneven(gaps, rows, missing, facts.rows, len(rows) * MOST_TRACKED)
+        is_odd = significance.is_uneven(gaps, rows, missing, facts.rows, len(rows) * MAX_TRACKED)
         odd = np.flatnonzero(is_odd & (excess >= _UNEVEN) & ~((gaps == rows) & bool(stretch)))
         if len(odd) and not (stretch and stretch["rows"] >= _EXPLAINS_ALL * missing):
             worst = odd[excess[odd].argmax()]
@@ -197,12 +197,12 @@ def _label(facts: Facts) -> Iterator[Remark]:
 
 
 def _limits(facts: Facts) -> Iterator[Remark]:
-    if len(facts.holed) > MOST_STUDIED:
+    if len(facts.holed) > MAX_STUDIED:
         yield _remark(
             "limit",
             False,
             [],
-            f"Of {len(facts.holed):,} columns with gaps, the {MOST_STUDIED} with most were "
+            f"Of {len(facts.holed):,} columns with gaps, the {MAX_STUDIED} with most were "
             "searched for predictors, shared gaps and cut-off dates.",
             "",
         )

@@ -7,19 +7,19 @@ from typing import TypedDict
 import numpy as np
 from scipy.special import chdtrc, ndtri
 
-from impute_dask.learning.features import Feature, Features
-from impute_dask.learning.gaussian import Gaussian
-from impute_dask.pipeline.fitting.view import View
-from impute_dask.profiling import chance
+from impute_dask.models.features import Feature, Features
+from impute_dask.models.gaussian import Gaussian
+from impute_dask.pipeline.fit.view import DatasetView
 from impute_dask.profiling.census import Census
 from impute_dask.profiling.relations import Predictor
+from impute_dask.stats import significance
 from impute_dask.table import numbers
 
-_MOST_COLUMNS = 20
-_LEAST_OBSERVED = 30
-_LEAST_VARIED = 0.05
-_MOST_SWEEPS, _TOLERANCE, _RIDGE = 100, 1e-4, 1e-4
-_ROWS_FOR_A_PATTERN_ROW = 1_000
+_MAX_COLUMNS = 20
+_MIN_OBSERVED = 30
+_MIN_VARIED = 0.05
+_MAX_SWEEPS, _TOLERANCE, _RIDGE = 100, 1e-4, 1e-4
+_ROWS_FOR_PER_PATTERN_ROW = 1_000
 SMALL_EFFECT = 0.1
 
 
@@ -35,7 +35,7 @@ class Little(TypedDict):
 
 
 def study(
-    view: View,
+    view: DatasetView,
     census: Census,
     predictors: Mapping[str, list[Predictor]],
     sets: Sequence[Sequence[str]],
@@ -60,7 +60,7 @@ def fit(values: np.ndarray) -> Gaussian:
     """By EM. `values` has a row for each standardized column, with NaN for a gap."""
     features = Features([Feature(str(j), True) for j in range(len(values))])
     model = Gaussian.independent(features, np.arange(len(values)), np.ones(len(values), int))
-    for _ in range(_MOST_SWEEPS):
+    for _ in range(_MAX_SWEEPS):
         before, model = model, model.maximize(model.expect(values))
         if np.abs(model.covariance - before.covariance).max() < _TOLERANCE:
             break
@@ -77,7 +77,7 @@ def test(values: np.ndarray, model: Gaussian, names: list[str]) -> Little | None
     _, example, index, sizes = np.unique(patterns, True, True, True)
     sums = np.array([np.bincount(index, np.nan_to_num(column)) for column in values])
     statistic, terms, covered = 0.0, 0, np.zeros(len(values))
-    for k in np.flatnonzero(sizes >= rows // _ROWS_FOR_A_PATTERN_ROW):
+    for k in np.flatnonzero(sizes >= rows // _ROWS_FOR_PER_PATTERN_ROW):
         at = np.flatnonzero(is_seen[:, example[k]])
         distance = sums[at, k] / sizes[k] - model.mean[at]
         covariance = model.covariance[np.ix_(at, at)] + _RIDGE * np.eye(len(at))
@@ -96,20 +96,20 @@ def test(values: np.ndarray, model: Gaussian, names: list[str]) -> Little | None
         "effect": round(effect, 4),
         "rows": rows,
         "columns": names,
-        "rejects": p < chance.LEVEL and effect >= SMALL_EFFECT,
+        "rejects": p < significance.LEVEL and effect >= SMALL_EFFECT,
     }
 
 
 def _columns(
-    view: View, census: Census, predictors: Mapping[str, list[Predictor]]
+    view: DatasetView, census: Census, predictors: Mapping[str, list[Predictor]]
 ) -> dict[str, np.ndarray]:
     """The numbers with most gaps, in turn with the best predictors of gaps and then the rest."""
-    summaries = view.program.model.summaries
+    summaries = view.bound_model.model.summaries
     best = [found["column"] for own in predictors.values() for found in own]
     others = [name for name in [*best, *summaries] if not census.missing[name]]
     columns: dict[str, np.ndarray] = {}
     for name in dict.fromkeys(n for pair in zip_longest(census.studied, others) for n in pair):
-        if len(columns) == _MOST_COLUMNS:
+        if len(columns) == _MAX_COLUMNS:
             break
         is_usable = name in summaries and name not in census.gaps.rules
         if is_usable and view.columns[name].is_numeric:
@@ -122,7 +122,7 @@ def _normal_scores(values: np.ndarray) -> np.ndarray | None:
     """The test assumes normal columns, and ranks make them so. One that hardly varies cannot be."""
     is_seen = ~np.isnan(values)
     _, index, counts = np.unique(values[is_seen], return_inverse=True, return_counts=True)
-    if len(index) < _LEAST_OBSERVED or counts.max() > (1 - _LEAST_VARIED) * len(index):
+    if len(index) < _MIN_OBSERVED or counts.max() > (1 - _MIN_VARIED) * len(index):
         return None
     scores = ndtri((np.cumsum(counts) - counts / 2) / len(index))[index]
     values[is_seen] = (scores - scores.mean()) / scores.std()

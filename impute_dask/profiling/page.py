@@ -5,16 +5,15 @@ from collections.abc import Iterator
 from markupsafe import Markup
 
 from impute_dask.drawing import charts, page
-from impute_dask.drawing.canvas import BLUE, GREY, ORANGE, PURPLE
-from impute_dask.drawing.figures import counted, percent
-from impute_dask.drawing.markup import join, tag
-from impute_dask.drawing.page import Picture, folded, gallery, section, table
+from impute_dask.drawing.charts import BLUE, GREY, ORANGE, PURPLE
+from impute_dask.drawing.page import Picture, folded, gallery, join, section, table, tag
+from impute_dask.drawing.text import counted, percent
 from impute_dask.profiling import conclusions
 from impute_dask.profiling.facts import ColumnProfile, Facts
 from impute_dask.profiling.findings import Remark
 
 _TITLE = "What is missing, and why"
-_MOST_BARS, _MOST_MARKS, _MOST_STRIPS = 30, 22, 12
+_MAX_BARS, _MAX_MARKS, _MAX_STRIPS = 30, 22, 12
 
 
 def document(facts: Facts, found: list[Remark], recipe: str) -> str:
@@ -112,7 +111,7 @@ def _ranked(facts: Facts) -> list[tuple[str, ColumnProfile]]:
 
 def _by_column(facts: Facts) -> Iterator[Picture]:
     rows = []
-    for name, column in _ranked(facts)[:_MOST_BARS]:
+    for name, column in _ranked(facts)[:_MAX_BARS]:
         missing, hidden = column["missing"], _hidden(column)
         blank = column["never_observed"]["rows"] if column["never_observed"] else 0
         note = f"{missing:,} ({percent(column['missing_share'])})" + f" + {hidden:,}" * (hidden > 0)
@@ -133,7 +132,7 @@ def _columns(facts: Facts) -> Markup:
 
 def _patterns(facts: Facts) -> Iterator[Picture]:
     involved = {name for pattern in facts.patterns for name in pattern["missing"]}
-    names, rows = [name for name in facts.holed if name in involved][:_MOST_MARKS], []
+    names, rows = [name for name in facts.holed if name in involved][:_MAX_MARKS], []
     for pattern in facts.patterns:
         marks, count = [name in pattern["missing"] for name in names], pattern["rows"]
         note = f"{count:,} ({percent(count / facts.rows)})"
@@ -148,7 +147,7 @@ def _by_partition(facts: Facts) -> Iterator[Picture]:
     if len(facts.partitions) > 1 and facts.missing:
         shares = {
             name: [p["columns"].get(name, 0) / p["rows"] for p in facts.partitions]
-            for name in list(facts.holed)[:_MOST_STRIPS]
+            for name in list(facts.holed)[:_MAX_STRIPS]
         }
         names = [partition["name"] for partition in facts.partitions]
         yield charts.by_partition("Missing share by partition", names, shares)
@@ -171,11 +170,11 @@ def _predictors(facts: Facts) -> Markup:
     if facts.missing and not rows:
         return tag("p", "No column predicts another's gaps beyond chance.")
     headings = ["Gaps in", "Predicted by", "Strength", "Often missing", "Seldom missing"]
-    return table(headings, rows[:_MOST_BARS], ["Strength"])
+    return table(headings, rows[:_MAX_BARS], ["Strength"])
 
 
 def _classes(facts: Facts) -> Iterator[Picture]:
-    if facts.target and (classes := facts.target["classes"][:_MOST_BARS]):
+    if facts.target and (classes := facts.target["classes"][:_MAX_BARS]):
         rows = [
             (c["value"], [c["rows"]], f"{c['rows']:,} ({percent(c['share'])})") for c in classes
         ]

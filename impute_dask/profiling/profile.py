@@ -10,21 +10,21 @@ import pyarrow as pa
 from impute_dask.drawing.page import OPENING
 from impute_dask.engine import EngineOptions
 from impute_dask.errors import InputError
-from impute_dask.frames.looking import look, name_of
-from impute_dask.pipeline.checking.doubts import mistyped
-from impute_dask.pipeline.fitting.view import View
-from impute_dask.pipeline.job import Choice, Place
-from impute_dask.pipeline.watcher import Watcher
+from impute_dask.frames.source import name_of, open_input
+from impute_dask.io.location import Location, Place, locate
+from impute_dask.pipeline.check.data_quality import mistyped
+from impute_dask.pipeline.fit.view import DatasetView
+from impute_dask.pipeline.job import MethodSpec
 from impute_dask.profiling import conclusions, findings, little, page, relations
 from impute_dask.profiling.census import Census, take_census
 from impute_dask.profiling.facts import Class, ColumnProfile, Facts, Target
 from impute_dask.profiling.starter import starter_recipe
 from impute_dask.profiling.systematic import blank_stretches
 from impute_dask.profiling.whereabouts import locate_gaps
-from impute_dask.statistics.summary import FEW_LEVELS
-from impute_dask.storage.location import Location, locate
-from impute_dask.table.arrays import plain
-from impute_dask.table.column import Kind
+from impute_dask.progress import ProgressCallback
+from impute_dask.stats.summary import FEW_LEVELS
+from impute_dask.table.arrays import decoded
+from impute_dask.table.batch import Kind
 from impute_dask.table.literals import as_text
 
 _TEXTS = 1_000
@@ -77,14 +77,18 @@ class Saving:
 
 
 def profile(
-    source: Any, choice: Choice, saving: Saving, options: EngineOptions, watcher: Watcher
+    source: Any,
+    choice: MethodSpec,
+    saving: Saving,
+    options: EngineOptions,
+    callback: ProgressCallback,
 ) -> Profile:
     html, recipe = (None if p is None else locate(p) for p in (saving.html, saving.recipe))
     if html and html == recipe:
         raise InputError("The page and the recipe need a file each. Give two paths.")
     for location in filter(None, (html, recipe)):
         _refuse_to_replace(location, saving.overwrite, location is html)
-    with look(source, choice.draft(), choice.seed or 0, options, watcher) as view:
+    with open_input(source, choice.draft(), choice.seed or 0, options, callback) as view:
         found = _measure(view, name_of(source))
     if html:
         html.write(found.html().encode())
@@ -109,8 +113,8 @@ def _refuse_to_replace(location: Location, overwrite: bool, is_page: bool) -> No
         raise InputError(f"{location} exists. Add --overwrite to replace it, or give another path.")
 
 
-def _measure(view: View, url: str) -> Profile:
-    model = view.program.model
+def _measure(view: DatasetView, url: str) -> Profile:
+    model = view.bound_model.model
     census = take_census(replace(view, label="Counting gaps"))
     patterns, partitions, complete = locate_gaps(replace(view, label="Remark patterns"), census)
     stretches = blank_stretches(replace(view, label="Confirming blank stretches"), census)
@@ -135,7 +139,7 @@ def _measure(view: View, url: str) -> Profile:
     return Profile(
         input=url,
         rows=view.rows,
-        files=sum(map(bool, view.source.origins.files.to_pylist())),
+        files=sum(map(bool, view.source.row_index.files.to_pylist())),
         complete_rows=complete,
         sample_rows=len(census.sample),
         columns=columns,
@@ -149,19 +153,19 @@ def _measure(view: View, url: str) -> Profile:
     )
 
 
-def _some_texts(view: View) -> dict[str, pa.Array]:
+def _some_texts(view: DatasetView) -> dict[str, pa.Array]:
     """From the first rows only, since text is the dearest to read."""
     names = [name for name, column in view.columns.items() if column.kind == Kind.TEXT]
     if not names or not view.rows:
         return {}
     sample = next(view.parts()).sample(_TEXTS, names)
-    return {name: plain(sample[name]).drop_null() for name in names}
+    return {name: decoded(sample[name]).drop_null() for name in names}
 
 
-def _target(view: View, census: Census) -> Target | None:
-    if (name := view.program.model.recipe.target) is None:
+def _target(view: DatasetView, census: Census) -> Target | None:
+    if (name := view.bound_model.model.recipe.target) is None:
         return None
-    summary, classes = view.program.model.summaries.get(name), []
+    summary, classes = view.bound_model.model.summaries.get(name), []
     if summary and (levels := summary.levels):
         is_category, counts = view.columns[name].kind == Kind.CATEGORY, levels.counts.tolist()
         if is_category or len(counts) <= min(FEW_LEVELS, summary.observed / 2):

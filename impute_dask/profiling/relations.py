@@ -9,21 +9,21 @@ from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from scipy.special import chdtrc
 
-from impute_dask.pipeline.fitting.view import View
-from impute_dask.profiling import chance
+from impute_dask.pipeline.fit.view import DatasetView
 from impute_dask.profiling.census import Census
-from impute_dask.statistics.summary import FEW_LEVELS, Counts
+from impute_dask.stats import significance
+from impute_dask.stats.summary import FEW_LEVELS, Counts
 from impute_dask.table import numbers
 from impute_dask.table.arrays import codes, is_present
-from impute_dask.table.column import Kind
+from impute_dask.table.batch import Kind
 from impute_dask.table.literals import as_text
 
 _TOGETHER = 0.8
 """The least correlation between the gaps of two columns that go missing together."""
-_LEAST_STRENGTH = 0.005
-_MOST_PREDICTORS = 3
-_MOST_RANGES, _FEW_NUMBERS = 10, 12
-_GAPS_A_BIN = 5
+_MIN_STRENGTH = 0.005
+_MAX_PREDICTORS = 3
+_MAX_RANGES, _FEW_NUMBERS = 10, 12
+_GAPS_PER_BIN = 5
 
 
 class Rate(TypedDict):
@@ -49,7 +49,7 @@ def together(census: Census) -> list[list[str]]:
     own = np.diag(both)
     spread = np.sqrt(own * (rows - own))
     is_close = rows * both - np.outer(own, own) > _TOGETHER * np.outer(spread, spread)
-    is_real = chance.is_uneven(both, own[:, None], own, rows, len(names) ** 2)
+    is_real = significance.is_uneven(both, own[:, None], own, rows, len(names) ** 2)
     count, labels = connected_components(is_close & is_real, directed=False)
     sets = ([names[j] for j in np.flatnonzero(labels == label)] for label in range(count))
     return [members for members in sets if len(members) > 1]
@@ -68,7 +68,7 @@ class _Bins:
     def of(cls, array: pa.Array, is_numeric: bool) -> "_Bins":
         found = Counts.of(array)
         if is_numeric and len(found.counts) > _FEW_NUMBERS:
-            shares = np.arange(1, _MOST_RANGES) / _MOST_RANGES * found.counts.sum()
+            shares = np.arange(1, _MAX_RANGES) / _MAX_RANGES * found.counts.sum()
             starts = np.searchsorted(np.cumsum(found.counts), shares) + 1
             values = found.values.take(np.unique(np.minimum(starts, len(found.counts) - 1)))
             index = np.searchsorted(numbers.floats(values), numbers.floats(array), "right")
@@ -93,10 +93,12 @@ class _Bins:
         return f"{texts[at - 1]} ≤ {name} < {texts[at]}" if at else f"{name} < {texts[0]}"
 
 
-def predictors(view: View, census: Census, sets: list[list[str]]) -> dict[str, list[Predictor]]:
+def predictors(
+    view: DatasetView, census: Census, sets: list[list[str]]
+) -> dict[str, list[Predictor]]:
     """For each column, the others that tell most about where its gaps are, by a G-test."""
     kinds, targets = (Kind.NUMBER, Kind.CATEGORY, Kind.TIME), census.studied
-    names = [name for name in view.program.model.summaries if view.columns[name].kind in kinds]
+    names = [name for name in view.bound_model.model.summaries if view.columns[name].kind in kinds]
     if not targets or not names:
         return {}
     bins = [_Bins.of(census.sample[name], view.columns[name].is_numeric) for name in names]
@@ -114,11 +116,11 @@ def predictors(view: View, census: Census, sets: list[list[str]]) -> dict[str, l
         cells = one_hot @ census.sampled_cells[target].astype(float) if is_ruled else all_cells
         gaps = all_gaps[:, j].astype(float)
         strengths = _strengths(gaps, cells, starts, len(targets) * len(names))
-        ranked = np.argsort(-strengths, kind="stable")[: np.sum(strengths >= _LEAST_STRENGTH)]
+        ranked = np.argsort(-strengths, kind="stable")[: np.sum(strengths >= _MIN_STRENGTH)]
         others = [i for i in ranked if names[i] not in partners.get(target, [target])]
         found[target] = [
             _described(names[i], bins[i], float(strengths[i]), gaps[at], cells[at])
-            for i in others[:_MOST_PREDICTORS]
+            for i in others[:_MAX_PREDICTORS]
             for at in [slice(starts[i], starts[i + 1])]
         ]
     return found
@@ -133,13 +135,13 @@ def _strengths(gaps: np.ndarray, cells: np.ndarray, starts: np.ndarray, tests: i
     missing, rows = gaps[: starts[1]].sum(), cells[: starts[1]].sum()
     if not 0 < missing < rows:
         return np.zeros(len(starts) - 1)
-    whole = chance.entropy(missing, rows)
-    g = np.maximum(2 * (whole - each(chance.entropy(gaps, cells))), 0)
+    whole = significance.entropy(missing, rows)
+    g = np.maximum(2 * (whole - each(significance.entropy(gaps, cells))), 0)
     degrees = np.maximum(each(cells > 0) - 1, 1)
     # Where a bin expects few gaps, G runs above chi-square, by up to about a fifth on average.
-    is_thin = (cells > 0) & (cells * min(missing, rows - missing) < _GAPS_A_BIN * rows)
+    is_thin = (cells > 0) & (cells * min(missing, rows - missing) < _GAPS_PER_BIN * rows)
     p = chdtrc(degrees + 0.25 * each(is_thin), g)
-    return np.where(p < chance.LEVEL / tests, (g - degrees) / (2 * whole), 0)
+    return np.where(p < significance.LEVEL / tests, (g - degrees) / (2 * whole), 0)
 
 
 def _described(

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from impute_dask import methods
-from impute_dask.drawing.figures import counted, percent
-from impute_dask.errors import listing
+from impute_dask.drawing.text import counted, percent
+from impute_dask.errors import quoted_list
 from impute_dask.profiling.facts import ColumnProfile, Facts
 from impute_dask.profiling.findings import MOSTLY, Remark, unexplained_share
 
@@ -81,7 +81,7 @@ def _steps(facts: Facts, found: list[Remark], given: dict[str, Any]) -> Iterator
         yield "# As in the recipe that was given."
     elif predicted := [n for f in found if f["kind"] == "predictable" for n in f["columns"]]:
         yield from _comment(
-            f"Other columns predict the gaps of {listing(predicted)}, so a mean would be biased. "
+            f"Other columns predict the gaps of {quoted_list(predicted)}, so a mean would be biased. "
             "Add `indicator: true` to let a later model see where the gaps were."
         )
     else:
@@ -89,7 +89,7 @@ def _steps(facts: Facts, found: list[Remark], given: dict[str, Any]) -> Iterator
     yield from (f"- {_flow(step)}" for step in steps)
     if facts.missing_together:
         yield "# These go missing together. If there is no value to find, give them `fill: false`:"
-        yield from (f"#   {listing(names, 8)}" for names in facts.missing_together)
+        yield from (f"#   {quoted_list(names, 8)}" for names in facts.missing_together)
     alone = [f"{n!r} ({c['left_alone']})" for n, c in facts.holed.items() if c["left_alone"]]
     if alone:
         yield from _comment(

@@ -12,22 +12,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from impute_dask.pipeline.fitting.view import View
-from impute_dask.profiling import chance
+from impute_dask.pipeline.fit.view import DatasetView
 from impute_dask.profiling.census import Census
-from impute_dask.statistics import structural
-from impute_dask.statistics.structural import BlankGroups
-from impute_dask.statistics.summary import FEW_LEVELS, Summary
+from impute_dask.stats import significance, structural
+from impute_dask.stats.structural import StructuralGaps
+from impute_dask.stats.summary import FEW_LEVELS, Summary
 from impute_dask.table import numbers
 from impute_dask.table.arrays import find, is_present, is_true
-from impute_dask.table.batch import Batch
-from impute_dask.table.column import Kind
+from impute_dask.table.batch import Batch, Kind
 from impute_dask.table.hashing import hash_rows
 from impute_dask.table.literals import as_text
 
 _FLAG_LEVELS = 3
-_LEAST_EXPLAINED = 0.5
-_LEAST_OF_THE_GAPS = 0.05
+_MIN_EXPLAINED = 0.5
+_MIN_OF_THE_GAPS = 0.05
 
 
 class Stretch(TypedDict):
@@ -49,7 +47,7 @@ class _Candidate:
     is_marked: bool
 
 
-def blank_stretches(view: View, census: Census) -> dict[str, Stretch]:
+def blank_stretches(view: DatasetView, census: Census) -> dict[str, Stretch]:
     """For each column that has any, the stretch that holds most of its gaps."""
     candidates, gaps = [*_groups(view, census), *_ends(view, census)], census.gaps
     if not candidates:
@@ -63,10 +61,10 @@ def blank_stretches(view: View, census: Census) -> dict[str, Stretch]:
     tests, found = len(census.holed) * len(view.columns) * FEW_LEVELS, dict[str, Stretch]()
     for candidate, rows in zip(candidates, counts, strict=True):
         name, missing = candidate.column, census.missing[candidate.column]
-        if rows > (found[name]["rows"] if name in found else 0) and chance.is_blank(
+        if rows > (found[name]["rows"] if name in found else 0) and significance.is_never_observed(
             rows, missing, census.cells[name], tests
         ):
-            is_major = rows >= _LEAST_EXPLAINED * missing
+            is_major = rows >= _MIN_EXPLAINED * missing
             is_dated = view.columns[candidate.reads[0]].kind == Kind.TIME
             found[name] = {
                 "where": candidate.where,
@@ -77,17 +75,17 @@ def blank_stretches(view: View, census: Census) -> dict[str, Stretch]:
     return found
 
 
-def _in_groups(blank: BlankGroups, batch: Batch) -> np.ndarray:
+def _in_groups(blank: StructuralGaps, batch: Batch) -> np.ndarray:
     return blank.holds(batch, np.arange(len(batch)))
 
 
-def _groups(view: View, census: Census) -> Iterator[_Candidate]:
+def _groups(view: DatasetView, census: Census) -> Iterator[_Candidate]:
     """The groups that a run would leave unfilled, and those of columns that it never fills."""
-    model = view.program.model
+    model = view.bound_model.model
     unfilled = [name for name in census.studied if name in model.unsafe and name in model.summaries]
     groupings = structural.level_groups(model.summaries)
-    blanks = dict(model.blanks_by_column)
-    for blank in structural.find_blank_groups(view, unfilled, groupings, len(census.sample), {}):
+    blanks = dict(model.structural_by_column)
+    for blank in structural.find_structural_gaps(view, unfilled, groupings, len(census.sample), {}):
         blanks[blank.column] = [*blanks.get(blank.column, []), blank]
     keys = {key for values, _ in view.source.partitions()[:1] for key in values} if blanks else ()
     for name, own in blanks.items():
@@ -111,7 +109,7 @@ def _beyond(axis: str, is_low: bool, edge: pa.Scalar, batch: Batch) -> np.ndarra
     return is_true((pc.less if is_low else pc.greater)(batch[axis], edge))
 
 
-def _ends(view: View, census: Census) -> Iterator[_Candidate]:
+def _ends(view: DatasetView, census: Census) -> Iterator[_Candidate]:
     """Columns that are absent before or after some date or number."""
     suspects = _suspected_ends(view, census)
     if not suspects:
@@ -137,16 +135,18 @@ def _ends(view: View, census: Census) -> Iterator[_Candidate]:
         words = ("before", "after") if column.kind == Kind.TIME else ("below", "above")
         where = f"{axis} is {words[not is_low]} {text}"
         # A `where` would shut out the rows that lack the axis, and new data may lack the target.
-        is_usable = not census.missing[axis] and axis != view.program.model.recipe.target
+        is_usable = not census.missing[axis] and axis != view.bound_model.model.recipe.target
         elsewhere = {axis: {"ge" if is_low else "le": text}} if is_usable else None
         yield _Candidate(name, [axis], holds, where, elsewhere, is_zero)
 
 
-def _suspected_ends(view: View, census: Census) -> Mapping[str, tuple[str, bool]]:
+def _suspected_ends(view: DatasetView, census: Census) -> Mapping[str, tuple[str, bool]]:
     """For each column, the axis and the end at which most of the sample's rows all lack it."""
     names = census.studied
     axes = [
-        n for n in view.program.model.summaries if view.columns[n].kind in (Kind.TIME, Kind.NUMBER)
+        n
+        for n in view.bound_model.model.summaries
+        if view.columns[n].kind in (Kind.TIME, Kind.NUMBER)
     ]
     # Dates come first, so that they win a tie against a serial number.
     axes.sort(key=lambda name: view.columns[name].kind != Kind.TIME)
@@ -171,8 +171,8 @@ def _suspected_ends(view: View, census: Census) -> Mapping[str, tuple[str, bool]
         missing, rows = len(is_seen) - seen, len(is_seen)
         if (
             run
-            and run >= _LEAST_OF_THE_GAPS * missing
-            and chance.is_blank(run, missing, rows, 2 * len(axes) * len(names))
+            and run >= _MIN_OF_THE_GAPS * missing
+            and significance.is_never_observed(run, missing, rows, 2 * len(axes) * len(names))
         ):
             suspects[name] = best[name]
     return suspects

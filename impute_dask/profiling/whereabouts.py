@@ -5,15 +5,15 @@ from typing import TypedDict
 
 import numpy as np
 
-from impute_dask.pipeline.checking.checks import partition_of
-from impute_dask.pipeline.fitting.view import View
+from impute_dask.pipeline.check.checks import partition_of
+from impute_dask.pipeline.fit.view import DatasetView
 from impute_dask.profiling.census import Census
 from impute_dask.table.arrays import find, run_starts
 from impute_dask.table.batch import Batch
 from impute_dask.table.hashing import mix
 
-_CANDIDATES, _MOST_PATTERNS = 200, 15
-MOST_TRACKED = 50
+_CANDIDATES, _MAX_PATTERNS = 200, 15
+MAX_TRACKED = 50
 
 
 class Pattern(TypedDict):
@@ -26,17 +26,17 @@ class Partition(TypedDict):
     rows: int
     missing: int
     columns: dict[str, int]
-    """Its gaps in each of the table's `MOST_TRACKED` columns with most gaps, if it has any."""
+    """Its gaps in each of the table's `MAX_TRACKED` columns with most gaps, if it has any."""
 
 
 _Part = tuple[np.ndarray, list[tuple[np.ndarray, np.ndarray]]]
 
 
-def locate_gaps(view: View, census: Census) -> tuple[list[Pattern], list[Partition], int]:
+def locate_gaps(view: DatasetView, census: Census) -> tuple[list[Pattern], list[Partition], int]:
     """Also gives the complete rows. Patterns can be as many as rows, so the sample names the
     candidates, and only these are counted."""
-    holed, gaps, origins = census.holed, census.gaps, view.source.origins
-    marks, tracked = mix(np.arange(len(holed))), holed[:MOST_TRACKED]
+    holed, gaps, row_index = census.holed, census.gaps, view.source.row_index
+    marks, tracked = mix(np.arange(len(holed))), holed[:MAX_TRACKED]
 
     def fingerprints(masks: Iterable[np.ndarray], rows: int) -> np.ndarray:
         """A number for each row's pattern; 0 for a complete row."""
@@ -54,7 +54,7 @@ def locate_gaps(view: View, census: Census) -> tuple[list[Pattern], list[Partiti
     def chunk(batch: Batch) -> _Part:
         masks = [gaps.of(batch, name) for name in holed]
         at = find(candidates, fingerprints(masks, len(batch)))
-        files = origins.locate(batch.ordinals)[0]
+        files = row_index.locate(batch.ordinals)[0]
         starts = run_starts(files)
         counts = np.zeros((len(starts), len(tracked) + 2), np.int64)
         counts[:, 0] = np.diff(starts, append=len(batch))
@@ -78,7 +78,7 @@ def locate_gaps(view: View, census: Census) -> tuple[list[Pattern], list[Partiti
     ]
     patterns.sort(key=lambda pattern: -pattern["rows"])
 
-    paths, totals = origins.files.to_pylist(), dict[str, np.ndarray]()
+    paths, totals = row_index.files.to_pylist(), dict[str, np.ndarray]()
     for files, counts in by_file:
         for file, own in zip(files, counts, strict=True):
             name = partition_of(paths[file])
@@ -92,4 +92,4 @@ def locate_gaps(view: View, census: Census) -> tuple[list[Pattern], list[Partiti
         }
         for name, own in totals.items()
     ]
-    return patterns[:_MOST_PATTERNS], partitions, int(rows[0])
+    return patterns[:_MAX_PATTERNS], partitions, int(rows[0])

@@ -1,7 +1,7 @@
 """Recipes: what to fill, and how."""
 
-from impute_dask.recipe.document import MOST_BYTES
+from impute_dask.recipe.document import MAX_BYTES
 from impute_dask.recipe.reading import from_document, from_settings, from_yaml
 from impute_dask.recipe.schema import ColumnRule, Recipe
 
-__all__ = ["MOST_BYTES", "ColumnRule", "Recipe", "from_document", "from_settings", "from_yaml"]
+__all__ = ["MAX_BYTES", "ColumnRule", "Recipe", "from_document", "from_settings", "from_yaml"]

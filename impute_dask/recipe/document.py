@@ -1,33 +1,79 @@
-"""YAML as plain lists, dictionaries and text, with the line of each setting.
+"""Collects what is wrong with a recipe, so that all of it is reported at once.
+
+YAML as plain lists, dictionaries and text, with the line of each setting.
 
 Scalars stay text, because YAML's own guesses damage data: `no` would be false and `00123` a
 number. What a scalar means is decided by its setting, or by its column's type.
 """
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from impute_dask.errors import RecipeError
-from impute_dask.recipe.mistakes import Origin, Path
 
-MOST_BYTES = 2 * 2**20
-_MOST_SETTINGS = 200_000
-_MOST_DEPTH = 20
+SettingPath = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a document came from, and the line of each of its settings."""
+
+    name: str = "the recipe"
+    lines: Mapping[SettingPath, int] = field(default_factory=dict)
+
+    def line(self, path: SettingPath) -> int:
+        """The line of the setting, or of the nearest one around it; 0 if unknown."""
+        return next(
+            (self.lines[p] for n in range(len(path), 0, -1) if (p := path[:n]) in self.lines), 0
+        )
+
+
+@dataclass
+class ValidationErrors:
+    origin: Origin = field(default_factory=Origin)
+    found: dict[tuple[SettingPath, str], None] = field(default_factory=dict)
+
+    def add(self, path: Sequence[str | int], message: str) -> None:
+        self.found[tuple(path), message] = None
+
+    def raise_any(self) -> None:
+        if not self.found:
+            return
+        count = "1 mistake" if len(self.found) == 1 else f"{len(self.found)} mistakes"
+        lines = [f"{count} in {self.origin.name}:"]
+        for path, message in sorted(self.found, key=lambda found: self.origin.line(found[0])):
+            line = f"line {number}, " if (number := self.origin.line(path)) else ""
+            lines.append(f"  {line}{_spell(path)}: {message}")
+        raise RecipeError("\n".join(lines))
+
+
+def _spell(path: SettingPath) -> str:
+    if len(path) > 1 and path[0] == "steps" and isinstance(path[1], int):
+        step, rest = f"step {path[1] + 1}", _spell(path[2:]) if path[2:] else ""
+        return f"{step}, {rest}" if rest else step
+    return ".".join(part for part in path if isinstance(part, str)) or "top level"
+
+
+MAX_BYTES = 2 * 2**20
+_MAX_SETTINGS = 200_000
+_MAX_DEPTH = 20
 
 
 def read_yaml(source: bytes | str, name: str) -> tuple[Any, Origin]:
     from ruamel.yaml import YAML, MappingNode, SequenceNode, YAMLError
 
-    if len(source) > MOST_BYTES:
-        raise RecipeError(f"{name} is larger than {MOST_BYTES >> 20} MiB. Is it the right file?")
-    lines: dict[Path, int] = {}
+    if len(source) > MAX_BYTES:
+        raise RecipeError(f"{name} is larger than {MAX_BYTES >> 20} MiB. Is it the right file?")
+    lines: dict[SettingPath, int] = {}
     too_much = RecipeError(
-        f"{name} nests deeper than {_MOST_DEPTH} levels or has more than {_MOST_SETTINGS:,} "
+        f"{name} nests deeper than {_MAX_DEPTH} levels or has more than {_MAX_SETTINGS:,} "
         "settings. Check its anchors and brackets."
     )
 
-    def plain(node: Any, path: Path) -> Any:
+    def plain(node: Any, path: SettingPath) -> Any:
         lines.setdefault(path, node.start_mark.line + 1)
-        if len(path) > _MOST_DEPTH or len(lines) > _MOST_SETTINGS:
+        if len(path) > _MAX_DEPTH or len(lines) > _MAX_SETTINGS:
             raise too_much
         if isinstance(node, SequenceNode):
             return [plain(item, (*path, i)) for i, item in enumerate(node.value)]

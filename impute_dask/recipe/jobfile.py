@@ -8,15 +8,14 @@ from zoneinfo import available_timezones
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
 from impute_dask.engine import EngineOptions
-from impute_dask.engine.memory import parse_size
+from impute_dask.engine.base import parse_size
 from impute_dask.errors import InputError, RecipeError, suggest
-from impute_dask.recipe.document import read_yaml
-from impute_dask.recipe.mistakes import Mistakes, Path
+from impute_dask.io.location import locate, refuse_credentials
+from impute_dask.recipe.document import SettingPath, ValidationErrors, read_yaml
 from impute_dask.recipe.reading import from_document, from_settings, salvage
 from impute_dask.recipe.schema import Recipe, Settings
-from impute_dask.storage.location import locate, refuse_credentials
 
-Problems = Callable[[Mapping[str, Any]], Iterable[tuple[Path, str]]]
+Problems = Callable[[Mapping[str, Any]], Iterable[tuple[SettingPath, str]]]
 """Finds what the model cannot: it is given the document as it was written."""
 
 _CHOICES = ("method", "recipe", "model")
@@ -170,22 +169,22 @@ def from_yaml(source: bytes | str, name: str, problems: Problems) -> JobFile:
         raise RecipeError(
             f"{name} is a recipe. A job file has `input:`, `output:` and `recipe: {name}`."
         )
-    mistakes = Mistakes(origin)
+    errors = ValidationErrors(origin)
     for path, message in problems(document):
-        mistakes.add(path, message)
+        errors.add(path, message)
     for setting in [setting for setting in _CHOICES if document.get(setting) is not None][1:]:
-        mistakes.add([setting], "give only one of `method`, `recipe` and `model`.")
+        errors.add([setting], "give only one of `method`, `recipe` and `model`.")
     recipe = {}
     if isinstance(document.get("recipe"), dict):
         recipe["recipe"], inner = from_document(document.pop("recipe"))
         for path, message in inner.found:
-            mistakes.add(("recipe", *path), message)
-    job = salvage(JobFile, document, mistakes, _hint)
-    mistakes.raise_any()
+            errors.add(("recipe", *path), message)
+    job = salvage(JobFile, document, errors, _hint)
+    errors.raise_any()
     return job.model_copy(update=recipe)
 
 
-def _hint(document: Any, location: Path) -> str:
+def _hint(document: Any, location: SettingPath) -> str:
     name, model = str(location[-1]), _SECTIONS[location[-2]] if location[1:] else JobFile
     for section, other in _SECTIONS.items():
         if model is JobFile and name in other.model_fields:

@@ -10,20 +10,19 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from impute_dask.errors import RecipeError, suggest
-from impute_dask.recipe.document import read_yaml
-from impute_dask.recipe.mistakes import Mistakes, Origin, Path
+from impute_dask.recipe.document import Origin, SettingPath, ValidationErrors, read_yaml
 from impute_dask.recipe.schema import Checks, ColumnRule, Recipe, method_class
-from impute_dask.table.literals import listed
+from impute_dask.table.literals import as_list
 from impute_dask.table.where import Condition
 
 Model = TypeVar("Model", bound=BaseModel)
 
-Draft = tuple[Recipe, Mistakes]
+ParsedRecipe = tuple[Recipe, ValidationErrors]
 """The valid part of a recipe and the mistakes in the rest. Checking that part against the data
 adds to them, so that users see both kinds in one message."""
 
 
-Hint = Callable[[Any, Path], str]
+Hint = Callable[[Any, SettingPath], str]
 """What to say of the unknown setting at a place in a document."""
 
 _ELSEWHERE = {
@@ -35,21 +34,21 @@ _ELSEWHERE = {
 """What pandas and scikit-learn call our settings."""
 
 
-def from_yaml(source: bytes | str, name: str) -> Draft:
+def from_yaml(source: bytes | str, name: str) -> ParsedRecipe:
     document, origin = read_yaml(source, name)
     if document is None:
         raise RecipeError(f"{name} is empty. A recipe needs at least `steps: [{{method: mice}}]`.")
     return from_document(document, origin)
 
 
-def from_document(document: Any, origin: Origin | None = None) -> Draft:
-    mistakes = Mistakes(origin or Origin())
+def from_document(document: Any, origin: Origin | None = None) -> ParsedRecipe:
+    errors = ValidationErrors(origin or Origin())
     if isinstance(document, Recipe):
-        return document, mistakes
-    return salvage(Recipe, document, mistakes, _hint), mistakes
+        return document, errors
+    return salvage(Recipe, document, errors, _hint), errors
 
 
-def from_settings(method: str, settings: Sequence[str]) -> Draft:
+def from_settings(method: str, settings: Sequence[str]) -> ParsedRecipe:
     """The one-step recipe of `--method` and its `--set OPTION=VALUE`s.
 
     The method may bring options of its own, as in knn:k=10,weights=distance.
@@ -84,45 +83,47 @@ def _shapes(annotation: Any) -> set[Any]:
 def salvage(
     model: type[Model],
     document: Any,
-    mistakes: Mistakes,
+    errors: ValidationErrors,
     hint: Hint,
 ) -> Model:
     """Validate a document. Record its mistakes, and return what is valid without them."""
     if not isinstance(document, Mapping):
-        mistakes.add((), "write settings as `name: value`, as in `steps: [{method: mice}]`.")
-        mistakes.raise_any()
+        errors.add((), "write settings as `name: value`, as in `steps: [{method: mice}]`.")
+        errors.raise_any()
     document = deepcopy(_without_blanks(document))
     for attempt in range(3):
         try:
             return model.model_validate(document)
         except ValidationError as invalid:
-            errors = invalid.errors()
+            found = invalid.errors()
         # A value that fits no branch of a union has an error for each; the first will do.
-        firsts = {_existing(document, error["loc"]): error for error in reversed(errors)}
-        for error in errors if attempt == 0 else []:
+        firsts = {_existing(document, error["loc"]): error for error in reversed(found)}
+        for error in found if attempt == 0 else []:
             path = _existing(document, error["loc"])
             is_branch = any(other[: len(path)] == path for other in firsts.keys() - {path})
             if error["type"] in ("missing", "extra_forbidden") or (
                 error is firsts[path] and not is_branch
             ):
-                mistakes.add(path, _explain(error, document, hint))
-        for path in reversed(dict.fromkeys(_existing(document, error["loc"]) for error in errors)):
+                errors.add(path, _explain(error, document, hint))
+        for path in reversed(dict.fromkeys(_existing(document, error["loc"]) for error in found)):
             if _existing(document, path) == path:
                 _remove(document, path)
-    mistakes.raise_any()
+    errors.raise_any()
     raise AssertionError("an invalid document has mistakes")
 
 
 def _without_blanks(value: Any, name: Any = None) -> Any:
     """A heading with nothing under it sets nothing. In a `where`, nothing means missing."""
     if name == "missing_values" and isinstance(value, Mapping):
-        return {k: [item for item in listed(v) or [] if item is not None] for k, v in value.items()}
+        return {
+            k: [item for item in as_list(v) or [] if item is not None] for k, v in value.items()
+        }
     if isinstance(value, Mapping) and name != "where":
         return {k: _without_blanks(v, k) for k, v in value.items() if v is not None}
     return [_without_blanks(item) for item in value] if isinstance(value, list) else value
 
 
-def _existing(document: Any, location: Path) -> Path:
+def _existing(document: Any, location: SettingPath) -> SettingPath:
     """The part of pydantic's location that is in the document; it also lists union branches."""
     path: list[str | int] = []
     for part in location:
@@ -134,7 +135,7 @@ def _existing(document: Any, location: Path) -> Path:
     return tuple(path)
 
 
-def _remove(document: Any, path: Path) -> None:
+def _remove(document: Any, path: SettingPath) -> None:
     if not path:
         return
     holder = reduce(lambda inner, part: inner[part], path[:-1], document)
@@ -158,7 +159,7 @@ def _explain(error: ErrorDetails, document: Any, hint: Hint) -> str:
     return f"found {error['input']!r}; it {error['msg'].removeprefix('Input ')}."
 
 
-def _hint(document: Any, location: Path) -> str:
+def _hint(document: Any, location: SettingPath) -> str:
     name, choices = (
         _ELSEWHERE.get(str(location[-1]), str(location[-1])),
         _choices(document, location),
@@ -172,7 +173,7 @@ def _hint(document: Any, location: Path) -> str:
     return suggest(name, choices)
 
 
-def _choices(document: Any, location: Path) -> list[str]:
+def _choices(document: Any, location: SettingPath) -> list[str]:
     """The settings that are allowed beside the one at this location."""
     model: type[BaseModel] = Recipe
     if len(location) > 3 and location[-3] == "where":

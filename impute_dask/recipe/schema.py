@@ -16,7 +16,7 @@ from pydantic import (
 from impute_dask import methods
 from impute_dask.errors import suggest
 from impute_dask.methods.protocol import Method
-from impute_dask.table.literals import Literal, Literals, Names, listed
+from impute_dask.table.literals import LiteralText, LiteralTexts, Names, as_list
 from impute_dask.table.where import Where
 
 
@@ -28,8 +28,8 @@ class ColumnRule(Settings):
     kind: OneOf["number", "category", "identifier", "text"] | None = Field(
         None, description="Overrides the inferred kind."
     )
-    min: Literal | None = Field(None, description="No fill is below this value or column.")
-    max: Literal | None = Field(None, description="No fill is above this value or column.")
+    min: LiteralText | None = Field(None, description="No fill is below this value or column.")
+    max: LiteralText | None = Field(None, description="No fill is above this value or column.")
     fill: bool | None = Field(None, description="Whether steps that name no columns fill this one.")
     predictor: bool | None = Field(None, description="Whether models may learn from this column.")
     where: Where = Field({}, description="In other rows the value does not exist.")
@@ -125,11 +125,11 @@ Step = Annotated[Method, PlainValidator(_step), PlainSerializer(_step_document),
 class Recipe(Settings):
     key: Names = Field([], description="Unique columns that name each row in the audit.")
     target: str | None = Field(None, description="The label: never filled, and no predictor.")
-    missing_values: dict[str, Literals] = Field(
+    missing_values: dict[str, LiteralTexts] = Field(
         {}, description="For each column, the values that mean missing besides null and NaN."
     )
     columns: dict[str, ColumnRule] = Field({}, description="Rules for single columns.")
-    steps: Annotated[list[Step], BeforeValidator(listed, json_schema_input_type=list[Step])] = (
+    steps: Annotated[list[Step], BeforeValidator(as_list, json_schema_input_type=list[Step])] = (
         Field(
             default_factory=lambda: [_step(methods.DEFAULT)],
             min_length=1,

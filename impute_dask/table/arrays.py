@@ -42,7 +42,7 @@ def working(array: pa.Array) -> pa.Array:
     return array if array.type == type_ else array.cast(type_)
 
 
-def plain(array: pa.Array) -> pa.Array:
+def decoded(array: pa.Array) -> pa.Array:
     return array.dictionary_decode() if types.is_dictionary(array.type) else array
 
 
@@ -53,7 +53,7 @@ def compact(array: pa.Array) -> pa.Array:
     return array
 
 
-def whole(column: pa.ChunkedArray) -> pa.Array:
+def contiguous(column: pa.ChunkedArray) -> pa.Array:
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
@@ -62,7 +62,7 @@ def concat(arrays: Sequence[pa.Array]) -> pa.Array:
     if len(arrays) == 1:
         return arrays[0]
     if any(array.type != arrays[0].type for array in arrays):
-        arrays = [plain(array) for array in arrays]
+        arrays = [decoded(array) for array in arrays]
     return pa.concat_arrays(arrays)
 
 
@@ -80,7 +80,7 @@ def is_true(array: pa.Array) -> np.ndarray:
     return pc.fill_null(array, False).to_numpy(zero_copy_only=False)
 
 
-def slots(array: pa.Array, dtype: np.typing.DTypeLike) -> np.ndarray:
+def buffer_view(array: pa.Array, dtype: np.typing.DTypeLike) -> np.ndarray:
     """A view of a fixed-width array's memory. What lies under a null is arbitrary."""
     if len(array) == 0:
         return np.empty(0, dtype)
@@ -88,10 +88,10 @@ def slots(array: pa.Array, dtype: np.typing.DTypeLike) -> np.ndarray:
     return np.frombuffer(array.buffers()[1], dtype, len(array), start)
 
 
-def from_slots(
+def from_buffer(
     values: np.ndarray, type_: pa.DataType, present: np.ndarray | None = None
 ) -> pa.Array:
-    """The inverse of `slots`."""
+    """The inverse of `buffer_view`."""
     bits = None if present is None else pa.py_buffer(np.packbits(present, bitorder="little"))
     memory = pa.py_buffer(np.ascontiguousarray(values).reshape(-1).view(np.uint8))
     return pa.Array.from_buffers(type_, len(values), [bits, memory])
@@ -106,11 +106,11 @@ def _slot_type(type_: pa.DataType) -> str:
     return f"{'u' if type_.byte_width <= 8 else 'V'}{type_.byte_width}"
 
 
-def blank(array: pa.Array, mask: np.ndarray) -> pa.Array:
+def set_null(array: pa.Array, mask: np.ndarray) -> pa.Array:
     """The array with the masked cells set to null."""
     if _is_fixed_width(array.type):
-        values = slots(array, _slot_type(array.type))
-        return from_slots(values, array.type, is_present(array) & ~mask)
+        values = buffer_view(array, _slot_type(array.type))
+        return from_buffer(values, array.type, is_present(array) & ~mask)
     return array.take(pa.array(np.arange(len(array)), mask=mask))
 
 
@@ -124,11 +124,11 @@ def patch(array: pa.Array, rows: np.ndarray, values: pa.Array) -> pa.Array:
         indices = pc.index_in(used, dictionary).take(values.indices)
         indices = patch(array.indices.cast(pa.int32()), rows, indices)
         return pa.DictionaryArray.from_arrays(indices, dictionary, safe=False)
-    values = values if values.type == array.type else plain(values).cast(array.type)
+    values = values if values.type == array.type else decoded(values).cast(array.type)
     if _is_fixed_width(array.type):
-        patched, present = slots(array, _slot_type(array.type)).copy(), is_present(array)
-        patched[rows], present[rows] = slots(values, patched.dtype), is_present(values)
-        return from_slots(patched, array.type, None if present.all() else present)
+        patched, present = buffer_view(array, _slot_type(array.type)).copy(), is_present(array)
+        patched[rows], present[rows] = buffer_view(values, patched.dtype), is_present(values)
+        return from_buffer(patched, array.type, None if present.all() else present)
     order = np.arange(len(array))
     order[rows] = len(array) + np.arange(len(rows))
     return pa.concat_arrays([array, values]).take(order)
@@ -136,7 +136,7 @@ def patch(array: pa.Array, rows: np.ndarray, values: pa.Array) -> pa.Array:
 
 def repeat(value: pa.Array, times: int) -> pa.Array:
     """The one element of `value`, so many times. A string is stored once."""
-    indices = from_slots(np.zeros(times, np.int32), pa.int32())
+    indices = from_buffer(np.zeros(times, np.int32), pa.int32())
     if types.is_string(value.type) and not value.null_count:
         return pa.DictionaryArray.from_arrays(indices, value, safe=False)
     return value.take(indices)
@@ -153,8 +153,8 @@ def codes(array: pa.Array, levels: pa.Array) -> np.ndarray:
 
 def factorize(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct keys in order of appearance, and each key's position among them."""
-    encoded = pc.dictionary_encode(from_slots(keys, pa.from_numpy_dtype(keys.dtype)))
-    return slots(encoded.dictionary, keys.dtype), slots(encoded.indices, np.int32)
+    encoded = pc.dictionary_encode(from_buffer(keys, pa.from_numpy_dtype(keys.dtype)))
+    return buffer_view(encoded.dictionary, keys.dtype), buffer_view(encoded.indices, np.int32)
 
 
 def run_starts(keys: np.ndarray) -> np.ndarray:

@@ -1,13 +1,46 @@
-"""The rows that a method works on at one time."""
+"""What a method is told about a column.
+
+The rows that a method works on at one time.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 
 import numpy as np
 import pyarrow as pa
 
 from impute_dask.table.arrays import concat, within
 from impute_dask.table.hashing import hash_rows, seed_of, uniform
+from impute_dask.table.numbers import is_quantity
+from impute_dask.table.stored import stored
+
+
+class Kind(StrEnum):
+    NUMBER = "number"
+    CATEGORY = "category"
+    TIME = "time"
+    IDENTIFIER = "identifier"
+    TEXT = "text"
+    BINARY = "binary"
+    NESTED = "nested"
+    UNTYPED = "untyped"
+
+
+@stored("column", "name type kind why is_partition")
+class Column:
+    name: str
+    type: pa.DataType
+    """The type as stored. Batches hold its working type."""
+    kind: str
+    why: str
+    """How the kind was decided, in words for the summary."""
+    is_partition: bool = False
+
+    @property
+    def is_numeric(self) -> bool:
+        """Whether averaging its values makes sense. Any other column is a set of classes."""
+        return self.kind != Kind.CATEGORY and is_quantity(self.type)
 
 
 @dataclass(frozen=True)

@@ -54,10 +54,10 @@ def _hash_cells(array: pa.Array) -> np.ndarray:
     if array.null_count == len(array):
         return np.full(len(array), _NULL)
     if types.is_dictionary(array.type):
-        hashes = _hash_cells(array.dictionary).take(numbers.ticks(array.indices), mode="clip")
+        hashes = _hash_cells(array.dictionary).take(numbers.raw(array.indices), mode="clip")
     elif types.is_boolean(array.type):
         hashes = is_true(array).astype(np.uint64)
-    elif numbers.has_ticks(array.type):
+    elif numbers.is_quantity(array.type):
         hashes = _hash_numbers(array)
     else:
         array = array.cast(pa.binary())
@@ -67,14 +67,14 @@ def _hash_cells(array: pa.Array) -> np.ndarray:
 
 
 def _hash_numbers(array: pa.Array) -> np.ndarray:
-    values = numbers.ticks(array)
+    values = numbers.raw(array)
     if values.dtype.kind == "f":
         values = values.astype(np.float64)
         is_whole = (values == np.rint(values)) & (np.abs(values) < 2.0**63)
         integers = np.where(is_whole, values, 0).astype(np.int64).view(np.uint64)
         return np.where(is_whole, integers, mix(values.view(np.uint64)))
     # A whole part and a fraction in 10^-18ths do not depend on the scale or the time unit.
-    size = numbers.tick_size(array.type)
+    size = numbers.raw_unit(array.type)
     if size == 1 and values.dtype != object:
         return values.astype(np.uint64)
     if values.dtype == object or size.denominator > 10**18:

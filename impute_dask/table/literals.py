@@ -14,15 +14,15 @@ from pyarrow import types
 from pydantic import BeforeValidator
 
 from impute_dask.table import numbers
-from impute_dask.table.arrays import plain, value_type, working, working_type
+from impute_dask.table.arrays import decoded, value_type, working, working_type
 
 _BOOLEANS = dict.fromkeys(["true", "yes", "y", "on", "1"], True) | dict.fromkeys(
     ["false", "no", "n", "off", "0"], False
 )
-_MOST_DIGITS = 400
+_MAX_DIGITS = 400
 
 
-def as_typed(value: Any) -> Any:
+def as_literal(value: Any) -> Any:
     if isinstance(value, bool | np.bool_):
         return str(value).lower()
     if isinstance(value, int | float | Decimal | np.number | datetime.date | datetime.time):
@@ -30,19 +30,20 @@ def as_typed(value: Any) -> Any:
     return value
 
 
-def listed(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     """Let one item stand for a list of one. An array or a pandas Index is a list."""
     value = value.tolist() if getattr(value, "ndim", 0) else value
     return value if value is None or isinstance(value, list | tuple | set) else [value]
 
 
-Literal = Annotated[str, BeforeValidator(as_typed, json_schema_input_type=str | float | bool)]
-Literals = Annotated[
-    list[Literal], BeforeValidator(listed, json_schema_input_type=list[Literal] | Literal)
+LiteralText = Annotated[str, BeforeValidator(as_literal, json_schema_input_type=str | float | bool)]
+LiteralTexts = Annotated[
+    list[LiteralText],
+    BeforeValidator(as_list, json_schema_input_type=list[LiteralText] | LiteralText),
 ]
 Names = Annotated[
-    list[Annotated[str, BeforeValidator(as_typed)]],
-    BeforeValidator(listed, json_schema_input_type=list[str] | str),
+    list[Annotated[str, BeforeValidator(as_literal)]],
+    BeforeValidator(as_list, json_schema_input_type=list[str] | str),
 ]
 
 
@@ -59,7 +60,7 @@ def _parse(text: str, type_: pa.DataType) -> pa.Array:
     if types.is_boolean(type_):
         return pa.array([_BOOLEANS[text.strip().lower()]])
     if numbers.is_number(type_) or types.is_duration(type_):
-        return numbers.from_ticks(np.array([_ticks(text, type_)], object), type_)
+        return numbers.from_raw(np.array([_ticks(text, type_)], object), type_)
     if types.is_time(type_):
         return pa.array([datetime.time.fromisoformat(text.strip())]).cast(type_)
     if types.is_timestamp(type_) and type_.tz:
@@ -76,15 +77,15 @@ def _parse(text: str, type_: pa.DataType) -> pa.Array:
 
 
 def _ticks(text: str, type_: pa.DataType) -> float:
-    low, high = numbers.tick_range(type_)
+    low, high = numbers.raw_range(type_)
     number = Decimal(text.lower().replace(".inf", "inf"))
     if types.is_floating(type_):
         if number.is_nan() or (number.is_finite() and not low <= float(number) <= high):
             raise ValueError(text)
         return float(number)
-    if not math.isfinite(number) or abs(number.adjusted()) > _MOST_DIGITS:
+    if not math.isfinite(number) or abs(number.adjusted()) > _MAX_DIGITS:
         raise ValueError(text)
-    exact = Fraction(number) / numbers.tick_size(type_)
+    exact = Fraction(number) / numbers.raw_unit(type_)
     if exact.denominator != 1 or not low <= exact <= high:
         raise ValueError(text)
     return int(exact)
@@ -96,6 +97,6 @@ def as_text(array: pa.Array) -> pa.Array:
     if types.is_string(type_):
         return array
     if types.is_binary(type_) or types.is_fixed_size_binary(type_):
-        cells = plain(array).to_pylist()
+        cells = decoded(array).to_pylist()
         return pa.array([None if v is None else f"0x{v.hex()}" for v in cells], pa.string())
     return array.cast(pa.string())

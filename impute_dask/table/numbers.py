@@ -3,6 +3,8 @@
 *Ticks* are exact: a float itself, or else the whole number that Arrow stores (a decimal without
 its point, a timestamp in its unit). *Floats* are in natural units, with time in seconds, so that
 a model does not depend on how a column is stored.
+
+Points on the straight line between two values.
 """
 
 from fractions import Fraction
@@ -11,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from impute_dask.table.arrays import from_slots, is_present, slots
+from impute_dask.table.arrays import buffer_view, from_buffer, is_present
 
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
@@ -20,11 +22,11 @@ def is_number(type_: pa.DataType) -> bool:
     return types.is_integer(type_) or types.is_floating(type_) or types.is_decimal(type_)
 
 
-def has_ticks(type_: pa.DataType) -> bool:
+def is_quantity(type_: pa.DataType) -> bool:
     return is_number(type_) or (types.is_temporal(type_) and not types.is_interval(type_))
 
 
-def tick_size(type_: pa.DataType) -> Fraction:
+def raw_unit(type_: pa.DataType) -> Fraction:
     """One tick, in natural units."""
     if types.is_decimal(type_):
         return Fraction(10) ** -type_.scale
@@ -38,51 +40,51 @@ def _dtype(type_: pa.DataType) -> np.dtype:
     return np.dtype(f"{kind}{type_.byte_width}")
 
 
-def tick_range(type_: pa.DataType) -> tuple[float, float]:
+def raw_range(type_: pa.DataType) -> tuple[float, float]:
     """The lowest and highest ticks that the type can hold."""
     if types.is_floating(type_):
         return -float(np.finfo(_dtype(type_)).max), float(np.finfo(_dtype(type_)).max)
     if types.is_decimal(type_):
         return 1 - 10**type_.precision, 10**type_.precision - 1
     if types.is_time(type_):
-        return 0, int(86_400 / tick_size(type_)) - 1
+        return 0, int(86_400 / raw_unit(type_)) - 1
     return np.iinfo(_dtype(type_)).min, np.iinfo(_dtype(type_)).max
 
 
-def ticks(array: pa.Array) -> np.ndarray:
+def raw(array: pa.Array) -> np.ndarray:
     """The cells' ticks, arbitrary under nulls. Decimals beyond 64 bits give Python integers."""
     if not types.is_decimal(array.type) or array.type.byte_width <= 8:
-        return slots(array, _dtype(array.type))
-    cells = slots(array, f"V{array.type.byte_width}")
+        return buffer_view(array, _dtype(array.type))
+    cells = buffer_view(array, f"V{array.type.byte_width}")
     words = cells.view(np.int64).reshape(len(array), array.type.byte_width // 8)
     if (words[:, 1:] == words[:, :1] >> 63).all():
         return words[:, 0]
     return np.array([int.from_bytes(cell, "little", signed=True) for cell in cells], object)
 
 
-def from_ticks(values: np.ndarray, type_: pa.DataType) -> pa.Array:
+def from_raw(values: np.ndarray, type_: pa.DataType) -> pa.Array:
     if not types.is_decimal(type_):
-        return from_slots(values.astype(_dtype(type_), copy=False), type_)
+        return from_buffer(values.astype(_dtype(type_), copy=False), type_)
     if values.dtype.kind != "i":
         cells = b"".join(int(v).to_bytes(type_.byte_width, "little", signed=True) for v in values)
-        return from_slots(np.frombuffer(cells, f"V{type_.byte_width}"), type_)
+        return from_buffer(np.frombuffer(cells, f"V{type_.byte_width}"), type_)
     words = np.repeat(values.astype(np.int64)[:, None], type_.byte_width // 8, axis=1)
     words[:, 1:] >>= 63
-    return from_slots(words, type_)
+    return from_buffer(words, type_)
 
 
 def is_finite(array: pa.Array) -> np.ndarray:
     """A mask of the cells that statistics may use: neither null nor infinite."""
     present = is_present(array)
-    return present & np.isfinite(ticks(array)) if types.is_floating(array.type) else present
+    return present & np.isfinite(raw(array)) if types.is_floating(array.type) else present
 
 
 def floats(array: pa.Array, out: np.ndarray | None = None) -> np.ndarray:
     """The cells in natural units, with NaN for null."""
     out = np.empty(len(array)) if out is None else out
     with np.errstate(invalid="ignore"):  # a signalling NaN under a null
-        out[:] = ticks(array)
-    if (size := tick_size(array.type)) != 1:
+        out[:] = raw(array)
+    if (size := raw_unit(array.type)) != 1:
         out *= size.numerator
         out /= size.denominator
     if array.null_count:
@@ -92,13 +94,13 @@ def floats(array: pa.Array, out: np.ndarray | None = None) -> np.ndarray:
 
 def from_floats(values: np.ndarray, type_: pa.DataType) -> pa.Array:
     """The nearest values that the type can hold; ties go to even."""
-    low, high = tick_range(type_)
+    low, high = raw_range(type_)
     if not types.is_floating(type_):
-        size = tick_size(type_)
+        size = raw_unit(type_)
         values = np.rint(values * size.denominator / size.numerator)
         # The float nearest to a limit such as 2^63 - 1 may lie beyond it.
         low, high = (np.nextafter(float(v), 0) if abs(v) > 2**53 else v for v in (low, high))
-    return from_ticks(np.clip(values, low, high), type_)
+    return from_raw(np.clip(values, low, high), type_)
 
 
 def divide(totals: np.ndarray, counts: np.ndarray | int) -> np.ndarray:
@@ -121,3 +123,15 @@ def midpoint(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     if low.dtype.kind == "f":
         return np.where(low == high, low, low.astype(np.float64) / 2 + high.astype(np.float64) / 2)
     return divide(summable(low, 2) + summable(high, 2), 2)
+
+
+def interpolate(start: np.ndarray, end: np.ndarray, share: np.ndarray) -> np.ndarray:
+    """The ticks that lie a share of the way from `start` to `end`."""
+    low, high = np.minimum(start, end), np.maximum(start, end)
+    if start.dtype.kind == "f":
+        return np.clip(start * (1 - share) + end * share, low, high)
+    # Floats hold only the rise, counted from an even number so that ties still go to even.
+    start, end = summable(np.stack([start, end]), 2)
+    rise = np.rint((start % 2).astype(float) + (end - start).astype(float) * share)
+    whole = np.frompyfunc(int, 1, 1)(rise) if start.dtype == object else rise.astype(np.int64)
+    return np.clip(start - start % 2 + whole, low.astype(start.dtype), high.astype(start.dtype))

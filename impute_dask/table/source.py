@@ -1,13 +1,19 @@
-"""What the pipeline needs of rows that are stored somewhere: in files, or in a frame."""
+"""What the pipeline needs of rows that are stored somewhere: in files, or in a frame.
+
+A table in memory as a source, so that a frame runs the same code as a dataset.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
 
+from impute_dask.table.arrays import contiguous, working
 from impute_dask.table.stored import stored
+from impute_dask.threads import blocks
 
 
 class RawBatch(ABC):
@@ -53,7 +59,7 @@ class RawBatch(ABC):
         return self[name].null_count
 
 
-class Reader(Protocol):
+class BatchReader(Protocol):
     """The part of a source that is sent to the workers."""
 
     @property
@@ -68,7 +74,7 @@ class Reader(Protocol):
 
 class Source(Protocol):
     @property
-    def layout(self) -> Reader: ...
+    def layout(self) -> BatchReader: ...
 
     @property
     def tasks(self) -> Sequence[Any]: ...
@@ -77,20 +83,20 @@ class Source(Protocol):
     def rows(self) -> int: ...
 
     @property
-    def origins(self) -> "Origins": ...
+    def row_index(self) -> "RowIndex": ...
 
     def partitions(self) -> list[tuple[dict[str, pa.Array], int]]: ...
 
 
-@stored("origins")
-class Origins:
+@stored("origins", "files firsts")
+class RowIndex:
     """Turns ordinals back into files and positions."""
 
     files: pa.Array
     firsts: np.ndarray
 
     @classmethod
-    def of(cls, firsts: Mapping[str, int]) -> "Origins":
+    def of(cls, firsts: Mapping[str, int]) -> "RowIndex":
         return cls(pa.array(list(firsts), pa.string()), np.array(list(firsts.values()), np.int64))
 
     def locate(self, ordinals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -99,3 +105,39 @@ class Origins:
         # Donors are mostly of one file or two, among which a search is quicker than among all.
         index = low + np.searchsorted(self.firsts[low + 1 : high + 1], ordinals, side="right")
         return index.astype(np.int32), ordinals - self.firsts.take(index)
+
+
+_BATCH_CELLS = 4_000_000
+
+
+class MemoryBatch(RawBatch):
+    def __init__(self, table: pa.Table, first: int, types: Mapping[str, pa.DataType]) -> None:
+        self.table, self.first, self.rows, self.types = table, first, len(table), types
+        self._columns: dict[str, pa.Array] = {}
+
+    def __getitem__(self, name: str) -> pa.Array:
+        if name not in self._columns:
+            self._columns[name] = working(contiguous(self.table[name]))
+        return self._columns[name]
+
+
+class MemorySource:
+    def __init__(self, table: pa.Table) -> None:
+        self.table, self.rows, self.layout = table, len(table), self
+        self.types = dict(zip(table.schema.names, table.schema.types, strict=True))
+        self.keys: dict[str, pa.DataType] = {}
+
+    @cached_property
+    def tasks(self) -> list[list[slice]]:
+        parts = blocks(self.rows, max(_BATCH_CELLS // max(len(self.types), 1), 1))
+        return [[part] for part in parts] or [[]]
+
+    @cached_property
+    def row_index(self) -> RowIndex:
+        return RowIndex.of({"": 0})
+
+    def batches(self, task: Sequence[slice]) -> Iterator[MemoryBatch]:
+        return (MemoryBatch(self.table[part], part.start, self.types) for part in task)
+
+    def partitions(self) -> list[tuple[dict[str, pa.Array], int]]:
+        return []

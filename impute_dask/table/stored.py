@@ -1,38 +1,54 @@
 """How a class declares that it may be saved in a model, and what such a class may hold.
 
 Fields may be None, booleans, numbers, fractions, strings, NumPy and Arrow arrays, Arrow types,
-lists, tuples, dictionaries, a `Stash`, or other stored classes. Loading builds only classes that
-were declared here, from their fields: it never runs code from the file.
+lists, tuples, dictionaries, a `LazyArtifact`, or other stored classes. Loading builds only classes
+that were declared here, from their fields: it never runs code from the file.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Generic, TypeVar, dataclass_transform
+from dataclasses import dataclass, field, fields
+from typing import Generic, NamedTuple, TypeVar, dataclass_transform
 
 T = TypeVar("T")
 
-CLASSES: dict[str, type] = {}
-NAMES: dict[type, str] = {}
+
+class RecordType(NamedTuple):
+    """How one class is written in a model file."""
+
+    name: str
+    cls: type
+    attributes: dict[str, str]
+    """For each key in the file, the attribute that holds its value."""
+
+
+BY_NAME: dict[str, RecordType] = {}
+BY_CLASS: dict[type, RecordType] = {}
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
-def stored(name: str) -> Callable[[type[T]], type[T]]:
-    """Make a frozen dataclass that is saved under `name`. Name and fields are file format."""
+def stored(name: str, keys: str | None = None) -> Callable[[type[T]], type[T]]:
+    """Make a frozen dataclass that is saved as a record called `name`.
+
+    `keys` has the file's word for each field, in the fields' order. Only these two arguments are
+    file format, so the class and its attributes can be renamed. Default: the fields' own names.
+    """
 
     def declare(cls: type[T]) -> type[T]:
-        CLASSES[name], NAMES[cls] = cls, name
-        return dataclass(frozen=True, eq=False)(cls)
+        own = [item.name for item in fields(dataclass(frozen=True, eq=False)(cls))]  # type: ignore[arg-type]
+        attributes = dict(zip(keys.split() if keys else own, own, strict=True))
+        BY_NAME[name] = BY_CLASS[cls] = RecordType(name, cls, attributes)
+        return cls
 
     return declare
 
 
-class Stash(ABC, Generic[T]):
+class LazyArtifact(ABC, Generic[T]):
     """A part of a model that is too large to keep with the rest, and is loaded when needed."""
 
     @abstractmethod
     def load(self) -> T: ...
 
-    def release(self, lingering: int = 0) -> None:
-        """Let this process forget the value, once those released since exceed so many bytes."""
+    def release(self, cached_bytes: int = 0) -> None:
+        """Let this process evict the value, once those released since exceed `cached_bytes`."""
         return

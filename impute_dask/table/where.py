@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 from pyarrow import types
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from impute_dask.table.arrays import codes, is_present, is_true, plain
+from impute_dask.table.arrays import codes, decoded, is_present, is_true
 from impute_dask.table.batch import Batch
-from impute_dask.table.literals import Literal, Literals, parse
+from impute_dask.table.literals import LiteralText, LiteralTexts, parse
 
 _COMPARISONS = {"lt": pc.less, "le": pc.less_equal, "gt": pc.greater, "ge": pc.greater_equal}
 _SPELLINGS = {
@@ -31,14 +31,14 @@ class Condition(BaseModel):
         serialize_by_alias=True,
     )
 
-    eq: Literal | None = None
-    ne: Literal | None = None
-    among: Literals | None = Field(None, alias="in")
-    not_in: Literals | None = None
-    lt: Literal | None = None
-    le: Literal | None = None
-    gt: Literal | None = None
-    ge: Literal | None = None
+    eq: LiteralText | None = None
+    ne: LiteralText | None = None
+    among: LiteralTexts | None = Field(None, alias="in")
+    not_in: LiteralTexts | None = None
+    lt: LiteralText | None = None
+    le: LiteralText | None = None
+    gt: LiteralText | None = None
+    ge: LiteralText | None = None
     missing: bool | None = None
 
     @model_validator(mode="before")
@@ -84,7 +84,7 @@ class Condition(BaseModel):
                 mask &= (position_among(array, texts) >= 0) == wanted
         for test, compare in _COMPARISONS.items():
             if (text := getattr(self, test)) is not None:
-                mask &= is_true(compare(plain(array), parse(text, array.type)[0]))
+                mask &= is_true(compare(decoded(array), parse(text, array.type)[0]))
         return mask
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from impute_dask.storage.reading.listing import natural
+from impute_dask.io.listing import natural
 
 FILLABLE = ["x", "y", "z", "count", "big", "price", "colour", "flag"]
 NEVER_INVENTED = ["customer_id", "note", "seen", "tags"]

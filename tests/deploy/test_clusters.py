@@ -13,9 +13,9 @@ from ruamel.yaml import YAML
 
 import impute_dask as imp
 from impute_dask.engine import EngineOptions, open_engine
-from impute_dask.pipeline.imputations import run_job
-from impute_dask.pipeline.job import Choice, Job
-from impute_dask.pipeline.watcher import Watcher
+from impute_dask.pipeline.job import Job, MethodSpec
+from impute_dask.pipeline.run import run_job
+from impute_dask.progress import ProgressCallback
 from impute_dask.testing import tables
 from tests.servers import DaskCluster, free_port
 from tests.support import ROOT, snapshot, write
@@ -61,7 +61,7 @@ class TlsCluster(DaskCluster):
         return dask.config.set({"distributed.comm": merged})
 
 
-class Upheaval(Watcher):
+class Upheaval(ProgressCallback):
     """Adds a worker before the fit, and kills the first in the middle of the filling."""
 
     def __init__(self, cluster):
@@ -87,9 +87,9 @@ def test_a_tls_cluster_that_shares_only_s3_outlives_its_first_worker(
     with TlsCluster(tmp_path / "cluster", deploy) as cluster:
         with cluster.trusted():
             cluster.add_workers(1)
-            watcher = Upheaval(cluster)
+            callback = Upheaval(cluster)
             engine = EngineOptions(scheduler=cluster.address)
-            run_job(Job(f"{s3.url}/in", f"{s3.url}/out", Choice("mice"), engine), watcher)
+            run_job(Job(f"{s3.url}/in", f"{s3.url}/out", MethodSpec("mice"), engine), callback)
         assert [worker.poll() for worker in cluster.workers] == [-9, None]
 
         for address in (cluster.address, cluster.address.replace("tls", "tcp")):
@@ -122,7 +122,7 @@ def test_a_worker_without_this_version_is_refused_whenever_it_joins(source, tmp_
     with DaskCluster(tmp_path / "cluster") as cluster:
         cluster.add_workers(1)
 
-        class Swapping(Watcher):
+        class Swapping(ProgressCallback):
             def stage(self, name, work):
                 if name == "Fill":
                     cluster.add_workers(1, **_other_install(tmp_path / "other", kind))
@@ -130,13 +130,13 @@ def test_a_worker_without_this_version_is_refused_whenever_it_joins(source, tmp_
                 return work()
 
         job = Job(
-            source, tmp_path / "out", Choice("mean"), EngineOptions(scheduler=cluster.address)
+            source, tmp_path / "out", MethodSpec("mean"), EngineOptions(scheduler=cluster.address)
         )
         with pytest.raises(imp.InputError, match=said):
             run_job(job, Swapping())
         assert snapshot(tmp_path / "out") == {}
 
-        untouched = Watcher()
+        untouched = ProgressCallback()
         untouched.stage = lambda name, work: pytest.fail(f"{name} has started")
         with pytest.raises(imp.InputError, match=rf"Worker tcp://127.0.0.1:\d+ {said}"):
             run_job(job, untouched)

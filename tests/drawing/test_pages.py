@@ -36,7 +36,9 @@ BADLY_PLACED = """() => [...document.querySelectorAll('svg')].flatMap(svg => {
 @pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=servers.program("chromium"), args=FLAGS)
+        yield playwright.chromium.launch(
+            executable_path=servers.bound_model("chromium"), args=FLAGS
+        )
 
 
 @pytest.fixture

@@ -4,10 +4,10 @@ import psutil
 import pytest
 
 import impute_dask as imp
-from impute_dask.engine.memory import parse_size
+from impute_dask.engine.base import parse_size
+from impute_dask.io import dataset
 from impute_dask.methods.mean import Mean
-from impute_dask.pipeline.fitting import shuffle
-from impute_dask.storage.reading import dataset
+from impute_dask.pipeline.fit import shuffle
 from impute_dask.testing import tables
 from tests import servers
 from tests.support import snapshot

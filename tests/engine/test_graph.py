@@ -18,7 +18,7 @@ def test_items_that_share_a_task_are_combined_in_the_same_tree(monkeypatch, coun
     alone, tasks = compute("reduce", str, tuple, range(count))
     assert tasks == {count}
     monkeypatch.setattr(base, "FEW_TASKS", 12)
-    monkeypatch.setattr(base, "TASKS_A_WORKER", 1)
+    monkeypatch.setattr(base, "TASKS_PER_WORKER", 1)
     shared, (tasks,) = compute("reduce", str, tuple, range(count))
     assert shared == alone
     assert tasks <= 12
@@ -48,7 +48,7 @@ def test_after_a_failure_no_task_goes_on_through_its_items(
         return before == len(list(tmp_path.iterdir()))
 
     monkeypatch.setattr(base, "FEW_TASKS", 2)
-    monkeypatch.setattr(base, "TASKS_A_WORKER", 1)
+    monkeypatch.setattr(base, "TASKS_PER_WORKER", 1)
     with pytest.raises(ZeroDivisionError):
         compute("map", touch, range(1024), scheduler=None if is_local else scheduler)
     servers.wait_until(is_still)

@@ -6,8 +6,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import impute_dask as imp
-from impute_dask.evaluation import hiding
-from impute_dask.evaluation.scores import score
+from impute_dask.models import validation
+from impute_dask.models.validation import score
 from impute_dask.testing import tables
 from tests.support import command, write
 
@@ -52,7 +52,7 @@ def test_class_scores():
 def test_patterns_hide_together_what_goes_missing_together():
     rng, observed = np.random.default_rng(0), np.ones((1000, 3), bool)
     observed[:200, :2] = False
-    hidden = hiding.by_patterns(observed, 0.1, rng)
+    hidden = validation.by_patterns(observed, 0.1, rng)
     assert hidden[:, 0].any()
     assert (hidden[:, 0] == hidden[:, 1]).all()
     assert not (hidden & ~observed).any() | hidden[:, 2].any()

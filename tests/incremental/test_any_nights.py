@@ -25,7 +25,7 @@ from hypothesis.stateful import (
 )
 
 import impute_dask as imp
-from impute_dask.storage.location import Local
+from impute_dask.io.location import Local
 from tests.incremental.inputs import ROWS, Delta, Folder, x_of
 from tests.support import snapshot
 

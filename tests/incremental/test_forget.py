@@ -8,7 +8,7 @@ import pytest
 from deltalake import DeltaTable, write_deltalake
 
 import impute_dask as imp
-from impute_dask.storage.output.publishing import Output
+from impute_dask.io.output import Output
 from impute_dask.testing import tables
 from tests.servers import DaskCluster
 from tests.support import Warehouse, command, snapshot, write

@@ -8,8 +8,8 @@ import pytest
 
 import impute_dask as imp
 from impute_dask.incremental import history
-from impute_dask.storage.location import locate
-from impute_dask.storage.output.manifest import read_manifest
+from impute_dask.io.location import locate
+from impute_dask.io.manifest import read_manifest
 from tests.support import command, write
 
 

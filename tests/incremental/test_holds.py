@@ -11,7 +11,7 @@ from deltalake import DeltaTable, write_deltalake
 
 import impute_dask as imp
 from impute_dask.incremental.remedies import way_out
-from impute_dask.storage.reading.layout import Layout
+from impute_dask.io.splits import Layout
 from impute_dask.testing import tables
 from tests.support import command, snapshot, write
 

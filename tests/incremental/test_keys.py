@@ -3,8 +3,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import impute_dask as imp
-from impute_dask.pipeline.checking import key_index
-from impute_dask.storage.reading.layout import Layout
+from impute_dask.io.splits import Layout
+from impute_dask.pipeline.check import key_index
 from tests.support import write
 
 

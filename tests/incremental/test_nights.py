@@ -5,8 +5,8 @@ import pyarrow as pa
 import pytest
 
 import impute_dask as imp
-from impute_dask.pipeline.filling import series_digest
-from impute_dask.storage.reading.layout import Layout
+from impute_dask.io.splits import Layout
+from impute_dask.pipeline.fill import observers
 from impute_dask.testing import tables
 from tests.support import Warehouse, command, snapshot, write
 
@@ -215,7 +215,7 @@ def test_any_nights_of_a_series_end_as_one_run_would(tmp_path, order_by, seed):
 @pytest.mark.parametrize("most_waiting", [1, 64])
 def test_nights_that_look_ahead_end_as_one_run_would(tmp_path, monkeypatch, step, most_waiting):
     """Some sensors report seldom, and one day comes late."""
-    monkeypatch.setattr(series_digest, "MOST_WAITING", most_waiting)
+    monkeypatch.setattr(observers, "MAX_WAITING", most_waiting)
     house, rng = Warehouse(tmp_path), np.random.default_rng(most_waiting)
 
     def land(day):

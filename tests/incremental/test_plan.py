@@ -6,10 +6,10 @@ import pytest
 import impute_dask as imp
 from impute_dask.incremental.plan import plan
 from impute_dask.incremental.request import Evidence, Fault, Request, finding
-from impute_dask.pipeline.publishing import publish
+from impute_dask.io.listing import list_input
+from impute_dask.io.location import Stamp, locate
+from impute_dask.pipeline import publish
 from impute_dask.recipe import Recipe
-from impute_dask.storage.location import Stamp, locate
-from impute_dask.storage.reading.listing import list_input
 from tests.support import snapshot
 
 

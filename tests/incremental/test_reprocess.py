@@ -4,8 +4,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import impute_dask as imp
-from impute_dask.incremental.partitions import in_range
-from impute_dask.pipeline.publishing.attachments import RECENT_MODELS
+from impute_dask.incremental.request import in_range
+from impute_dask.pipeline.attachments import RECENT_MODELS
 from impute_dask.testing import tables
 from tests.support import write
 

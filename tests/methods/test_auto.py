@@ -8,7 +8,7 @@ import pytest
 
 import impute_dask as imp
 from benchmarks import accuracy
-from impute_dask.learning.blend import fitting, model
+from impute_dask.models.stacking import stack
 from tests.support import needs_outside_data, real_table
 
 
@@ -83,7 +83,7 @@ def test_an_identity_is_used_and_kept():
 
 
 def test_only_the_gappiest_columns_of_a_wide_table_get_slow_models(run, monkeypatch):
-    monkeypatch.setattr(fitting, "_MOST_CELLS", 2000)
+    monkeypatch.setattr(stack, "_MAX_CELLS", 2000)
     x = np.random.default_rng(0).normal(size=600)
     table = {"x": x} | holed({"few": x**2}, 0.05) | holed({"many": np.cos(x)}, 0.4, seed=1)
     chosen = step(run(table, method="auto"))["chosen"]
@@ -96,8 +96,8 @@ def test_a_saved_model_fills_a_row_the_same_in_any_batch(run, monkeypatch):
     table = pa.table(holed({"a": a, "b": b, "y": a * b, "c": np.where(a > b, "p", "q")}))
     ran = run(table.to_pydict(), method="auto")
     assert "trees" in json.dumps(step(ran)["chosen"])
-    monkeypatch.setattr(model, "_ROWS_AT_ONCE", 50)
-    monkeypatch.setattr(model, "_GAPS_AT_ONCE", 7)
+    monkeypatch.setattr(stack, "_ROWS_AT_ONCE", 50)
+    monkeypatch.setattr(stack, "_GAPS_AT_ONCE", 7)
     assert (
         imp.impute(table[333:], model=ran.result.model).to_pydict() == ran.table[333:].to_pydict()
     )

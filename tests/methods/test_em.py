@@ -4,8 +4,8 @@ import pytest
 from scipy import stats
 
 from impute_dask.errors import InputError
-from impute_dask.learning import features
 from impute_dask.methods import em
+from impute_dask.models import features
 from tests.methods.matrices import as_table, matrix_of, with_holes
 
 
@@ -76,6 +76,6 @@ def test_many_rare_levels_do_not_outvote_the_commonest(run):
 
 
 def test_a_table_that_is_too_wide_is_refused(run, monkeypatch):
-    monkeypatch.setattr(features, "_MOST_DIMENSIONS", 3)
+    monkeypatch.setattr(features, "_MAX_DIMENSIONS", 3)
     with pytest.raises(InputError, match="up to 3 numbers"):
         run(as_table(with_holes(np.eye(4), 0.2)), method="em")

@@ -1,7 +1,7 @@
 import numpy as np
 import pyarrow as pa
 
-from impute_dask.learning.fuzzy import Clusters
+from impute_dask.models.fuzzy import Clusters
 from tests.methods.matrices import as_table, matrix_of, with_holes
 
 

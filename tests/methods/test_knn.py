@@ -4,8 +4,8 @@ import pytest
 from sklearn.impute import KNNImputer
 
 import impute_dask as imp
-from impute_dask.learning.neighbours import donors
-from impute_dask.pipeline.fitting import shuffle
+from impute_dask.models.knn import search as donors
+from impute_dask.pipeline.fit import shuffle
 from tests.synthetic import as_table, as_values, factor_data, rmse
 
 EXACT = {"method": "knn", "search": "exact", "scale": False}

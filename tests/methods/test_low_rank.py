@@ -3,9 +3,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from impute_dask.learning import design
-from impute_dask.learning.low_rank.biscaling import Biscale
-from impute_dask.learning.low_rank.folding import fold_in
+from impute_dask.models import features
+from impute_dask.models.low_rank import Biscale, fold_in
 from tests.methods.matrices import as_table, matrix_of, relative_error, with_holes
 
 METHODS = ["soft_impute", "iterative_svd", "matrix_factorization", "nuclear_norm"]
@@ -85,7 +84,7 @@ def test_rows_beyond_the_sample_count(run, monkeypatch):
     holed = with_holes(truth, 0.2)
     options = {"method": "soft_impute", "shrinkage": 0.2}
     whole = matrix_of(run(as_table(holed), **options))
-    monkeypatch.setattr(design, "sample_rows", lambda *_, **__: 100)
+    monkeypatch.setattr(features, "sample_rows", lambda *_, **__: 100)
     ran = run(as_table(holed[:1500]), as_table(holed[1500:]), **options)
     assert relative_error(matrix_of(ran), whole, holed) < 0.04
     assert ran.result.manifest["steps"][0]["passes"] > 0

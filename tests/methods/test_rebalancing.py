@@ -13,10 +13,11 @@ from scipy import stats
 from sklearn.neighbors import NearestNeighbors
 
 import impute_dask as imp
+from impute_dask.auditing import records as audit
 from impute_dask.errors import InputError
+from impute_dask.io import rewriter
 from impute_dask.methods.protocol import rebalancing
-from impute_dask.statistics.classes import Classes, permuted
-from impute_dask.storage.writing import audit, rewriter
+from impute_dask.stats.classes import Classes, permuted
 from impute_dask.table.batch import Batch
 from impute_dask.testing import tables
 from tests.support import write
@@ -211,7 +212,7 @@ def test_mistakes_are_refused(run, monkeypatch):
         run(table, method="oversample", target="x")
     with pytest.raises(InputError, match="Remove `where`"):
         run(table, recipe=recipe("undersample", where={"x": 1}))
-    monkeypatch.setattr(rebalancing, "MOST_ADDED_CELLS", 1000)
+    monkeypatch.setattr(rebalancing, "MAX_ADDED_CELLS", 1000)
     with pytest.raises(InputError, match="would add 2,098 rows"):
         run(table, recipe=recipe("oversample"))
 

@@ -8,10 +8,10 @@ import pytest
 
 import impute_dask as imp
 from impute_dask.errors import InputError
-from impute_dask.pipeline.fitting.view import View
-from impute_dask.statistics.series import shuffling, solving
-from impute_dask.statistics.series.segment import Segment
-from impute_dask.storage.output import objects
+from impute_dask.io import artifacts
+from impute_dask.pipeline.fit.view import DatasetView
+from impute_dask.series import passes
+from impute_dask.series.segments import Segment
 from impute_dask.testing import tables
 
 _ = None
@@ -78,10 +78,10 @@ def assert_as_in_pandas(table, filled, answer):
 @pytest.fixture
 def shuffles(monkeypatch):
     """Small data is cut into many partitions and parcels. Gives a list of the shuffles made."""
-    monkeypatch.setattr(shuffling, "PARTITION_CELLS", 600)
-    monkeypatch.setattr(solving, "PARCEL_GAPS", 400)
-    made, shuffle = [], View.shuffle
-    monkeypatch.setattr(View, "shuffle", lambda *given: made.append(1) or shuffle(*given))
+    monkeypatch.setattr(passes, "PARTITION_CELLS", 600)
+    monkeypatch.setattr(passes, "BLOCK_GAPS", 400)
+    made, shuffle = [], DatasetView.shuffle
+    monkeypatch.setattr(DatasetView, "shuffle", lambda *given: made.append(1) or shuffle(*given))
     return made
 
 
@@ -99,7 +99,7 @@ def test_agrees_with_pandas(method, options, answer, layout, run, tiny_splits, s
 
 
 def test_more_series_than_the_driver_should_hold_are_shuffled(run, monkeypatch, shuffles):
-    monkeypatch.setattr(solving, "MOST_POINTS", 100)
+    monkeypatch.setattr(passes, "MAX_POINTS", 100)
     table = sensors(groups=300)
     ran = run(table[:500], table[500:], method="locf", by="g")
     assert_as_in_pandas(table, ran.table, lambda s: s.ffill())
@@ -107,8 +107,8 @@ def test_more_series_than_the_driver_should_hold_are_shuffled(run, monkeypatch, 
 
 
 def test_one_unordered_series_is_sorted_in_bounded_parts(run, monkeypatch, shuffles):
-    sizes, partition = [], shuffling.Partition
-    monkeypatch.setattr(shuffling, "Partition", lambda *a: sizes.append(len(a[0])) or partition(*a))
+    sizes, partition = [], passes.SortedRange
+    monkeypatch.setattr(passes, "SortedRange", lambda *a: sizes.append(len(a[0])) or partition(*a))
     # With only two distinct times, ties must be cut too, and they keep their stored order.
     table = sensors().set_column(1, "at", pa.array(np.arange(1500) % 2))
     ran = run(table[:700], table[700:], method="locf", order_by="at")
@@ -119,15 +119,15 @@ def test_one_unordered_series_is_sorted_in_bounded_parts(run, monkeypatch, shuff
 
 
 def test_shuffled_rows_do_not_pile_up_in_a_workers_cache(run, monkeypatch, tiny_splits, shuffles):
-    monkeypatch.setattr(shuffling, "_LINGERING_BYTES", 20_000)
-    held, unpack = [], shuffling.unpack
+    monkeypatch.setattr(passes, "_LINGERING_BYTES", 20_000)
+    held, unpack = [], passes._read_blocks
 
     def watched(*given):
-        held.append(sum(size for _, size in objects._loaded.values()))
+        held.append(sum(size for _, size in artifacts._loaded.values()))
         return unpack(*given)
 
-    monkeypatch.setattr(shuffling, "unpack", watched)
-    objects.forget_stashes()
+    monkeypatch.setattr(passes, "_read_blocks", watched)
+    artifacts.clear_artifact_cache()
     table = sensors(6000).take(np.random.default_rng(1).permutation(6000))
     run(table, method="locf", order_by="at", workers=1)
     assert 0 < max(held) <= 20_000

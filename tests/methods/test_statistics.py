@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import impute_dask as imp
-from impute_dask.statistics import median
+from impute_dask.stats import median
 from impute_dask.testing import tables
 
 

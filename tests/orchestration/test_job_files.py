@@ -68,8 +68,8 @@ def test_an_inline_recipe_reaches_the_flow_unchanged(read):
         "columns: {'1': {fill: false}}, steps: [{method: knn, k: 3, where: {married: true}}]}"
     )
     text = read(f"input: in\noutput: out\nrecipe: {recipe}")[0].parameters["recipe"]
-    arrived, mistakes = from_document(recipe_of(text))
-    assert (arrived, mistakes.found) == (from_yaml(recipe, "recipe")[0], {})
+    arrived, errors = from_document(recipe_of(text))
+    assert (arrived, errors.found) == (from_yaml(recipe, "recipe")[0], {})
 
 
 def test_all_mistakes_come_at_once_with_their_lines(read):

@@ -9,9 +9,9 @@ import pytest
 import impute_dask as imp
 from impute_dask.engine import EngineOptions
 from impute_dask.pipeline import run as pipeline
-from impute_dask.pipeline.job import Choice, Job, Reprocess
-from impute_dask.pipeline.staging.binding import Binder
-from impute_dask.pipeline.watcher import Watcher
+from impute_dask.pipeline.job import Job, MethodSpec, Reprocess
+from impute_dask.pipeline.plan.binding import Binder
+from impute_dask.progress import ProgressCallback
 from tests.orchestration.support import land
 from tests.servers import free_port
 from tests.support import command
@@ -24,15 +24,23 @@ CLUSTER = EngineOptions(None, "2GB", "tls://127.0.0.1:9", 7, dashboard=True)
 @pytest.mark.parametrize(
     "options",
     [
-        {"choice": Choice("knn", ("k=3",), target="y", seed=0, imputations=2), "overwrite": True},
-        {"choice": Choice(model="/m"), "incremental": True, "accept": ("day=5",), "delta": False},
-        {"choice": Choice(recipe="/r.yaml"), "reprocess": Reprocess("day=1", "day=2", True)},
+        {
+            "choice": MethodSpec("knn", ("k=3",), target="y", seed=0, imputations=2),
+            "overwrite": True,
+        },
+        {
+            "choice": MethodSpec(model="/m"),
+            "incremental": True,
+            "accept": ("day=5",),
+            "delta": False,
+        },
+        {"choice": MethodSpec(recipe="/r.yaml"), "reprocess": Reprocess("day=1", "day=2", True)},
         {"reprocess": Reprocess(refit=True, fit_from="day=7")},
         {"incremental": True, "delta": True, "engine": EngineOptions(3, dashboard=True)},
     ],
 )
 def test_a_flow_carries_every_option(launch, monkeypatch, options):
-    def arrive(job, watcher):
+    def arrive(job, callback):
         raise imp.InputError(job)
 
     monkeypatch.setattr(launch.flows, "run_job", arrive)
@@ -44,12 +52,12 @@ def test_a_flow_carries_every_option(launch, monkeypatch, options):
 
 def test_fit_reprocess_and_imputations_come_back_as_they_do_without_prefect(launch, tmp_path):
     source = land(tmp_path / "in", 1)
-    fitted = launch.fit(Job(tmp_path / "in", tmp_path / "model", Choice("median")))
+    fitted = launch.fit(Job(tmp_path / "in", tmp_path / "model", MethodSpec("median")))
     land(source.parent.parent, 2)
-    launch.run(Job(tmp_path / "in", tmp_path / "days", Choice(model=fitted)))
+    launch.run(Job(tmp_path / "in", tmp_path / "days", MethodSpec(model=fitted)))
     again = launch.run(Job(tmp_path / "in", tmp_path / "days", reprocess=Reprocess("day=2")))
     assert (again.counts["files_written"], again.counts["files"]) == (1, 2)
-    drawn = launch.run(Job(source, tmp_path / "drawn", Choice(imputations=2)))
+    drawn = launch.run(Job(source, tmp_path / "drawn", MethodSpec(imputations=2)))
     assert [result.counts["filled"] for result in drawn] == [30, 30]
 
 
@@ -89,7 +97,7 @@ def test_a_scheduler_that_does_not_answer_may_come_back(tmp_path):
     absent = EngineOptions(scheduler=f"tcp://127.0.0.1:{free_port()}", stall_timeout=1)
     job = Job(land(tmp_path / "in", 1), tmp_path / "out", engine=absent)
     with pytest.raises(imp.InputError, match="Cannot connect") as failure:
-        pipeline.run(job, Watcher())
+        pipeline.run(job, ProgressCallback())
     assert may_pass(failure.value)
 
 

@@ -11,13 +11,12 @@ from pathlib import Path
 import pytest
 
 import impute_dask as imp
-from impute_dask import retrying
+from impute_dask import retry
+from impute_dask.io import dataset, files
+from impute_dask.io import output as lease
+from impute_dask.io.location import locate
 from impute_dask.methods.median import Median
-from impute_dask.pipeline.filling import worker as filling
-from impute_dask.storage import checksums
-from impute_dask.storage.location import locate
-from impute_dask.storage.output import lease
-from impute_dask.storage.reading import dataset
+from impute_dask.pipeline.fill import tasks as filling
 from impute_dask.testing import tables
 from tests import servers
 from tests.support import ROOT, command, snapshot
@@ -70,17 +69,17 @@ def scene(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("where", "call", "is_committed"),
     [
-        ("storage.reading.dataset:inspect", 3, False),
-        ("statistics.summary:Summary.of", 40, False),
+        ("io.dataset:inspect", 3, False),
+        ("stats.summary:Summary.of", 40, False),
         ("methods.median:Median.fit", 1, False),
-        ("storage.location:Local.write", 1, False),
-        ("storage.checksums:Sink.write", 200, False),
-        ("pipeline.checking.checks:check_limits", 1, False),
-        ("storage.location:Local.create", 2, False),
-        ("storage.output.publishing:Output._roll_forward", 1, True),
-        ("storage.location:Local.move", 1, True),
-        ("storage.location:Local.move", 12, True),
-        ("storage.output.lease:Lease.release", 1, None),
+        ("io.location:Local.write", 1, False),
+        ("io.files:Sink.write", 200, False),
+        ("pipeline.check.checks:check_limits", 1, False),
+        ("io.location:Local.create", 2, False),
+        ("io.output:Output._roll_forward", 1, True),
+        ("io.location:Local.move", 1, True),
+        ("io.location:Local.move", 12, True),
+        ("io.output:Lease.release", 1, None),
     ],
 )
 def test_the_driver_is_killed(scene, where, call, is_committed):
@@ -97,10 +96,10 @@ def test_the_driver_is_killed(scene, where, call, is_committed):
 
 def test_a_resumed_run_neither_fits_nor_fills_again(scene, monkeypatch):
     saboteur(
-        "pipeline.filling.worker:Filler._fill", 9, "kill", scene.source, scene.output, *ARGUMENTS
+        "pipeline.fill.tasks:FillTask._fill", 9, "kill", scene.source, scene.output, *ARGUMENTS
     ).communicate()
-    fill, filled = filling.Filler._fill, []
-    monkeypatch.setattr(filling.Filler, "_fill", lambda *a: filled.append(1) or fill(*a))
+    fill, filled = filling.FillTask._fill, []
+    monkeypatch.setattr(filling.FillTask, "_fill", lambda *a: filled.append(1) or fill(*a))
     monkeypatch.setattr(Median, "fit", lambda *_: pytest.fail("it fitted again"))
     scene.rerun()
     assert len(filled) == 12 - 8
@@ -109,7 +108,7 @@ def test_a_resumed_run_neither_fits_nor_fills_again(scene, monkeypatch):
 def test_the_very_first_run_is_killed_while_it_moves_files(scene, tmp_path):
     scene.output = tmp_path / "fresh"
     saboteur(
-        "storage.location:Local.move", 5, "kill", scene.source, scene.output, *ARGUMENTS
+        "io.location:Local.move", 5, "kill", scene.source, scene.output, *ARGUMENTS
     ).communicate()
     scene.assert_no_broken_file()
     scene.rerun()
@@ -118,7 +117,7 @@ def test_the_very_first_run_is_killed_while_it_moves_files(scene, tmp_path):
 def test_of_two_runs_one_is_refused_and_a_stalled_one_loses_its_lease(scene, tmp_path, monkeypatch):
     flag = tmp_path / "waiting"
     first = saboteur(
-        "pipeline.checking.checks:check_limits",
+        "pipeline.check.checks:check_limits",
         1,
         f"wait:{flag}",
         scene.source,
@@ -144,9 +143,7 @@ def test_of_two_runs_one_is_refused_and_a_stalled_one_loses_its_lease(scene, tmp
 
 def test_runs_that_start_together_leave_one_whole_output(scene):
     racers = [
-        saboteur(
-            "pipeline.checking.checks:spell", 0, "kill", scene.source, scene.output, *ARGUMENTS
-        )
+        saboteur("pipeline.check.checks:spell", 0, "kill", scene.source, scene.output, *ARGUMENTS)
         for _ in range(3)
     ]
     outcomes = [(racer.communicate()[1], racer.returncode) for racer in racers]
@@ -181,7 +178,7 @@ def test_the_system_refuses_to_write_more(scene):
     ("code", "attempts"), [(errno.ENOSPC, 1), (errno.EACCES, 1), (errno.EIO, 3)]
 )
 def test_passing_errors_are_retried_and_terminal_ones_are_not(scene, monkeypatch, code, attempts):
-    write, failures = checksums.Sink.write, []
+    write, failures = files.Sink.write, []
 
     def failing(sink, block):
         if "/files/" in sink.location.url and sink.size > 500 and len(failures) < 3:
@@ -190,8 +187,8 @@ def test_passing_errors_are_retried_and_terminal_ones_are_not(scene, monkeypatch
         return write(sink, block)
 
     with monkeypatch.context() as patch:
-        patch.setattr(checksums.Sink, "write", failing)
-        patch.setattr(retrying, "WAITS", (0, 0, 0))
+        patch.setattr(files.Sink, "write", failing)
+        patch.setattr(retry, "WAITS", (0, 0, 0))
         if attempts == 1:
             with pytest.raises(OSError, match="injected"):
                 imp.run(scene.source, scene.output, method="median", workers=1)
@@ -224,9 +221,7 @@ def test_a_worker_is_killed_and_a_cluster_without_workers_gives_an_error(scene, 
     scene.assert_recovered()
 
 
-@pytest.mark.parametrize(
-    "where", ["pipeline.filling.worker:Filler._fill", "storage.location:Remote.move"]
-)
+@pytest.mark.parametrize("where", ["pipeline.fill.tasks:FillTask._fill", "io.location:Remote.move"])
 def test_the_s3_server_restarts(scene, s3, tmp_path, where):
     s3.fs.put(str(scene.source), f"{s3.url}/in", recursive=True)
     flag, output = tmp_path / "waiting", f"{s3.url}/out"

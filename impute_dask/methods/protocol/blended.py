@@ -3,18 +3,18 @@
 from abc import abstractmethod
 from typing import Any
 
-from impute_dask.learning.blend.column_fitting import Effort
-from impute_dask.learning.blend.fitting import fit_blend
-from impute_dask.learning.held_out import HeldOut
 from impute_dask.methods.protocol.chained import Chained
-from impute_dask.statistics.data import Data
+from impute_dask.models.stacking.column import Budget
+from impute_dask.models.stacking.stack import fit_stack
+from impute_dask.models.validation import HeldOut
+from impute_dask.stats.data import Data
 
 
 class Blended(Chained):
     """Its draws come from a chain: cells drawn one by one would lose their ties to each other."""
 
     @abstractmethod
-    def effort(self, rows: int) -> Effort:
+    def budget(self, rows: int) -> Budget:
         """What to try for each column of a dataset of so many rows."""
 
     def learn(self, data: Data) -> Any:
@@ -24,4 +24,4 @@ class Blended(Chained):
         if self.draw:
             return super().learn_and_try(data)
         rows = self.sample_size(data, 400_000, 3_000, 30_000)
-        return fit_blend(data, rows, self.effort(data.rows))
+        return fit_stack(data, rows, self.budget(data.rows))

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from pydantic import Field
 
-from impute_dask.learning.chain.fitting import Plan, fit_chain
-from impute_dask.learning.features import sample_rows
-from impute_dask.learning.held_out import HeldOut
-from impute_dask.learning.identities.keeping import kept
 from impute_dask.methods.protocol.modelled import TRIAL_ROWS, Modelled
-from impute_dask.statistics.data import Data
+from impute_dask.models.chained.fitting import ChainSettings, fit_chain
+from impute_dask.models.constraints.identities import enforce_identities
+from impute_dask.models.features import sample_rows
+from impute_dask.models.validation import HeldOut
+from impute_dask.stats.data import Data
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Fill
 
-_LEAST_SPARE_ROWS = 200
+_MIN_SPARE_ROWS = 200
 
 
 class Sampled(Modelled):
@@ -31,7 +31,7 @@ class Sampled(Modelled):
     )
 
     @abstractmethod
-    def plan(self, data: Data) -> Plan:
+    def plan(self, data: Data) -> ChainSettings:
         """How its chained equations run."""
 
     def sample_size(self, data: Data, cells: int, least: int, most: int) -> int:
@@ -43,7 +43,7 @@ class Sampled(Modelled):
     def learn_and_try(self, data: Data) -> tuple[Any, dict[str, HeldOut]]:
         """Rows beyond the sample are unseen, unless the fit went on to read them all."""
         plan, columns = self.plan(data), self.read_columns(data)
-        if data.rows < plan.rows + _LEAST_SPARE_ROWS or plan.donors is None:
+        if data.rows < plan.rows + _MIN_SPARE_ROWS or plan.donors is None:
             return super().learn_and_try(data)
         model, sample = self.learn(data), data.sample(plan.rows + TRIAL_ROWS // 2, columns)
         is_spare = ~np.isin(sample.ordinals, data.sample(plan.rows, []).ordinals)
@@ -53,7 +53,9 @@ class Sampled(Modelled):
     def predict(self, model: Any, batch: Batch) -> list[Fill]:
         if model is None:
             return []
-        return kept(model.identities, model.linear.features, batch, model.fills(batch))
+        return enforce_identities(
+            model.identities, model.linear.features, batch, model.fills(batch)
+        )
 
     def describe(self, model: Any) -> dict[str, Any]:
         return model.describe() if model else {}

@@ -9,19 +9,19 @@ from pydantic import Field
 
 from impute_dask.methods.protocol.method import Grouped
 from impute_dask.methods.protocol.statistical import NO_VALUE
-from impute_dask.statistics.data import Data
-from impute_dask.statistics.decks import Deck, deal
+from impute_dask.stats.data import Data
+from impute_dask.stats.donor_pools import DonorPool, sample_donor_pools
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Edits, Fill, Unfilled
-from impute_dask.table.stored import Stash, stored
+from impute_dask.table.stored import LazyArtifact, stored
 
 _USUAL_DONORS = 100_000
 _USUAL_CELLS = 2_000_000
 
 
-@stored("decks")
-class Decks:
-    levels: list[list[Stash[Deck]]]
+@stored("decks", "levels columns donors")
+class DonorPools:
+    levels: list[list[LazyArtifact[DonorPool]]]
     """The decks for all of `by`, then for all but its last column, and so on."""
     columns: list[str]
     """Those that have any value, the scarcest first."""
@@ -41,32 +41,32 @@ class Drawn(Grouped):
 
     @abstractmethod
     def draw_from(
-        self, deck: Deck, at: np.ndarray, batch: Batch, gaps: dict[str, np.ndarray]
+        self, pool: DonorPool, at: np.ndarray, batch: Batch, gaps: dict[str, np.ndarray]
     ) -> list[Fill]:
         """Fill all the `gaps`. `at` is each row's group in the deck."""
 
-    def fit(self, data: Data) -> Decks:
+    def fit(self, data: Data) -> DonorPools:
         observed = {name: found.observed for name, found in data.summaries(data.targets).items()}
         columns = sorted(filter(observed.get, observed), key=lambda name: (observed[name], name))
         most = self.max_donors or min(_USUAL_DONORS, _USUAL_CELLS // max(len(columns), 1))
         groupings = [(by, most if by == self.by else most // 10) for by in self._groupings()]
-        dealt = deal(data, columns, groupings)
-        levels = [[deck for deck, own, _ in dealt if own == i] for i in range(len(groupings))]
-        return Decks(levels, columns, sum(rows for _, _, rows in dealt))
+        dealt = sample_donor_pools(data, columns, groupings)
+        levels = [[pool for pool, own, _ in dealt if own == i] for i in range(len(groupings))]
+        return DonorPools(levels, columns, sum(rows for _, _, rows in dealt))
 
-    def apply(self, model: Decks, batch: Batch, context: None) -> Edits:
+    def apply(self, model: DonorPools, batch: Batch, context: None) -> Edits:
         gaps = {name: batch.gaps[name] for name in model.columns if name in batch.gaps}
         edits = Edits(
             [], [Unfilled(n, r, NO_VALUE) for n, r in batch.gaps.items() if n not in gaps]
         )
-        for by, decks in zip(self._groupings(), model.levels, strict=True):
+        for by, pools in zip(self._groupings(), model.levels, strict=True):
             matched = f"matched on {', '.join(by)} only" if by else "no donor in its group"
             reason, groups = None if by == self.by else f"fallback: {matched}", batch.groups(by)
-            for stash in decks:
-                at = (deck := stash.load()).find(groups)
-                served = {name: deck.has(name, at[rows]) for name, rows in gaps.items()}
+            for artifact in pools:
+                at = (pool := artifact.load()).find(groups)
+                served = {name: pool.has(name, at[rows]) for name, rows in gaps.items()}
                 own = {name: gaps[name][mask] for name, mask in served.items() if mask.any()}
-                fills = self.draw_from(deck, at, batch, own)
+                fills = self.draw_from(pool, at, batch, own)
                 edits.fills += [replace(fill, reason=reason) for fill in fills]
                 gaps = {name: gaps[name][~mask] for name, mask in served.items() if not mask.all()}
                 if not gaps:
@@ -76,7 +76,7 @@ class Drawn(Grouped):
     def is_random(self) -> bool:
         return True
 
-    def diagnostics(self, model: Decks) -> dict[str, Any]:
+    def diagnostics(self, model: DonorPools) -> dict[str, Any]:
         return {"holds_real_rows": model.donors}
 
     def passes(self, data_rows: int) -> tuple[int, int]:

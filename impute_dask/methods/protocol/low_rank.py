@@ -9,20 +9,17 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import Field
 
-from impute_dask.learning.design import Design, sampled
-from impute_dask.learning.features import refuse_wide
-from impute_dask.learning.gram import Gram
-from impute_dask.learning.hidden_cells import HiddenCells
-from impute_dask.learning.low_rank.biscaling import Biscale
-from impute_dask.learning.low_rank.solver import Factors, Shrink
-from impute_dask.learning.low_rank.tuning import Tuner
 from impute_dask.methods.protocol.modelled import Modelled
-from impute_dask.statistics.data import Data
+from impute_dask.models.features import Embedding, refuse_wide, sample_matrix
+from impute_dask.models.linalg import Gram
+from impute_dask.models.low_rank import Biscale, Factors, Shrink, Tuner
+from impute_dask.models.validation import HiddenCells
+from impute_dask.stats.data import Data
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Fill
 from impute_dask.table.stored import stored
 
-_MOST_PASSES = 3
+_MAX_PASSES = 3
 _PASS_TOLERANCE = 300
 """Times `tolerance`. The first pass moves the moments by the sample's error, and settles that."""
 
@@ -41,9 +38,9 @@ Shrinkage = Annotated[
 Settings = dict[str, Any]
 
 
-@stored("low-rank")
+@stored("low-rank", "design biscale factors settings passes")
 class Completion:
-    design: Design
+    design: Embedding
     biscale: Biscale | None
     factors: Factors
     settings: Settings
@@ -86,10 +83,10 @@ class LowRank(Modelled):
         """By the options, or by what does best where they are open. Settings are reported."""
 
     def learn(self, data: Data) -> Completion | None:
-        features, values = sampled(data)
+        features, values = sample_matrix(data)
         if len(features) < 2 or not features.predicts.any() or not values.shape[1]:
             return None
-        design = Design.of(features, self.standardize)
+        design = Embedding.of(features, self.standardize)
         refuse_wide(design.dimensions, self.name)
         points = design.points(values)
         biscale = Biscale.fit(points, design.is_number) if self.biscale else None
@@ -102,9 +99,9 @@ class LowRank(Modelled):
         shrink, settings = self.choose(tuner)
         is_warm = tuner.cache_info().currsize
         start = tuner().factors if is_warm else Factors.start(points, self.standardize)
-        factors = start.settled(points, shrink, self.sweeps, self.tolerance)
+        factors = start.iterate(points, shrink, self.sweeps, self.tolerance)
         model = Completion(design, biscale, factors, settings)
-        for passes in range(1, _MOST_PASSES + 1 if values.shape[1] < data.rows else 0):
+        for passes in range(1, _MAX_PASSES + 1 if values.shape[1] < data.rows else 0):
             factors = model.factors.swept(
                 data.reduce(model.gram, Gram.merge, features.names), shrink
             )
@@ -129,7 +126,7 @@ class LowRank(Modelled):
         }
 
     def passes(self, data_rows: int) -> tuple[int, int]:
-        return 0, _MOST_PASSES
+        return 0, _MAX_PASSES
 
     def memory(self, data_rows: int, columns: int) -> int:
         return 150 * 2**20 + 120 * columns**2

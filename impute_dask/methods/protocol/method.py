@@ -6,9 +6,8 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from impute_dask.statistics.data import Data
-from impute_dask.table.batch import Batch
-from impute_dask.table.column import Column
+from impute_dask.stats.data import Data
+from impute_dask.table.batch import Batch, Column
 from impute_dask.table.edits import Edits
 from impute_dask.table.literals import Names
 from impute_dask.table.where import Where

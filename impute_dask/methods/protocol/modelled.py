@@ -10,14 +10,14 @@ import numpy as np
 from pydantic import Field
 
 from impute_dask.errors import InputError
-from impute_dask.learning import held_out
-from impute_dask.learning.features import Features
-from impute_dask.learning.held_out import Calibration, HeldOut
 from impute_dask.methods.protocol.method import Grouped
 from impute_dask.methods.protocol.statistical import ColumnStatistic, column_statistics
-from impute_dask.statistics.aggregates import Mean
-from impute_dask.statistics.data import Data
-from impute_dask.statistics.domain import Domain
+from impute_dask.models import validation
+from impute_dask.models.constraints.domain import Domain
+from impute_dask.models.features import Features
+from impute_dask.models.validation import Calibration, HeldOut
+from impute_dask.stats.aggregates import Mean
+from impute_dask.stats.data import Data
 from impute_dask.table import numbers
 from impute_dask.table.arrays import factorize
 from impute_dask.table.batch import Batch
@@ -26,26 +26,26 @@ from impute_dask.table.literals import Names
 from impute_dask.table.stored import stored
 from impute_dask.threads import blocks
 
-MOST_GROUPS = 200
-LEAST_GROUP_ROWS = 20
+MAX_GROUPS = 200
+MIN_GROUP_ROWS = 20
 TRIAL_ROWS = 4_000
-_LEAST_TRIAL_ROWS = 10
+_MIN_TRIAL_ROWS = 10
 _PROBE_ROWS = 8_000
 _ROWS_AT_ONCE = 85_000
 _GAPS_AT_ONCE = 300_000
 
 
-@stored("tried-model")
-class Tried:
+@stored("tried-model", "model calibrations")
+class CalibratedModel:
     model: Any
     calibrations: dict[str, Calibration]
     """By column, what turns the uncertainties that the model states into measured ones."""
 
 
-@stored("modelled")
-class Models:
-    overall: Tried
-    by_group: dict[int, Tried]
+@stored("modelled", "overall by_group statistics numeric held_out")
+class GroupModels:
+    overall: CalibratedModel
+    by_group: dict[int, CalibratedModel]
     statistics: dict[str, ColumnStatistic]
     numeric: list[str]
     held_out: dict[str, dict[str, Any]]
@@ -78,9 +78,9 @@ class Modelled(Grouped):
         """
         model, columns = self.learn(data), self.read_columns(data)
         sample = data.sample(TRIAL_ROWS, columns)
-        if len(sample) < _LEAST_TRIAL_ROWS:
+        if len(sample) < _MIN_TRIAL_ROWS:
             return model, {}
-        seen, unseen = held_out.split(sample, len(sample) // 5, columns, data.seed)
+        seen, unseen = validation.split(sample, len(sample) // 5, columns, data.seed)
         second = self.relearn(model, data.of(seen, columns))
         return model, self.probe(partial(self.predict, second), data, unseen)
 
@@ -97,12 +97,12 @@ class Modelled(Grouped):
     ) -> dict[str, HeldOut]:
         """Hide cells in at most so many copies of the `unseen` rows, and have them predicted."""
         columns = self.read_columns(data)
-        return held_out.probe(predict, unseen, _targets(data), columns, rows, data.seed)
+        return validation.probe(predict, unseen, _targets(data), columns, rows, data.seed)
 
     def read_columns(self, data: Data) -> list[str]:
         return list(dict.fromkeys([*data.targets, *self.inputs(data)]))
 
-    def fit(self, data: Data) -> Models:
+    def fit(self, data: Data) -> GroupModels:
         statistics = column_statistics(data, Mean())
         by_group = {
             group: self._tried(data.only(partial(self._is_in, group), self.by))
@@ -117,9 +117,9 @@ class Modelled(Grouped):
                 scores[name] = HeldOut.join(parts).score(feature)
         numeric = [name for name in data.targets if data.columns[name].is_numeric]
         models = {group: tried for group, (tried, _) in by_group.items()}
-        return Models(overall, models, statistics, numeric, scores)
+        return GroupModels(overall, models, statistics, numeric, scores)
 
-    def apply(self, model: Models, batch: Batch, context: None) -> Edits:
+    def apply(self, model: GroupModels, batch: Batch, context: None) -> Edits:
         edits, gaps, reason = Edits(), dict(batch.gaps), None
         if self.by:
             groups = batch.groups(self.by)
@@ -148,12 +148,12 @@ class Modelled(Grouped):
     def inputs(self, data: Data) -> list[str]:
         return [*super().inputs(data), *data.predictors]
 
-    def diagnostics(self, model: Models) -> dict[str, Any]:
+    def diagnostics(self, model: GroupModels) -> dict[str, Any]:
         groups = [self.describe(tried.model) for tried in model.by_group.values()]
         facts = self.describe(model.overall.model) | {"held_out": model.held_out}
         return facts | ({"groups": groups} if groups else {})
 
-    def _tried(self, data: Data) -> tuple[Tried, dict[str, HeldOut]]:
+    def _tried(self, data: Data) -> tuple[CalibratedModel, dict[str, HeldOut]]:
         model, trials = self.learn_and_try(data)
         summaries, calibrations = data.summaries(trials), {}
         for feature in (f for f in _targets(data).members if f.name in trials):
@@ -162,9 +162,11 @@ class Modelled(Grouped):
                 domain = Domain.of(summaries[name], data.columns[name].type)
                 trials[name] = trials[name].as_written(domain)
             calibrations[name] = trials[name].calibration(feature)
-        return Tried(model, calibrations), trials
+        return CalibratedModel(model, calibrations), trials
 
-    def _predict(self, tried: Tried, batch: Batch, gaps: dict[str, np.ndarray]) -> list[Fill]:
+    def _predict(
+        self, tried: CalibratedModel, batch: Batch, gaps: dict[str, np.ndarray]
+    ) -> list[Fill]:
         # A model's working memory follows the rows and the gaps, not the batch's bytes.
         count, fills = sum(map(len, gaps.values())), list[Fill]()
         parts = max(-(-len(batch) // _ROWS_AT_ONCE), -(-count // _GAPS_AT_ONCE), 1)
@@ -185,9 +187,9 @@ class Modelled(Grouped):
 
         def count(parts: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
             groups, index = factorize(np.concatenate([groups for groups, _ in parts]))
-            if len(groups) > MOST_GROUPS:
+            if len(groups) > MAX_GROUPS:
                 raise InputError(
-                    f"by: {self.by} makes more than {MOST_GROUPS} groups, and {self.name} fits a "
+                    f"by: {self.by} makes more than {MAX_GROUPS} groups, and {self.name} fits a "
                     "model for each. Leave `by` out, or group by a column with fewer values."
                 )
             return groups, np.bincount(index, np.concatenate([sizes for _, sizes in parts]))
@@ -195,7 +197,7 @@ class Modelled(Grouped):
         groups, sizes = data.reduce(
             lambda batch: count([(batch.groups(self.by), np.ones(len(batch)))]), count, self.by
         )
-        return sorted(groups[sizes >= LEAST_GROUP_ROWS].tolist())
+        return sorted(groups[sizes >= MIN_GROUP_ROWS].tolist())
 
 
 def _targets(data: Data) -> Features:

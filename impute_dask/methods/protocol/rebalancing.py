@@ -10,26 +10,25 @@ from pydantic import Field, ValidationInfo, field_validator
 
 from impute_dask.errors import InputError
 from impute_dask.methods.protocol.method import Method
-from impute_dask.statistics.classes import Classes, counted_before
-from impute_dask.statistics.data import Data
-from impute_dask.statistics.fresh_keys import FreshKeys
+from impute_dask.stats.classes import Classes, NewKeys, counted_before
+from impute_dask.stats.data import Data
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import AddedRows, Edits
 from impute_dask.table.literals import as_text
 from impute_dask.table.stored import stored
 
-MOST_ADDED_CELLS = 100_000_000
+MAX_ADDED_CELLS = 100_000_000
 """Of one batch: the cells in which its added rows differ from their parents, and the audit's."""
 _AUDIT_CELLS = 4
 
 
-@stored("balance")
+@stored("balance", "classes wanted keys learnt")
 class Balance:
     classes: Classes
     wanted: np.ndarray
     """The rows that each class is to have."""
-    keys: FreshKeys | None = None
-    learnt: Any = None
+    keys: NewKeys | None = None
+    fitted_model: Any = None
 
     @property
     def surplus(self) -> np.ndarray:
@@ -97,13 +96,13 @@ class Adding(Rebalancing):
     def fit(self, data: Data) -> Balance:
         balance = super().fit(data)
         count = int(balance.surplus.sum())
-        return replace(balance, keys=FreshKeys.of(data, count)) if data.key and count else balance
+        return replace(balance, keys=NewKeys.of(data, count)) if data.key and count else balance
 
     def admit(self, model: Balance, counts: Mapping[int, np.ndarray]) -> None:
         most = max(
             (own @ (model.surplus / model.classes.sizes) for own in counts.values()), default=0
         )
-        allowed = MOST_ADDED_CELLS // (len(self.varied_columns(model)) + _AUDIT_CELLS)
+        allowed = MAX_ADDED_CELLS // (len(self.varied_columns(model)) + _AUDIT_CELLS)
         if most > allowed:
             raise InputError(
                 f"{self.name} would add {most:,.0f} rows to one batch of the input, and can add "

@@ -13,16 +13,22 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from impute_dask.errors import InputError
 from impute_dask.methods.protocol.method import Grouped
-from impute_dask.statistics.data import Data
-from impute_dask.statistics.series import solving
-from impute_dask.statistics.series.answers import REASONS, Answers, Refusal, Short
-from impute_dask.statistics.series.edges import Reach
-from impute_dask.statistics.series.gaps import Gaps, Neighbours
-from impute_dask.statistics.series.question import Question
+from impute_dask.series import passes
+from impute_dask.series.gaps import (
+    REASONS,
+    Observations,
+    SeriesFills,
+    SeriesGaps,
+    SeriesQuery,
+    SkipReason,
+    Truncated,
+)
+from impute_dask.series.segments import Reach
+from impute_dask.stats.data import Data
 from impute_dask.table.arrays import working_type
 from impute_dask.table.batch import Batch
-from impute_dask.table.edits import Edits, Fill, LooseEnds, Unfilled
-from impute_dask.table.literals import Names, as_typed
+from impute_dask.table.edits import Edits, Fill, PendingGaps, Unfilled
+from impute_dask.table.literals import Names, as_literal
 
 _SECONDS = {"ms": 1e-3, "s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _SPAN = re.compile(rf"[1-9]\d*|\d+(\.\d+)? ?({'|'.join(_SECONDS)})")
@@ -37,14 +43,14 @@ def _checked(span: str) -> str:
     return span
 
 
-Span = Annotated[str, BeforeValidator(as_typed, str | int), AfterValidator(_checked)]
+Span = Annotated[str, BeforeValidator(as_literal, str | int), AfterValidator(_checked)]
 
 
 def _is_time(span: str | None) -> bool:
     return span is not None and not span.isdigit()
 
 
-def _longest(span: str, gaps: Gaps) -> float:
+def _longest(span: str, gaps: SeriesGaps) -> float:
     """In rows, or in the ticks of the gaps' series."""
     if span.isdigit():
         return int(span)
@@ -74,7 +80,7 @@ class Series(Grouped):
         """How many observations `answer` looks at, before a gap and after it."""
 
     @abstractmethod
-    def answer(self, gaps: Gaps, is_numeric: bool) -> Answers: ...
+    def answer(self, gaps: SeriesGaps, is_numeric: bool) -> SeriesFills: ...
 
     def spans(self) -> dict[str, str | None]:
         return {"max_gap": self.max_gap}
@@ -91,26 +97,28 @@ class Series(Grouped):
 
     def prepare(self, model: list[str], data: Data) -> Mapping[int, Any]:
         holed = [name for name, found in data.summaries(data.targets).items() if found.missing]
-        return solving.prepare(self._question(model), data, holed) if holed else {}
+        return passes.prepare(self._question(model), data, holed) if holed else {}
 
-    def apply(self, model: list[str], batch: Batch, context: solving.Context) -> Edits:
+    def apply(self, model: list[str], batch: Batch, context: passes.Context) -> Edits:
         question, edits, gaps = self._question(model), Edits(), batch.gaps
         if not (placed := question.is_placed(batch)).all():
             reason = "its `order_by` value is missing"
             edits.unfilled += [Unfilled(c, rows[~placed[rows]], reason) for c, rows in gaps.items()]
             gaps = {c: own for c, rows in gaps.items() if len(own := rows[placed[rows]])}
         shorts = np.zeros(len(batch), np.int8)
-        for column, answers in solving.answers(question, batch, gaps, context).items():
+        for column, answers in passes.fills_of(question, batch, gaps, context).items():
             rows, donors = gaps[column], answers.donors if answers.donors.size else None
             fill = Fill(column, rows, answers.values, donors=donors)
-            edits.fills.append(fill.subset(answers.refusals == Refusal.NONE))
-            for refusal in map(Refusal, np.unique(answers.refusals[answers.refusals > 0])):
+            edits.fills.append(fill.subset(answers.refusals == SkipReason.NONE))
+            for refusal in map(SkipReason, np.unique(answers.refusals[answers.refusals > 0])):
                 refused = rows[answers.refusals == refusal]
                 edits.unfilled.append(Unfilled(column, refused, REASONS[refusal]))
             short = np.flatnonzero(answers.shorts != 0)
             shorts[rows[short]] |= answers.shorts[short]
-        waiting = batch.groups(self.by, np.flatnonzero(shorts & Short.AFTER.value != 0))
-        edits.loose_ends = LooseEnds(bool((shorts & Short.BEFORE.value).any()), np.unique(waiting))
+        waiting = batch.groups(self.by, np.flatnonzero(shorts & Truncated.AFTER.value != 0))
+        edits.pending_gaps = PendingGaps(
+            bool((shorts & Truncated.BEFORE.value).any()), np.unique(waiting)
+        )
         return edits
 
     def references(self) -> dict[str, list[str]]:
@@ -124,15 +132,17 @@ class Series(Grouped):
         before, after = self.reach()
         return Reach(max(before, 1), max(after, 1), True) if self.max_gap else Reach(before, after)
 
-    def _question(self, numeric: list[str]) -> Question:
-        return Question(self.by, self.order_by, self.full_reach(), partial(self._answer, numeric))
+    def _question(self, numeric: list[str]) -> SeriesQuery:
+        return SeriesQuery(
+            self.by, self.order_by, self.full_reach(), partial(self._answer, numeric)
+        )
 
-    def _answer(self, numeric: list[str], gaps: Gaps) -> Answers:
+    def _answer(self, numeric: list[str], gaps: SeriesGaps) -> SeriesFills:
         answers = self.answer(gaps, gaps.column in numeric)
         if self.max_gap is None:
             return answers
         is_short = gaps.lengths(_is_time(self.max_gap)) <= _longest(self.max_gap, gaps)
-        return answers.only(is_short, Refusal.TOO_LONG)
+        return answers.only(is_short, SkipReason.TOO_LONG)
 
 
 class Carried(Series):
@@ -145,9 +155,9 @@ class Carried(Series):
     def spans(self) -> dict[str, str | None]:
         return super().spans() | {"limit": self.limit}
 
-    def carry(self, gaps: Gaps, donor: Neighbours, otherwise: Refusal) -> Answers:
-        answers = Answers.of(donor.values, donor.ordinals).only(donor.exists, otherwise)
+    def carry(self, gaps: SeriesGaps, donor: Observations, otherwise: SkipReason) -> SeriesFills:
+        answers = SeriesFills.of(donor.values, donor.ordinals).only(donor.exists, otherwise)
         if self.limit is None:
             return answers
         distance = np.abs(donor.elapsed if _is_time(self.limit) else donor.steps)
-        return answers.only(distance <= _longest(self.limit, gaps), Refusal.TOO_FAR)
+        return answers.only(distance <= _longest(self.limit, gaps), SkipReason.TOO_FAR)

@@ -6,9 +6,8 @@ from typing import ClassVar
 import numpy as np
 
 from impute_dask.methods.protocol.method import Grouped
-from impute_dask.statistics.aggregates import Mode
-from impute_dask.statistics.data import Data
-from impute_dask.statistics.groups import ByGroup, Statistic
+from impute_dask.stats.aggregates import ByGroup, Mode, Statistic
+from impute_dask.stats.data import Data
 from impute_dask.table.arrays import repeat
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Edits, Fill, Unfilled
@@ -17,7 +16,7 @@ from impute_dask.table.stored import stored
 NO_VALUE = "the column has no observed value"
 
 
-@stored("column-statistic")
+@stored("column-statistic", "statistic overall grouped")
 class ColumnStatistic:
     statistic: str
     overall: ByGroup

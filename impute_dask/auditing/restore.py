@@ -1,0 +1,145 @@
+"""Writes the file that a published one was made from.
+
+`restore`: the input's values, order and schema, from an output alone.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from uuid import uuid4
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from impute_dask import threads
+from impute_dask.auditing.replay import Block, Replay
+from impute_dask.engine import EngineOptions, open_engine
+from impute_dask.errors import CheckError, ImputeError, InputError, quoted_list
+from impute_dask.io.dataset import TASK_BYTES, TASK_FILES
+from impute_dask.io.files import Move, Sink, Written, checksum, copy_file, move_all, restrict
+from impute_dask.io.location import Location, Place, locate
+from impute_dask.io.manifest import NAME, FileEntry, read_manifest
+from impute_dask.io.output import Output
+from impute_dask.parquet.chunks import Assembler
+from impute_dask.parquet.encoding import Style, Unencoded, encode
+from impute_dask.progress import ProgressCallback
+from impute_dask.retry import retried
+
+
+def file_problems(folder: Location, path: str, written: Written) -> Iterator[str]:
+    if retried((folder / path).stamp) is None:
+        yield f"{path} is missing."
+        return
+    with (folder / path).open() as file:
+        if checksum(file) != written["checksum"]:
+            yield f"{path} has changed since it was written: its checksum differs."
+
+
+def write_original(
+    output: Location,
+    entry: FileEntry,
+    source_schema: str | None,
+    target: Location,
+    without: np.ndarray | None = None,
+) -> None:
+    """Its values, order and schema. `without` are the positions of rows to leave out."""
+    data = f"data/{entry['path']}"
+    if without is None and entry["outputs"][data]["checksum"] == entry["source"]["checksum"]:
+        copy_file(output / data, target)
+        return
+    with Replay(output, entry, source_schema) as replay, Sink(target) as sink:
+        columns = replay.footer.columns
+        styles = dict.fromkeys(columns, Style(dictionary=True))
+        for group in replay.data.footer.meta.row_groups[:1]:
+            for name, column in replay.data.footer.columns.items():
+                like = Style.like(group.columns[column.first_leaf])
+                styles[name] = Style(like.codec, like.dictionary)
+
+        def restored(block: Block, stays: np.ndarray, name: str) -> Unencoded:
+            array = block.columns[name]
+            array = array if stays.all() else _without_unused_levels(array, stays)
+            return Unencoded(array, columns[name], styles[name])
+
+        assembler = Assembler(sink, replay.footer)
+        for block in replay.blocks():
+            positions = np.arange(block.rows.start, block.rows.stop)
+            stays = ~np.isin(positions, [] if without is None else without)
+            if rows := int(stays.sum()):
+                encoded = encode(partial(restored, block, stays), list(columns), rows)
+                assembler.add([chunk for chunks in encoded for chunk in chunks], rows)
+        assembler.finish()
+
+
+def _without_unused_levels(array: pa.Array, stays: np.ndarray) -> pa.Array:
+    """A categorical's dictionary would keep the values of the rows that go."""
+    array = array.filter(stays)
+    if not pa.types.is_dictionary(array.type):
+        return array
+    used = array.indices.drop_null().unique().sort()
+    indices = pc.index_in(array.indices, used).cast(array.type.index_type)
+    return pa.DictionaryArray.from_arrays(
+        indices, array.dictionary.take(used), ordered=array.type.ordered
+    )
+
+
+_UNFINISHED = "_restoring"
+
+
+@dataclass(frozen=True)
+class Restored:
+    folder: str
+    files: int
+    rows: int
+
+
+def bundles(entries: Sequence[FileEntry]) -> list[list[FileEntry]]:
+    """Small files share a task."""
+    return threads.bundles(entries, lambda e: e["source"]["size"], TASK_BYTES, TASK_FILES)
+
+
+def restore(
+    place: Place, destination: Place, options: EngineOptions, callback: ProgressCallback
+) -> Restored:
+    output, folder = Output(locate(place)), locate(destination)
+    if output.unfinished():
+        raise CheckError(f"A commit to {output.folder} was interrupted. Run the job again first.")
+    manifest = read_manifest(output.folder)
+    if output.folder.contains(folder):
+        raise InputError(f"{folder} lies inside the output. Restore to a folder outside it.")
+    others = (path for path in retried(folder.files) if not path.startswith(f"{_UNFINISHED}/"))
+    if folder.stamp() is not None or any(others):
+        raise InputError(f"{folder} is not empty. Restore to a new or empty folder.")
+
+    # Readers skip this folder, so a failed restore leaves nothing that looks like the table.
+    staging = folder / _UNFINISHED
+    (staging / "started").write(b"")
+    restrict(folder, [output.folder / NAME])
+    work = partial(_restore_files, output.folder, staging, manifest["source_schemas"])
+    try:
+        with open_engine(options, callback.progress) as engine:
+            done = engine.map(work, bundles(manifest["files"]), "Restoring")
+            move_all([Move(file, folder / path) for path, file in chain(*done)], engine.map)
+        if lost := {entry["path"] for entry in manifest["files"]} - retried(folder.files).keys():
+            raise ImputeError(
+                f"{quoted_list(sorted(lost))} did not arrive in {folder}. Workers must see it at the "
+                "same place as this process. Empty it, and restore again."
+            )
+    finally:
+        staging.remove()
+    return Restored(folder.url, len(manifest["files"]), manifest["counts"]["rows_in"])
+
+
+def _restore_files(
+    output: Location, staging: Location, schemas: dict[str, str], entries: list[FileEntry]
+) -> list[tuple[str, Location]]:
+    restored = []
+    for entry in entries:
+        for path, written in entry["outputs"].items():
+            for problem in file_problems(output, path, written):
+                raise CheckError(f"Cannot restore from {output}: {problem} Nothing was written.")
+        target = staging / uuid4().hex
+        write_original(output, entry, schemas.get(entry.get("source_schema", "")), target)
+        restored.append((entry["path"], target))
+    return restored

@@ -1,0 +1,204 @@
+"""How each column of an output file derives from its input file.
+
+A batch's columns as an output file is to hold them.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from impute_dask.errors import InputError
+from impute_dask.io.schemas import stored_form
+from impute_dask.io.splits import OpenSplit, StoredBatch
+from impute_dask.parquet import physical
+from impute_dask.parquet.footer import ColumnSchema, Footer
+from impute_dask.parquet.format import FileMetaData, Repetition
+from impute_dask.table.arrays import (
+    buffer_view,
+    compact,
+    concat,
+    is_present,
+    patch,
+    value_type,
+    within,
+)
+from impute_dask.table.edits import AuditRecords, Changes
+
+
+@dataclass(frozen=True)
+class OutputColumn:
+    field: pa.Field
+    schema: ColumnSchema
+    own: ColumnSchema | None
+    """The column in the input file, if it is there."""
+    keeps_type: bool
+    is_generated: bool = False
+    """Whether pyarrow made `schema` from the field, rather than it coming from a file."""
+
+    @property
+    def name(self) -> str:
+        return str(self.field.name)
+
+    @property
+    def is_copy(self) -> bool:
+        return self.schema is self.own
+
+    @property
+    def is_categorical(self) -> bool:
+        """Whether its dictionary page holds the order of its levels, and so must stay whole."""
+        return bool(types.is_dictionary(self.field.type))
+
+    def read(self, batch: StoredBatch) -> pa.Array:
+        """The column before any fill, ready to be encoded."""
+        if self.keeps_type:
+            if not (self.schema.is_flat and physical.round_trips(self.schema.elements[0])):
+                return batch.physical(self.name)
+            return self.store(batch.own(self.name))
+        if self.own is not None and self.own.is_int96:
+            self._refuse_lost_nanoseconds(batch)
+        if self.schema.is_flat:
+            return self.store(batch[self.name])
+        return (
+            batch[self.name]
+            if self.is_generated
+            else physical.physical_nulls(self.schema, batch.rows)
+        )
+
+    def store(self, values: pa.Array) -> pa.Array:
+        return physical.to_physical(values, self.schema.elements[0])
+
+    def _refuse_lost_nanoseconds(self, batch: StoredBatch) -> None:
+        """INT96 is read in microseconds."""
+        cells = batch.physical(self.name)
+        if (buffer_view(cells, physical.INT96)["nanos"][is_present(cells)] % 1000).any():
+            raise _unfaithful(self.name, batch.source)
+
+
+class OutputColumns:
+    """The columns of one output file."""
+
+    def __init__(self, source: OpenSplit, wanted: pa.Schema) -> None:
+        self._source, self._wanted = source, wanted
+        self._schema = source.layout.schemas[source.split.file.schema]
+        self.is_identity = wanted is self._schema or wanted.equals(self._schema)
+
+    @cached_property
+    def columns(self) -> list[OutputColumn]:
+        return [self._target(field) for field in self._wanted]
+
+    @cached_property
+    def footer(self) -> Footer:
+        if self.is_identity:
+            return self._source.footer
+        footer = self._source.footer.with_columns([target.schema for target in self.columns])
+        return footer.describing(self._schema, self._wanted)
+
+    def replaced(self) -> pa.Schema:
+        """The input's columns that the output lacks, or holds in another type."""
+        kept = (
+            {t.name for t in self.columns if t.is_copy}
+            if not self.is_identity
+            else self._schema.names
+        )
+        return pa.schema(field for field in self._schema if field.name not in kept)
+
+    def _target(self, field: pa.Field) -> OutputColumn:
+        own = self._source.footer.columns.get(field.name)
+        if own is not None:
+            before = field if self.is_identity else self._schema.field(field.name)
+            if before.type == field.type or stored_form(before.type) == stored_form(field.type):
+                if before.nullable == field.nullable:
+                    return OutputColumn(field, own, own, keeps_type=True)
+                if own.elements[0].repetition == Repetition.REQUIRED:
+                    return OutputColumn(field, own.optional(), own, keeps_type=True)
+        is_nested = types.is_nested(value_type(field.type))
+        if own is not None and is_nested and (own.is_int96 or _has_variant(own)):
+            raise _unfaithful(field.name, self._source)
+        if (encoded := self._source.layout.templates.get(field.name)) and not (is_nested and own):
+            template = Footer(FileMetaData.decode(encoded)).columns[field.name]
+            if template.elements[0].repetition != Repetition.REPEATED:
+                return OutputColumn(
+                    field, template.optional() if field.nullable else template, own, False
+                )
+        generated = Footer.of(pa.schema([field])).columns[field.name]
+        return OutputColumn(field, generated, own, keeps_type=False, is_generated=True)
+
+
+def _has_variant(column: ColumnSchema) -> bool:
+    return any(e.logical_type and e.logical_type.variant for e in column.elements)
+
+
+def _unfaithful(name: str, source: OpenSplit) -> InputError:
+    return InputError(
+        f"Column {name!r} has another type in {source.location} than in other files, and cannot "
+        "be widened without loss. Give it one type in all files."
+    )
+
+
+class Edited:
+    """`load` the columns first. The rest may then be called from several threads."""
+
+    def __init__(self, batch: StoredBatch, changes: Changes) -> None:
+        self.batch, self._changes = batch, changes
+        self._read: dict[str, pa.Array] = {}
+        self._patched: dict[str, pa.Array] = {}
+
+    @cached_property
+    def _fills(self) -> dict[str, list[AuditRecords]]:
+        return self._changes.fills()
+
+    def filled(self, rows: slice) -> set[str]:
+        """The columns that have a fill in these rows."""
+        if rows.stop - rows.start == self.batch.rows:
+            return set(self._fills)
+        return {
+            name
+            for name, parts in self._fills.items()
+            if any(len(part.rows[within(part.rows, rows)]) for part in parts)
+        }
+
+    def kept(self, rows: slice) -> np.ndarray | None:
+        """The positions of those of the rows that stay, unless all do."""
+        keep = self._changes.keep
+        return None if keep is None or keep[rows].all() else np.flatnonzero(keep[rows]) + rows.start
+
+    def load(self, targets: Iterable[OutputColumn]) -> None:
+        added = self._changes.added
+        new = [target for target in targets if target.name not in self._read]
+        self.batch.load(target.name for target in new)
+        self._read |= {
+            t.name: added[t.name] if t.name in added else t.read(self.batch) for t in new
+        }
+
+    def column(self, target: OutputColumn, rows: slice | np.ndarray) -> pa.Array:
+        """Some rows of a column, with their fills."""
+        array = self._patched.get(target.name)
+        if array is None:
+            array = self._patch(target)
+            if len(self.batch.span.groups) > 1:
+                self._patched[target.name] = array  # its next row group will ask again
+        array = array[rows] if isinstance(rows, slice) else array.take(rows)
+        # A batch's dictionary is that of all its row groups, which each would otherwise repeat.
+        return array if target.is_categorical else compact(array)
+
+    def added(self, target: OutputColumn, added: AuditRecords) -> pa.Array:
+        """A column of added rows. Where one has no value of its own it repeats its parent's cell,
+        be that null, NaN or a sentinel."""
+        cells = added.cells.get(target.name)
+        if cells is None:
+            return self.column(target, added.rows)
+        if not cells.null_count:
+            return target.store(cells)
+        own = np.flatnonzero(is_present(cells))
+        return patch(self.column(target, added.rows), own, target.store(cells.take(own)))
+
+    def _patch(self, target: OutputColumn) -> pa.Array:
+        array, parts = self._read[target.name], self._fills.get(target.name)
+        if not parts:
+            return array
+        rows = np.concatenate([part.rows for part in parts]) if parts[1:] else parts[0].rows
+        return patch(array, rows, concat([target.store(part.values) for part in parts]))

@@ -1,0 +1,315 @@
+"""Reads one input file's footer, refuses what cannot be read, and cuts it into spans.
+
+An input dataset, cut into splits: the units of work.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import chain, groupby
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow import types
+
+from impute_dask.errors import InputError, quoted_list
+from impute_dask.io.listing import Listing, not_parquet
+from impute_dask.io.location import Location
+from impute_dask.io.schemas import deserialize, key_type, renamed, stored_form, unify
+from impute_dask.io.splits import InputFile, Layout, Split
+from impute_dask.parquet.encoding import CODECS
+from impute_dask.parquet.footer import Footer, open_reader
+from impute_dask.parquet.format import ENCRYPTED_MAGIC, MAGIC, ColumnChunk
+from impute_dask.parquet.reader import Span, leaf_positions, reading
+from impute_dask.table.literals import parse
+from impute_dask.table.source import RowIndex
+from impute_dask.threads import Mapper, blocks, bundles
+
+SPAN_BYTES = 32 * 2**20
+"""Small row groups are joined, and giant ones are sliced, to about this many decoded bytes."""
+GIANT_BYTES = 96 * 2**20
+MAX_COLUMNS = 20_000
+
+
+@dataclass(frozen=True)
+class Inspected:
+    schema: bytes
+    """The Arrow schema without its metadata, serialized so that equal ones can be shared."""
+    spans: list[Span]
+
+
+def inspect(location: Location) -> Inspected:
+    with location.open(fetch=False) as file, reading(location):
+        _check_ends(location, file)
+        reader = open_reader(file)
+        metadata, schema = reader.metadata, reader.schema_arrow
+        if len(schema) > MAX_COLUMNS:
+            raise InputError(
+                f"{location} has {len(schema):,} columns; the limit is {MAX_COLUMNS:,}. "
+                "Split it by columns."
+            )
+        if twice := [name for name, count in Counter(schema.names).items() if count > 1]:
+            raise InputError(
+                f"{location} has several columns named {quoted_list(twice)}. Rename them."
+            )
+        _check_chunks(location, Footer.read(file), file.size())
+        return Inspected(
+            schema.remove_metadata().serialize().to_pybytes(), _spans(metadata, schema)
+        )
+
+
+def _check_ends(location: Location, file: pa.NativeFile) -> None:
+    head, tail = file.read_at(4, 0), file.read_at(4, max(file.size() - 4, 0))
+    if ENCRYPTED_MAGIC in (head, tail):
+        raise _encrypted(location)
+    if not MAGIC.startswith(head):
+        raise not_parquet(location)
+    if tail != MAGIC or file.size() < 12:
+        raise InputError(
+            f"{location} is {'truncated: its Parquet footer is missing' if head else 'empty'}. Its "
+            "writer may have failed or may still be running. Write or copy it again."
+        )
+
+
+def _check_chunks(location: Location, footer: Footer, size: int) -> None:
+    if footer.meta.encryption is not None:
+        raise _encrypted(location)
+    types = [leaf.element.type for column in footer.columns.values() for leaf in column.leaves]
+    for group in footer.meta.row_groups:
+        if (
+            group.num_rows < 0
+            or [chunk.meta and chunk.meta.type for chunk in group.columns] != types
+        ):
+            raise pa.ArrowInvalid("a row group does not match its schema")
+        for chunk in group.columns:
+            if chunk.file_path:
+                raise InputError(
+                    f"{location} only points at other files. Give their folder instead."
+                )
+            if group.num_rows and not _lies_within(chunk, size):
+                raise pa.ArrowInvalid("a column chunk lies outside the file")
+            if chunk.meta.codec not in CODECS:
+                raise InputError(
+                    f"{location} is corrupt, or compressed with LZO. Write it with zstd."
+                )
+
+
+def _lies_within(chunk: ColumnChunk, size: int) -> bool:
+    meta = chunk.meta
+    for offset, length in (
+        (meta.data_page_offset, 0),
+        (meta.dictionary_page_offset or meta.data_page_offset, meta.compressed_size),
+        (meta.bloom_filter_offset, meta.bloom_filter_length),
+        (chunk.column_index_offset, chunk.column_index_length),
+        (chunk.offset_index_offset, chunk.offset_index_length),
+    ):
+        if not 0 <= (offset or 0) <= (offset or 0) + (length or 0) <= size:
+            return False
+    return True
+
+
+def _encrypted(location: Location) -> InputError:
+    return InputError(f"{location} is encrypted, which is not supported. Write a decrypted copy.")
+
+
+def _spans(metadata: pq.FileMetaData, schema: pa.Schema) -> list[Span]:
+    # Encoded sizes understate what dictionaries and runs decode to: a cell counts 8 bytes or more.
+    width = 8 * sum(map(len, leaf_positions(schema).values()))
+    spans: list[Span] = []
+    start = 0
+    for g in range(metadata.num_row_groups):
+        group = metadata.row_group(g)
+        rows, size = group.num_rows, max(group.total_byte_size, group.num_rows * width)
+        if rows and size > GIANT_BYTES:
+            for part in blocks(rows, max(rows * SPAN_BYTES // size, 1)):
+                length = part.stop - part.start
+                spans.append(
+                    Span((g,), start + part.start, length, size * length // rows, part.start)
+                )
+        elif rows and spans and spans[-1].skip is None and spans[-1].size + size <= SPAN_BYTES:
+            last = spans[-1]
+            spans[-1] = Span((*last.groups, g), last.start, last.rows + rows, last.size + size)
+        elif rows:
+            spans.append(Span((g,), start, rows, size))
+        start += rows
+    return spans
+
+
+SPLIT_BYTES = 256 * 2**20
+"""A larger file is shared among workers, and put together from their fragments."""
+TASK_BYTES = 32 * 2**20
+TASK_FILES = 200
+
+
+@dataclass(frozen=True)
+class Dataset:
+    layout: Layout
+    splits: list[Split]
+
+    @classmethod
+    def of(
+        cls,
+        found: Listing,
+        footers: Mapping[str, Inspected | InputError],
+        known: pa.Schema | None = None,
+        hints: Mapping[str, pa.DataType] | None = None,
+        known_keys: pa.Schema | None = None,
+        aliases: Mapping[str, str] | None = None,
+    ) -> "Dataset":
+        """The schema will be at least `known`, and the path keys at least `known_keys`. `hints`
+        gives a type to the columns and keys whose own files cannot tell. `aliases` gives the
+        column that each other name stands for."""
+        paths, inspected = list(found.files), list[Inspected]()
+        for item in (footers[path] for path in paths):
+            if isinstance(item, InputError):
+                raise item
+            inspected.append(item)
+        declared, iterate = found.declared or [], {f.name: f.type for f in known_keys or []}
+        hints = {f.name: f.type for f in declared} | dict(hints or {}) | iterate
+
+        examples: dict[bytes, Location] = {}
+        for path, item in zip(paths, inspected, strict=True):
+            if item.schema not in examples:
+                examples[item.schema] = found.location(path)
+        schemas = list(map(deserialize, examples))
+        earlier = [] if known is None else [known]
+        named = map(partial(renamed, aliases or {}), schemas, examples.values())
+        schema = unify(
+            [*earlier, *named], [*["the earlier runs"] * len(earlier), *examples.values()]
+        )
+        schema = pa.schema(
+            f.with_type(hints[f.name]) if types.is_null(f.type) and f.name in hints else f
+            for f in schema
+        )
+
+        # A Delta table can declare columns that no file has yet.
+        keyed = {key for path in paths for key in found.partition(path)} | iterate.keys()
+        taken = {*schema.names, *keyed, *(aliases or {})}
+        schema = pa.schema([*schema, *(f for f in declared if f.name not in taken)])
+
+        index, splits, first = {schema: i for i, schema in enumerate(examples)}, [], 0
+        for path, item in zip(paths, inspected, strict=True):
+            rows = sum(span.rows for span in item.spans)
+            stamp, values = found.files[path], found.partition(path)
+            file = InputFile(
+                path, stamp, index[item.schema], values, first, rows, found.elsewhere.get(path)
+            )
+            runs = _runs(item.spans)
+            splits += [Split(file, run, i, len(runs)) for i, run in enumerate(runs)]
+            first += rows
+        keys = iterate | _key_types([split.file for split in splits], schema, hints)
+        donors = _templates(schema, schemas, list(examples.values()))
+        return cls(Layout(found.root, schemas, schema, keys, donors, aliases or {}), splits)
+
+    @cached_property
+    def files(self) -> list[InputFile]:
+        return [split.file for split in self.splits if split.number == 0]
+
+    @cached_property
+    def rows(self) -> int:
+        return sum(file.rows for file in self.files)
+
+    @cached_property
+    def row_index(self) -> RowIndex:
+        return RowIndex.of({file.path: file.first for file in self.files})
+
+    @property
+    def largest_batch(self) -> int:
+        return max((span.size for split in self.splits for span in split.spans), default=0)
+
+    @cached_property
+    def tasks(self) -> list[list[Split]]:
+        """Small files share a task. The cut depends on the files alone, never on the workers."""
+        return bundles(self.splits, lambda split: split.size, TASK_BYTES, TASK_FILES) or [[]]
+
+    def only(self, paths: Iterable[str]) -> "Dataset":
+        """Some of the files, whose rows keep their ordinals."""
+        wanted = set(paths)
+        return Dataset(self.layout, [split for split in self.splits if split.file.path in wanted])
+
+    def partitions(self) -> list[tuple[dict[str, pa.Array], int]]:
+        """Each file's partition keys, and its rows."""
+        keys = dict.fromkeys(key for file in self.files for key in file.partition)
+        values: dict[tuple[str, str | None], pa.Array] = {}
+
+        def value(file: InputFile, key: str) -> pa.Array:
+            if (spelt := (key, file.partition.get(key))) not in values:
+                values[spelt] = self.layout.constant(file, key)
+            return values[spelt]
+
+        return [({key: value(file, key) for key in keys}, file.rows) for file in self.files]
+
+
+def inspect_files(found: Listing, mapper: Mapper) -> dict[str, Inspected | InputError]:
+    """Each file's footer, or why it cannot be read."""
+    locations = list(map(found.location, found.files))
+    tasks = [locations[part] for part in blocks(len(locations), TASK_FILES)]
+    results = mapper(_inspect_all, tasks, "Reading footers")
+    return dict(zip(found.files, chain.from_iterable(results), strict=True))
+
+
+def _inspect_all(locations: list[Location]) -> list[Inspected | InputError]:
+    results: list[Inspected | InputError] = []
+    for location in locations:
+        try:
+            results.append(inspect(location))
+        except InputError as error:
+            results.append(error)
+    return results
+
+
+def _runs(spans: list[Span]) -> list[list[Span]]:
+    """Cut a file's spans into splits. The slices of one row group stay together."""
+    if len(spans) < 2:
+        return [spans]
+    groups = [list(slices) for _, slices in groupby(spans, key=lambda span: span.groups)]
+    runs = bundles(groups, lambda slices: sum(span.size for span in slices), SPLIT_BYTES)
+    return [list(chain(*run)) for run in runs]
+
+
+def _key_types(
+    files: Sequence[InputFile], schema: pa.Schema, hints: Mapping[str, pa.DataType]
+) -> dict[str, pa.DataType]:
+    """The keys that stand in paths only. Where a file has the column too, the file wins."""
+    texts: dict[str, set[str | None]] = {}
+    for file in files:
+        for key, text in file.partition.items():
+            texts.setdefault(key, set()).add(text)
+    spellings: dict[str, str] = {}
+    for key in texts:
+        if (other := spellings.setdefault(key.casefold(), key)) != key:
+            raise InputError(
+                f"Folders spell one key as {quoted_list([other, key])}. Rename them alike."
+            )
+    keys = {k: hints.get(k) or key_type(v) for k, v in texts.items() if k not in schema.names}
+    for key, type_ in keys.items():
+        for text in texts[key] - {None}:
+            try:
+                parse(text, type_)
+            except ValueError as error:
+                raise InputError(
+                    f"Folder {key}={text}: {error}, as in the data that the model was fitted on. "
+                    "Rename the folder, or fit again."
+                ) from error
+    return keys
+
+
+def _templates(
+    unified: pa.Schema, schemas: Sequence[pa.Schema], examples: Sequence[Location]
+) -> dict[str, bytes]:
+    """For each column that some file lacks or has narrower, the schema of a file that has it."""
+    forms = [{field.name: stored_form(field.type) for field in schema} for schema in schemas]
+    wanted: dict[int, list[str]] = {}
+    for field in unified:
+        has = [form.get(field.name) == stored_form(field.type) for form in forms]
+        if any(has) and not all(has):
+            wanted.setdefault(has.index(True), []).append(field.name)
+    templates = {}
+    for i, names in wanted.items():
+        with examples[i].open(fetch=False) as file:
+            footer = Footer.read(file)
+        for name in names:
+            meta = footer.with_columns([footer.columns[name]]).meta
+            templates[name] = meta.but(key_value_metadata=None).encode()
+    return templates

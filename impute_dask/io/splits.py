@@ -1,0 +1,234 @@
+"""What a worker needs to read any split of a dataset, and the batches that it then gets."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from impute_dask import threads
+from impute_dask.errors import InputError
+from impute_dask.io.location import Location, Stamp, is_remote
+from impute_dask.io.schemas import widen
+from impute_dask.parquet.footer import Footer, open_reader
+from impute_dask.parquet.format import DICTIONARY
+from impute_dask.parquet.physical import physical_footer
+from impute_dask.parquet.reader import Span, SpanReader, leaf_positions, reading
+from impute_dask.table.arrays import repeat, value_type, working, working_type
+from impute_dask.table.hashing import seed_of
+from impute_dask.table.literals import parse
+from impute_dask.table.source import RawBatch
+
+_LONG_ROWS = 50_000
+_DICTIONARY_SLACK = 2 * 2**20
+
+
+@dataclass(frozen=True)
+class InputFile:
+    path: str
+    stamp: Stamp
+    schema: int
+    """Its position in `Layout.schemas`."""
+    partition: dict[str, str | None]
+    first: int
+    """The ordinal of its first row."""
+    rows: int
+    elsewhere: Location | None = None
+    """Where it is read, if not at its path in the input."""
+
+
+@dataclass(frozen=True)
+class Split:
+    file: InputFile
+    spans: list[Span]
+    number: int
+    of: int
+    """How many splits the file has."""
+
+    @property
+    def size(self) -> int:
+        return sum(span.size for span in self.spans)
+
+
+@dataclass(frozen=True)
+class Layout:
+    root: Location
+    schemas: list[pa.Schema]
+    schema: pa.Schema
+    """The unified schema of the files."""
+    keys: dict[str, pa.DataType]
+    """The partition keys that stand in paths only."""
+    templates: dict[str, bytes]
+    """For columns that drift, a footer that has the column in its unified type."""
+    aliases: Mapping[str, str]
+    """The column that each of these names in a file stands for."""
+
+    @cached_property
+    def types(self) -> dict[str, pa.DataType]:
+        return dict(zip(self.schema.names, self.schema.types, strict=True)) | self.keys
+
+    @cached_property
+    def leaves(self) -> list[dict[str, range]]:
+        return [leaf_positions(schema) for schema in self.schemas]
+
+    @cached_property
+    def strings(self) -> list[list[str]]:
+        return [[f.name for f in s if types.is_string(working_type(f.type))] for s in self.schemas]
+
+    def location(self, file: InputFile) -> Location:
+        return file.elsewhere or self.root / file.path
+
+    def constant(self, file: InputFile, name: str) -> pa.Array:
+        """The one value of a column that the file lacks: its key in the path, or null."""
+        if (text := file.partition.get(name)) is None:
+            return pa.nulls(1, working_type(self.types[name]))
+        try:
+            return parse(text, self.types[name])
+        except ValueError as error:
+            raise InputError(f"{self.root / file.path}: folder key {name}: {error}.") from error
+
+    @contextmanager
+    def open(self, split: Split) -> Iterator["OpenSplit"]:
+        location = self.location(split.file)
+        with location.open() as file:
+            if file.size() != split.file.stamp.size:
+                raise InputError(f"{location} changed during the run. Run again.")
+            yield OpenSplit(self, split, file)
+
+    def batches(self, task: Sequence[Split]) -> Iterator["StoredBatch"]:
+        for split in task:
+            with self.open(split) as opened:
+                yield from opened.batches()
+
+
+class OpenSplit:
+    def __init__(self, layout: Layout, split: Split, file: pa.NativeFile) -> None:
+        self.layout, self.split, self.file = layout, split, file
+        self.location = layout.location(split.file)
+        self.leaves = layout.leaves[split.file.schema]
+        self.spellings = {n: alias for alias, n in layout.aliases.items() if alias in self.leaves}
+        """The columns that this file has under an alias."""
+        with reading(self.location):
+            self.metadata = open_reader(file).metadata
+
+    def batches(self) -> Iterator["StoredBatch"]:
+        return (StoredBatch(self, span) for span in self.split.spans)
+
+    @cached_property
+    def footer(self) -> Footer:
+        return Footer.read(self.file)
+
+    @cached_property
+    def reader(self) -> SpanReader:
+        """Strings that are stored with a small dictionary are read with it."""
+        dictionaries = []
+        for name in self.layout.strings[self.split.file.schema]:
+            group = self.footer.meta.row_groups[self.split.spans[0].groups[0]]
+            chunk = group.columns[leaf := self.leaves[name][0]].meta
+            is_small = chunk.uncompressed_size <= _DICTIONARY_SLACK + 2 * group.num_rows
+            if is_small and any(encoding in DICTIONARY for encoding in chunk.encodings):
+                dictionaries.append(leaf)
+        return SpanReader(self.file, self.metadata, self.leaves, dictionaries)
+
+    @cached_property
+    def physical_reader(self) -> SpanReader:
+        return SpanReader(self.file, physical_footer(self.footer).for_pyarrow(), self.leaves)
+
+
+class StoredBatch(RawBatch):
+    def __init__(self, source: OpenSplit, span: Span) -> None:
+        self.source, self.span = source, span
+        self.first, self.rows = source.split.file.first + span.start, span.rows
+        self.types, self.path = source.layout.types, source.split.file.path
+        self._own: dict[str, pa.Array] = {}
+        self._unified: dict[str, pa.Array] = {}
+        self._physical: dict[str, pa.Array] = {}
+
+    def load(self, names: Iterable[str]) -> None:
+        wanted = [n for n in dict.fromkeys(names) if n in self.source.leaves and n not in self._own]
+        if wanted:
+            with reading(self.source.location):
+                self._own |= self.source.reader.read(self.span, wanted)
+
+    def check(self, names: Iterable[str]) -> None:
+        """Decode the columns that nobody has read, only to find out whether they are corrupt."""
+        for name in names:
+            if name in self.source.leaves and name not in self._own:
+                with reading(self.source.location):
+                    self.source.reader.decode(self.span, name)
+
+    def passing(self, names: Iterable[str]) -> Callable[[str], RawBatch]:
+        """One long column at a time stays in the cache; threads and requests need several."""
+        if self.rows < _LONG_ROWS or threads.allowed.get() > 1 or is_remote(self.source.file):
+            return super().passing(names)
+        return lambda _: StoredBatch(self.source, self.span)
+
+    def head(self, rows: int) -> "StoredBatch":
+        if rows >= self.rows:
+            return self
+        return StoredBatch(self.source, replace(self.span, rows=rows, skip=self.span.skip or 0))
+
+    def __getitem__(self, name: str) -> pa.Array:
+        if name not in self._unified:
+            self._unified[name] = self._unify(name)
+        return self._unified[name]
+
+    def own(self, name: str) -> pa.Array:
+        """A column of the file, in the working type of the file's own type."""
+        self.load([name])
+        return working(self._own[name])
+
+    def physical(self, name: str) -> pa.Array:
+        if name not in self._physical:
+            with reading(self.source.location):
+                self._physical |= self.source.physical_reader.read(self.span, [name])
+        return self._physical[name]
+
+    def identities(self) -> np.ndarray:
+        positions = self.positions(np.arange(self.rows)).astype(np.uint64)
+        return positions + np.uint64(seed_of(self.source.split.file.path))
+
+    def is_absent(self, name: str) -> bool:
+        source = self.source
+        return not (
+            name in source.leaves or name in source.spellings or name in source.split.file.partition
+        )
+
+    def is_one_group(self, columns: Iterable[str]) -> bool:
+        return self.source.split.file.partition.keys() >= set(columns)
+
+    def null_count(self, name: str) -> int | None:
+        if name in self._own or name not in self.source.leaves:
+            return self[name].null_count
+        leaf, nulls = self.source.leaves[name][0], 0
+        for g in self.span.groups:
+            # Not through pyarrow, whose statistics abort the process if they are damaged.
+            statistics = self.source.footer.meta.row_groups[g].columns[leaf].meta.statistics
+            if statistics is None or statistics.null_count is None or statistics.null_count < 0:
+                return None
+            nulls += statistics.null_count
+        is_exact = self.span.skip is None and not types.is_nested(value_type(self.types[name]))
+        return nulls if is_exact or not nulls else None
+
+    def _unify(self, name: str) -> pa.Array:
+        layout, type_ = self.source.layout, self.types[name]
+        spelt = self.source.spellings.get(name, name)
+        if spelt not in self.source.leaves:
+            value = layout.constant(self.source.split.file, name)
+            return pa.nulls(self.rows, value.type) if value.null_count else repeat(value, self.rows)
+        array = self.own(spelt)
+        if types.is_string(value_type(array.type)):
+            with reading(f"{self.source.location}, column {name!r},"):
+                (array.dictionary if types.is_dictionary(array.type) else array).validate(full=True)
+        if value_type(array.type) == working_type(type_):
+            return array
+        if types.is_null(array.type):
+            return pa.nulls(self.rows, working_type(type_))
+        return widen(array, type_, name, self.source.location)
+
+    def positions(self, rows: np.ndarray) -> np.ndarray:
+        """Where some rows of the batch stand in their file."""
+        return rows + self.span.start

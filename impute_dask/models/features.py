@@ -1,0 +1,273 @@
+"""Turns a mixed table into a matrix of floats, and a model's answers back into fills.
+
+A mixed table as points in space: numbers standardized, and an axis for each common level.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from impute_dask.errors import InputError
+from impute_dask.stats.data import Data
+from impute_dask.stats.summary import MAX_LEVELS, Counts, Summary
+from impute_dask.table import numbers
+from impute_dask.table.arrays import codes
+from impute_dask.table.batch import Batch, Column
+from impute_dask.table.edits import Fill
+from impute_dask.table.stored import stored
+from impute_dask.threads import blocks, thread_map
+
+MAX_INDICATORS = 32
+"""A category has no more, so its rarer levels share one."""
+_MAX_INDICATORS_IN_ALL = 256
+_MAX_DIMENSIONS = 1_500
+_MIN_SCALE = 1e-300
+"""The reciprocal of anything much smaller is infinite."""
+
+
+def sample_rows(data: Data, cells: int = 1_000_000, least: int = 4_000, most: int = 50_000) -> int:
+    """A sample on which a sweep takes about the same time at any width."""
+    return int(np.clip(cells // max(len({*data.targets, *data.predictors}), 1), least, most))
+
+
+def refuse_wide(dimensions: int, method: str) -> None:
+    """For a method that takes the cube of the dimensions."""
+    if dimensions > _MAX_DIMENSIONS:
+        raise InputError(
+            f"{method} takes up to {_MAX_DIMENSIONS:,} numbers and category levels, and this "
+            f"step has {dimensions:,}. Name fewer in `columns` and `predictors`, or use mice."
+        )
+
+
+@stored("feature", "name predicts levels center scale")
+class Feature:
+    name: str
+    predicts: bool
+    """False for a column that is filled, but that other fills may not depend on."""
+    levels: pa.Array | None = None
+    """A category's values, commonest first. Its cells are coded by their position here."""
+    center: float = 0.0
+    scale: float = 1.0
+
+    @classmethod
+    def of(cls, column: Column, predicts: bool, summary: Summary, sample: pa.Array) -> "Feature":
+        if not column.is_numeric:
+            counts = summary.levels or Counts.of(sample)
+            commonest = np.argsort(-counts.counts, kind="stable")[:MAX_LEVELS]
+            return cls(column.name, predicts, counts.values.take(commonest))
+        center = float(summary.total / summary.observed * numbers.raw_unit(column.type))
+        low, high = numbers.floats(summary.extremes(column.type)).tolist()
+        if high - low == np.inf:  # a distance from the mean might not fit in a float
+            center = 0.0
+        reach = max(high - center, center - low) or 1.0
+        shares = (numbers.floats(sample)[numbers.is_finite(sample)] - center) / reach
+        spread = np.sqrt(np.mean(shares**2)) if len(shares) > 1 else 0.0
+        return cls(
+            column.name, predicts, None, center, max(float(reach * (spread or 1.0)), _MIN_SCALE)
+        )
+
+    def encode(self, array: pa.Array, out: np.ndarray) -> None:
+        """Write natural units or level codes; NaN for a gap, an infinity or an unseen level."""
+        if self.levels is not None:
+            out[:] = found = codes(array, self.levels)
+            out[found < 0] = np.nan
+        elif types.is_floating(array.type):
+            if (infinite := np.isinf(numbers.floats(array, out))).any():
+                out[infinite] = np.nan
+        else:
+            numbers.floats(array, out)
+
+    def standard(self, values: np.ndarray) -> np.ndarray:
+        """Numbers in standard deviations from their mean. Level codes stay as they are."""
+        return (values - self.center) / self.scale
+
+    def natural(self, standard: np.ndarray) -> np.ndarray:
+        return standard.astype(np.float64) * self.scale + self.center
+
+    def fill(
+        self,
+        rows: np.ndarray,
+        answers: np.ndarray,
+        donors: np.ndarray | None = None,
+        uncertainty: np.ndarray | None = None,
+    ) -> Fill:
+        """The inverse of `encode`."""
+        values = answers if self.levels is None else self.levels.take(answers.astype(np.int64))
+        return Fill(self.name, rows, values, donors=donors, uncertainty=uncertainty)
+
+
+@stored("features", "members")
+class Features:
+    """In the order of their names, so that the order of a table's columns changes no fill."""
+
+    members: list[Feature]
+
+    @classmethod
+    def sampled(
+        cls, data: Data, rows: int, only: Sequence[str] | None = None
+    ) -> tuple["Features", Batch]:
+        """The step's targets and predictors that have any value, and a sample of them."""
+        summaries = data.summaries(
+            sorted({*data.targets, *data.predictors} if only is None else only)
+        )
+        names = [name for name, summary in summaries.items() if summary.observed]
+        sample, predictors = data.sample(rows, names), set(data.predictors)
+        members = [
+            Feature.of(data.columns[n], n in predictors, summaries[n], sample[n]) for n in names
+        ]
+        return cls([m for m in members if m.levels is None or len(m.levels)]), sample
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    def __getitem__(self, position: int) -> Feature:
+        return self.members[position]
+
+    @property
+    def names(self) -> list[str]:
+        return [feature.name for feature in self.members]
+
+    @property
+    def is_category(self) -> np.ndarray:
+        return np.array([feature.levels is not None for feature in self.members], bool)
+
+    @property
+    def predicts(self) -> np.ndarray:
+        return np.array([feature.predicts for feature in self.members], bool)
+
+    @cached_property
+    def level_counts(self) -> np.ndarray:
+        """0 for a number."""
+        return np.array([0 if f.levels is None else len(f.levels) for f in self.members], int)
+
+    @cached_property
+    def widths(self) -> np.ndarray:
+        """1 for a number; for a category, an indicator for each level but the commonest.
+
+        Where there would be too many, the categories with the most levels give way first.
+        """
+        for most in range(MAX_INDICATORS, 0, -1):
+            widths = np.clip(self.level_counts - 1, 1, most)
+            if np.sum(widths - 1) <= _MAX_INDICATORS_IN_ALL:
+                break
+        return widths
+
+    @cached_property
+    def centers(self) -> np.ndarray:
+        return np.array([feature.center for feature in self.members], float)
+
+    @cached_property
+    def scales(self) -> np.ndarray:
+        return np.array([feature.scale for feature in self.members], float)
+
+    def positions(self, names: Sequence[str]) -> list[int]:
+        """Where the named columns stand, leaving out those that are no feature."""
+        wanted = set(names)
+        return [j for j, feature in enumerate(self.members) if feature.name in wanted]
+
+    def matrix(self, batch: Batch) -> np.ndarray:
+        """One row of the matrix for each feature, one column for each row of the batch."""
+        values = np.empty((len(self), len(batch)))
+        for feature, out in zip(self.members, values, strict=True):
+            feature.encode(batch[feature.name], out)
+        return values
+
+    def evidence(
+        self, batch: Batch, keep_blank: bool = False
+    ) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+        """The matrix with only predictors showing, and by feature the gaps it can speak to."""
+        values = self.matrix(batch)
+        values[~self.predicts] = np.nan
+        is_blank = np.isnan(values).all(axis=0)
+        gaps = {j: batch.gaps[self[j].name] for j in self.positions(list(batch.gaps))}
+        if is_blank.any() and not keep_blank:
+            gaps = {j: rows[~is_blank[rows]] for j, rows in gaps.items()}
+        return values, {j: rows for j, rows in gaps.items() if len(rows)}
+
+
+def rows_with(gaps: dict[int, np.ndarray], length: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that have any gap, and for each row of the batch its position among those."""
+    has_gap = np.zeros(length, bool)
+    for rows in gaps.values():
+        has_gap[rows] = True
+    return np.flatnonzero(has_gap), np.cumsum(has_gap) - 1
+
+
+_CELLS_IN_CACHE = 100_000
+
+
+def sample_matrix(data: Data) -> tuple[Features, np.ndarray]:
+    """The features, and the matrix of a sample that is small enough for hundreds of sweeps."""
+    features, sample = Features.sampled(data, sample_rows(data, 400_000, most=20_000))
+    return features, features.matrix(sample)
+
+
+@stored("design", "features starts centers scales")
+class Embedding:
+    features: Features
+    starts: np.ndarray
+    """Feature j has the axes from `starts[j]` to `starts[j + 1]`."""
+    centers: np.ndarray
+    scales: np.ndarray
+
+    @classmethod
+    def of(cls, features: Features, standardize: bool = True) -> "Embedding":
+        # The commonest level has an axis too, so that it lies as far from each other level.
+        starts = np.append(0, np.cumsum(features.widths + (features.level_counts > 1)))
+        if standardize:
+            return cls(features, starts, features.centers, features.scales)
+        return cls(features, starts, np.zeros(len(features)), np.ones(len(features)))
+
+    @property
+    def dimensions(self) -> int:
+        return int(self.starts[-1])
+
+    @cached_property
+    def owners(self) -> np.ndarray:
+        """The feature of each axis."""
+        return np.repeat(np.arange(len(self.features)), np.diff(self.starts))
+
+    @property
+    def is_number(self) -> np.ndarray:
+        return ~self.features.is_category[self.owners]
+
+    def axes(self, feature: int) -> slice:
+        return slice(self.starts[feature], self.starts[feature + 1])
+
+    def points(self, values: np.ndarray) -> np.ndarray:
+        """From `Features.matrix`, in the same layout. A gap is NaN on all its feature's axes."""
+        points = np.empty((self.dimensions, values.shape[1]))
+        for j, feature in enumerate(self.features.members):
+            own = points[self.axes(j)]
+            if feature.levels is None:
+                np.subtract(values[j], self.centers[j], out=own[0])
+                own /= self.scales[j]
+            else:
+                own[:] = np.arange(len(own))[:, None] == values[j]
+                own[:, np.isnan(values[j])] = np.nan
+        return points
+
+    def fills(self, batch: Batch, guess: Callable[[np.ndarray], np.ndarray]) -> list[Fill]:
+        """Fill the gaps from `guess`, which completes some points: with a number, or with the
+        level whose axis is highest."""
+        values, gaps = self.features.evidence(batch)
+        rows, position = rows_with(gaps, len(batch))
+        at = {j: position[wanted] for j, wanted in gaps.items()}
+        answers = {j: np.empty(len(wanted)) for j, wanted in gaps.items()}
+
+        def run(part: slice) -> None:
+            guesses = guess(self.points(values.take(rows[part], axis=1)))
+            for j, out in answers.items():
+                own = slice(*np.searchsorted(at[j], (part.start, part.stop)))
+                found = guesses[self.axes(j), at[j][own] - part.start]
+                if self.features[j].levels is None:
+                    out[own] = found[0] * self.scales[j] + self.centers[j]
+                else:
+                    # Rounded, so that a tie goes to the commonest level on any machine.
+                    out[own] = found.round(9).argmax(axis=0)
+
+        thread_map(run, blocks(len(rows), max(_CELLS_IN_CACHE // self.dimensions, 256)))
+        return [self.features[j].fill(gaps[j], found) for j, found in answers.items()]

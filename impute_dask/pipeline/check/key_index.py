@@ -1,0 +1,209 @@
+"""OUTPUT/keys: the hash of every published row's key, against which new rows are checked.
+
+The index is a few segments, each an Arrow file of hashes in order, with the number of each one's
+file. A night looks its own keys up by binary search and adds a segment. Segments of like size are
+merged, as in a log-structured merge tree, so that there are few. Removed files only lose their
+numbers; their hashes go when their segment is next merged.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, groupby, islice
+from uuid import uuid4
+
+import numpy as np
+import pyarrow as pa
+
+from impute_dask.errors import quoted_list
+from impute_dask.incremental.plan import RunPlan
+from impute_dask.incremental.request import Fault, finding, partition_of
+from impute_dask.io.files import Sink, Written
+from impute_dask.io.listing import Listing
+from impute_dask.io.location import Location
+from impute_dask.io.manifest import KeyIndex
+from impute_dask.pipeline.check.rows import Numbered, RowReader, cells, hashes, numbered, tasks_of
+from impute_dask.pipeline.fit.shuffle import shuffle
+from impute_dask.pipeline.session import Session
+from impute_dask.pipeline.sources import Sources
+from impute_dask.table.arrays import decoded
+from impute_dask.table.literals import as_text
+
+FOLDER = "keys"
+_ENTRY_BYTES = 12
+_MAX_MERGED_BYTES = 64 * 2**20
+_SUSPECTS = 3
+"""So many equal hashes, of so many other files, are compared by value: some may be chance."""
+
+Segments = dict[Location, Written]
+Suspects = dict[tuple[int, int], list[int]]
+"""For the numbers of two files, the lower first, hashes that both have."""
+
+
+@dataclass(frozen=True)
+class Indexed:
+    """The index as it is if the plan is carried out."""
+
+    state: KeyIndex
+    ids: dict[str, int]
+    segments: Segments
+
+
+def check_keys(
+    session: Session,
+    sources: Sources,
+    plan: RunPlan,
+    key_types: Mapping[str, pa.DataType],
+    lost: Collection[str],
+) -> tuple[Indexed, list[Fault]]:
+    """Finds the new files that repeat a key. Published files that the index lacks are added."""
+    key, previous = session.settings.recipe.key, session.previous
+    columns = [f"{name}: {key_types[name]}" if name in key_types else name for name in key]
+    state: KeyIndex = {"columns": columns, "next_id": 0}
+    ids, segments = dict[str, int](), Segments()
+    if previous and (known := previous["key_index"]) and known["columns"] == columns:
+        listed = {p: w for p, w in previous["other_files"].items() if p.startswith(f"{FOLDER}/")}
+        if listed.keys().isdisjoint(lost):
+            state = known
+            ids = {path: entry["key_id"] for path, entry in plan.keep.items() if "key_id" in entry}
+            segments = {session.output.folder / p: w for p, w in listed.items()} if ids else {}
+
+    live = np.array(list(ids.values()), np.uint32)
+    added = [path for path in plan.sources if path in plan.keep and path not in ids] + plan.arrivals
+    ids |= {path: state["next_id"] + i for i, path in enumerate(added)}
+    reader, folder = RowReader(key_types, session.settings.recipe.aliases()), session.area / FOLDER
+
+    def files(paths: Sequence[str]) -> list[Listing]:
+        return sources.listing({path: plan.sources[path] for path in paths}, key).each()
+
+    def produce(task: Sequence[Numbered]) -> Iterator[dict[str, pa.Table]]:
+        for number, file in task:
+            yield from ({"key": numbered(hashes(b, key), number)} for b in reader.batches(file))
+
+    tasks = tasks_of([(ids[path], file) for path, file in zip(added, files(added), strict=True)])
+    finish, scratch = partial(_add_segment, list(segments), live, folder), session.area / "shuffle"
+    done = shuffle(session.engine, produce, tasks, finish, scratch, "Checking the key")
+    suspects: Suspects = {}
+    for segment, found in done.get("key", []):
+        segments |= segment
+        suspects |= found
+
+    paths, new = {number: path for path, number in ids.items()}, set(plan.arrivals)
+    is_new_key = bool(previous and previous["recipe"].get("key") != key)
+    pairs: dict[tuple[str, str], list[int]] = {}
+    faults: dict[str, Fault] = {}
+    for second, own in groupby(sorted(suspects, key=lambda pair: pair[::-1]), lambda pair: pair[1]):
+        for first, _ in islice(own, _SUSPECTS if paths[second] in new or is_new_key else 0):
+            pair = paths[first], paths[second]
+            if pair[0] in plan.sources:
+                pairs[pair] = suspects[first, second]
+            else:  # it is lost for now, so its hashes have to do
+                faults[partition_of(pair[1])] = _fault(key, pair, None, True)
+    involved = list(dict.fromkeys(chain(*pairs)))
+    each = dict(zip(involved, files(involved), strict=True))
+    items = [(equal, [each[path] for path in dict.fromkeys(pair)]) for pair, equal in pairs.items()]
+    confirmed = session.engine.map(partial(_repeated_rows, reader, key), items, "Comparing keys")
+    for pair, rows in zip(pairs, confirmed, strict=True):
+        is_other_held = pair[0] in new and partition_of(pair[0]) in faults
+        if rows and not is_other_held:
+            faults.setdefault(partition_of(pair[1]), _fault(key, pair, rows, pair[1] in new))
+    state = {"columns": columns, "next_id": state["next_id"] + len(added)}
+    return Indexed(state, ids, segments), list(faults.values())
+
+
+def merged(session: Session, index: Indexed, rows: int, purges: bool) -> Segments:
+    """The segments to publish. With `purges`, or once half are, no dead hash is left."""
+    sizes = {location: written["size"] for location, written in index.segments.items()}
+    groups: list[list[Location]] = []
+    total = 0
+    for location in sorted(sizes, key=sizes.__getitem__):
+        if not (groups and sizes[location] <= min(2 * total, _MAX_MERGED_BYTES - total)):
+            groups.append([])
+            total = 0
+        groups[-1].append(location)
+        total += sizes[location]
+    purges = purges or sum(sizes.values()) > 2 * _ENTRY_BYTES * rows + 2**20
+    groups = [group for group in groups if purges or len(group) > 1]
+    live = np.array(list(index.ids.values()), np.uint32)
+    done = session.engine.map(partial(_merge, live, session.area / FOLDER), groups, "Merging keys")
+    gone = set(chain(*groups))
+    kept = {location: own for location, own in index.segments.items() if location not in gone}
+    return kept | {location: own for segment in done for location, own in segment.items()}
+
+
+def _read(segment: Location) -> tuple[np.ndarray, np.ndarray]:
+    batch = pa.ipc.open_file(segment.mapped()).get_batch(0)
+    return batch["hash"].to_numpy(), batch["file"].to_numpy()
+
+
+def _write(hashed: np.ndarray, files: np.ndarray, folder: Location) -> Segments:
+    batch, encoded = pa.record_batch({"hash": hashed, "file": files}), pa.BufferOutputStream()
+    with pa.ipc.new_file(encoded, batch.schema) as writer:
+        writer.write_batch(batch)
+    with Sink(folder / f"{uuid4().hex}.arrow") as sink:
+        sink.write(encoded.getvalue())
+    return {sink.location: sink.written}
+
+
+def _merge(live: np.ndarray, folder: Location, group: list[Location]) -> Segments:
+    hashed, files = map(np.concatenate, zip(*map(_read, group), strict=True))
+    is_live = np.isin(files, live)
+    order = np.flatnonzero(is_live)[np.argsort(hashed[is_live], kind="stable")]
+    return _write(hashed[order], files[order], folder) if len(order) else {}
+
+
+def _add_segment(
+    segments: list[Location], live: np.ndarray, folder: Location, _: str, records: pa.Table
+) -> tuple[Segments, Suspects]:
+    order = np.argsort(records["hash"].to_numpy())
+    hashed, files = records["hash"].to_numpy()[order], records["file"].to_numpy()[order]
+    at = np.flatnonzero(hashed[1:] == hashed[:-1])
+    hits = [(files[at], files[at + 1], hashed[at])]
+    for known, owners in map(_read, segments):
+        # A hash is there once for each version of its row, of which at most one is live.
+        rows, at = np.arange(len(hashed)), np.searchsorted(known, hashed)
+        while (is_equal := (at < len(known)) & (known.take(at, mode="clip") == hashed[rows])).any():
+            rows, at = rows[is_equal], at[is_equal]
+            is_live = np.isin(owners[at], live)
+            hits.append((owners[at][is_live], files[rows][is_live], hashed[rows][is_live]))
+            at += 1
+    a, b, equal = map(np.concatenate, zip(*hits, strict=True))
+    pairs = pa.table({"first": np.minimum(a, b), "second": np.maximum(a, b), "hash": equal})
+    grouped = pairs.group_by(["first", "second"], use_threads=False).aggregate([("hash", "list")])
+    suspects = {
+        (first.as_py(), second.as_py()): own.values[:_SUSPECTS].to_pylist()
+        for first, second, own in zip(*grouped.columns, strict=True)
+    }
+    return _write(hashed, files, folder), suspects
+
+
+def _repeated_rows(
+    reader: RowReader, key: Sequence[str], item: tuple[list[int], list[Listing]]
+) -> tuple[int, int] | None:
+    """The positions of two rows with the same key: in the first file and in the last."""
+    (equal, files), seen = item, dict[tuple[str, ...], int]()
+    for file in files:
+        for batch in reader.batches(file):
+            rows = np.flatnonzero(np.isin(hashes(batch, key), np.array(equal, np.uint64)))[:1000]
+            texts = (as_text(decoded(own.take(rows))).to_pylist() for own in cells(batch, key))
+            for values, row in zip(zip(*texts, strict=True), batch.positions(rows), strict=True):
+                if values in seen and file is files[-1]:
+                    return seen[values], int(row)
+                seen.setdefault(values, int(row))
+    return None
+
+
+def _fault(
+    key: Sequence[str], paths: tuple[str, str], rows: tuple[int, int] | None, is_new: bool
+) -> Fault:
+    """The message is stored, so it names the rows and not their key."""
+    first, second = (f"row {row}" for row in rows) if rows else ("a row", "a row")
+    said = f"The key {quoted_list(key)} is not unique: "
+    said += f"{second} of {paths[1]} repeats {first} of {paths[0]}."
+    if not is_new:
+        return Fault(finding("key", "fail", None, None, f"{said} Add a column to `key`."), "repair")
+    said += (
+        " Remove the repeated rows from the input. If the other file has left the input and is out "
+        "of date, `forget` its rows."
+    )
+    return Fault(finding("key", "fail", partition_of(paths[1]), None, said), "repair", False)

@@ -1,0 +1,216 @@
+"""A worker's part of the fill pass: it writes its splits to staging, and leaves a receipt.
+
+The driver's part of the fill pass: it hands out the tasks, and adds up the receipts.
+"""
+
+import base64
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypedDict
+from uuid import uuid4
+
+import pyarrow as pa
+
+from impute_dask.auditing.records import AuditFormat
+from impute_dask.engine import Engine
+from impute_dask.io.dataset import Dataset
+from impute_dask.io.files import Sink, checksum, fingerprint
+from impute_dask.io.location import Location
+from impute_dask.io.manifest import FileEntry, SeriesEntry, Tally
+from impute_dask.io.schemas import output_schema
+from impute_dask.io.splits import Layout, OpenSplit, Split
+from impute_dask.parquet.chunks import join_files
+from impute_dask.pipeline import drift
+from impute_dask.pipeline.batch import BatchImputer, TallyKey
+from impute_dask.pipeline.drift import BinCounts, BinCountsJson
+from impute_dask.pipeline.fill import summary
+from impute_dask.pipeline.fill.observers import Baseline, SeriesDigest
+from impute_dask.pipeline.fill.report_sample import ReportSample, ReportSampler
+from impute_dask.pipeline.fill.writer import TAIL, SplitWriter, StagedFile
+from impute_dask.pipeline.model import BoundModel
+
+
+class Receipt(TypedDict):
+    """What a worker made of one split."""
+
+    outputs: dict[str, StagedFile]
+    rows: int
+    tally: list[Tally]
+    source_checksum: str | None
+    source_schema: str | None
+    run: str
+    series: SeriesEntry | None
+    seen: BinCountsJson
+    glimpses: list[ReportSample]
+
+
+@dataclass(frozen=True)
+class FillTask:
+    layout: Layout
+    bound_model: BoundModel
+    staging: Location
+    run: str
+    baseline: Baseline | None = None
+    sampler: ReportSampler | None = None
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        model = self.bound_model.model
+        return output_schema(self.layout.schema, model.dropped_columns, model.added_columns)
+
+    @cached_property
+    def audit(self) -> AuditFormat:
+        bound_model, types = self.bound_model, self.layout.types
+        varied = [
+            n
+            for step, method in bound_model.steps
+            for n in method.varied_columns(step.fitted_model)
+        ]
+        return AuditFormat(
+            {n: types[n] for n in bound_model.model.recipe.key}, {n: types[n] for n in varied}
+        )
+
+    def __call__(self, task: Sequence[Split]) -> list[Receipt]:
+        name = fingerprint([(split.file.path, split.number) for split in task])
+        record = self.staging / f"receipts/{name}.json"
+        if receipts := self._resumed(record):
+            return receipts
+        for split in task:
+            with self.layout.open(split) as source:
+                receipts.append(self._fill(source))
+        record.write(json.dumps(receipts).encode())
+        return receipts
+
+    def _resumed(self, record: Location) -> list[Receipt]:
+        """The receipts of an interrupted attempt, if its files are all still there."""
+        try:
+            receipts: list[Receipt] = json.loads(record.read())
+        except FileNotFoundError:
+            return []
+        for name, written in (pair for r in receipts for pair in r["outputs"].values()):
+            stamp = (self.staging / f"files/{name}").stamp()
+            if stamp is None or stamp.size != written["size"]:
+                return []
+        return receipts
+
+    def _fill(self, source: OpenSplit) -> Receipt:
+        bound_model, own = self.bound_model, self.layout.schemas[source.split.file.schema]
+        unread = [name for name in own.names if name not in bound_model.surveyed]
+        may_fill = {
+            name for name in bound_model.model.filled_columns if not bound_model.is_gapless(name)
+        }
+        tally, series = Counter[TallyKey](), SeriesDigest(bound_model)
+        seen: dict[str, BinCounts] = {}
+        glimpses: list[ReportSample] = []
+        folder, drops = self.staging / "files", bound_model.changes_rows
+        with SplitWriter(
+            source, self.schema, folder, self.audit, self.run, may_fill, drops
+        ) as writer:
+            for batch in source.batches():
+                imputer = BatchImputer(batch, bound_model)
+                changes, counted = imputer.finish()
+                tally += counted
+                series.add(batch, imputer)
+                if self.baseline:
+                    drift.merge(seen, self.baseline.observe(imputer))
+                if self.sampler:
+                    glimpses += self.sampler.take(imputer, changes)
+                writer.write(batch, changes)
+                batch.check(unread)
+                del batch, imputer, changes  # or they would be held while the next is read
+            writer.finish()
+
+        schema = None
+        if not writer.targets.is_identity:
+            footer = source.footer.with_columns(list(source.footer.columns.values()))
+            schema = base64.b64encode(footer.meta.encode()).decode()
+        return {
+            "outputs": writer.outputs,
+            "rows": writer.rows,
+            "tally": summary.listed(tally),
+            "source_checksum": checksum(source.file) if source.split.number == 0 else None,
+            "source_schema": schema,
+            "run": self.run,
+            "series": series.entry,
+            "seen": json.dumps(seen, separators=(",", ":")),
+            "glimpses": glimpses,
+        }
+
+
+@dataclass(frozen=True)
+class Filled:
+    entries: list[FileEntry]
+    staged: dict[str, Location]
+    source_schemas: dict[str, str]
+    seen: dict[str, list[BinCountsJson]]
+    """For each file, its columns' distributions, if it was compared with a baseline."""
+    glimpses: dict[str, list[ReportSample]]
+
+
+def fill(dataset: Dataset, filler: FillTask, engine: Engine, model_id: str, commit: int) -> Filled:
+    """Fill every split, and join the fragments of large files."""
+    staging = filler.staging
+    filler = replace(filler, sampler=ReportSampler.of(dataset, filler.bound_model))
+    by_file: dict[str, list[Receipt]] = {}
+    for task, done in zip(dataset.tasks, engine.map(filler, dataset.tasks, "Filling"), strict=True):
+        for split, receipt in zip(task, done, strict=True):
+            by_file.setdefault(split.file.path, []).append(receipt)
+    outputs = _joined(by_file, staging / "files", engine)
+
+    entries, schemas = [], dict[str, str]()
+    for file in dataset.files:
+        receipts = by_file[file.path]
+        entry: FileEntry = {
+            "path": file.path,
+            "partition": file.partition,
+            "source": {
+                "size": file.stamp.size,
+                "version": file.stamp.version,
+                "checksum": receipts[0]["source_checksum"] or "",
+                "rows": file.rows,
+            },
+            "rows": sum(receipt["rows"] for receipt in receipts),
+            "run": receipts[-1]["run"],
+            "model": model_id,
+            "outputs": {
+                path: outputs[path][1] for r in receipts for path in r["outputs"] if path != TAIL
+            },
+            "tally": summary.listed(summary.total(receipts))
+            if receipts[1:]
+            else receipts[0]["tally"],
+            "added": filler.run,
+            "since": commit,
+        }
+        if schema := receipts[0]["source_schema"]:
+            entry["source_schema"] = checksum(pa.BufferReader(schema.encode()))[-16:]
+            schemas[entry["source_schema"]] = schema
+        if series := [receipt["series"] for receipt in receipts if receipt["series"]]:
+            entry["series"] = series
+        entries.append(entry)
+    locations = {path: staging / f"files/{name}" for path, (name, _) in outputs.items()}
+    glimpses = {path: [g for r in own for g in r["glimpses"]] for path, own in by_file.items()}
+    seen = {path: [receipt["seen"] for receipt in own] for path, own in by_file.items()}
+    return Filled(entries, locations, schemas, seen, glimpses)
+
+
+def _joined(
+    by_file: Mapping[str, list[Receipt]], folder: Location, engine: Engine
+) -> dict[str, StagedFile]:
+    """One staged file for each path of the output."""
+    fragments: dict[str, list[StagedFile]] = {}
+    for file, receipts in by_file.items():
+        for path, staged in (pair for receipt in receipts for pair in receipt["outputs"].items()):
+            fragments.setdefault(path, []).append(staged)
+        fragments[f"data/{file}"] += fragments.pop(TAIL, [])
+
+    def join(parts: list[StagedFile]) -> StagedFile:
+        with Sink(folder / uuid4().hex) as sink:
+            join_files([folder / name for name, _ in parts], sink)
+        return sink.location.name, sink.written
+
+    large = {path: parts for path, parts in fragments.items() if len(parts) > 1}
+    joined = dict(zip(large, engine.map(join, list(large.values()), "Joining"), strict=True))
+    return {path: parts[0] for path, parts in fragments.items()} | joined

@@ -1,0 +1,265 @@
+"""Fits a recipe's steps in order, and binds a fitted model to a dataset.
+
+How far dropping rows moves the columns of the rows that stay, measured on a sample.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from impute_dask.engine import Engine
+from impute_dask.errors import InputError, quoted_list
+from impute_dask.io.location import Location
+from impute_dask.io.schemas import is_compatible
+from impute_dask.methods.protocol import Method
+from impute_dask.pipeline.batch import BatchImputer
+from impute_dask.pipeline.fit import kinds
+from impute_dask.pipeline.fit.view import DatasetView, StatisticsCache
+from impute_dask.pipeline.model import BoundModel, FittedStep, Model
+from impute_dask.progress import ProgressCallback
+from impute_dask.recipe.document import Origin, ValidationErrors
+from impute_dask.recipe.validation import check, indicator_name
+from impute_dask.stats.summary import Counts
+from impute_dask.table import numbers
+from impute_dask.table.arrays import codes
+from impute_dask.table.batch import Column, Kind
+from impute_dask.table.hashing import seed_of
+from impute_dask.table.source import BatchReader, MemoryBatch, Source
+
+
+def fit(view: DatasetView, callback: ProgressCallback, origin: Origin) -> BoundModel:
+    """Fit each step on what the earlier ones leave. `view` comes from `survey`."""
+    for number, method in enumerate(view.bound_model.model.recipe.steps):
+        name = f"Fit step {number + 1}: {method.name}"
+        view = callback.stage(name, lambda v=view, n=number: _fit_step(v, n, origin))  # type: ignore[misc]
+    return view.bound_model
+
+
+def _fit_step(view: DatasetView, number: int, origin: Origin) -> DatasetView:
+    method = view.bound_model.model.recipe.steps[number]
+    data = for_step(view, number, origin)
+    fitted_model = method.fit(data)
+    indicated = []
+    if method.indicator:
+        summaries = data.summaries(data.targets)
+        indicated = [name for name in data.targets if method.columns or summaries[name].missing]
+    dropped = method.dropped_columns(fitted_model)
+    errors = ValidationErrors(origin)
+    if taken := [
+        n
+        for n in map(indicator_name, indicated)
+        if n in view.columns or n in view.bound_model.types
+    ]:
+        errors.add(
+            ("steps", number, "indicator"), f"{quoted_list(taken)} is taken. Rename that column."
+        )
+    if not view.columns.keys() - {*dropped, *view.source.layout.keys}:
+        errors.add(("steps", number), "this would drop every column. Raise `max_missing`.")
+    errors.raise_any()
+    inputs = list(dict.fromkeys(method.inputs(data)))
+    step = FittedStep(number, list(data.targets), inputs, indicated, dropped, fitted_model)
+    if method.changes_rows and not method.rebalances:
+        step = replace(step, shifts=shifts(data, step))
+    return _advance(data, step)
+
+
+def for_step(view: DatasetView, number: int, origin: Origin) -> DatasetView:
+    """The view with the step's targets, predictors and seed."""
+    model, errors = view.bound_model.model, ValidationErrors(origin)
+    recipe, method = model.recipe, model.recipe.steps[number]
+    references = method.references()
+    for option, names in references.items():
+        if gone := [name for name in names if name not in view.columns]:
+            errors.add(("steps", number, option), f"{quoted_list(gone)} is not there at this step.")
+    errors.raise_any()
+
+    own = [name for name in view.columns if name in model.columns]
+    if method.columns is not None:
+        targets = [name for name in view.columns if name in method.columns]
+    elif method.fills:
+        targets = [name for name in own if _is_default_target(model, method, name, number, errors)]
+    else:
+        spared = {*recipe.key, recipe.target} if not method.changes_rows else set()
+        spared |= set(view.source.layout.keys)
+        targets = [
+            name for name in own if name not in spared and recipe.rule(name).fill is not False
+        ]
+    errors.raise_any()
+    predictors = [name for name in own if kinds.is_predictor(model.columns[name], recipe)]
+    if getattr(method, "predictors", None) is not None:
+        predictors = references["predictors"]
+    # Draws that ignored the label would weaken its relation to the columns that they fill.
+    is_draw = getattr(method, "draw", False) and getattr(method, "predictors", None) is None
+    if is_draw and recipe.target in model.summaries:
+        predictors = [*predictors, str(recipe.target)]
+    if method.rebalances:
+        targets = []
+    return _at_step(view, number, "Fitting", targets=targets, predictors=predictors)
+
+
+def _at_step(view: DatasetView, number: int, doing: str, **columns: Any) -> DatasetView:
+    model = view.bound_model.model
+    recipe, seed = model.recipe, seed_of(model.seed, number)
+    label = f"{doing} {recipe.steps[number].name}"
+    return replace(view, seed=seed, label=label, key=recipe.key, target=recipe.target, **columns)
+
+
+def _is_default_target(
+    model: Model, method: Method, name: str, number: int, errors: ValidationErrors
+) -> bool:
+    if name in model.unsafe:
+        return False
+    summary = model.summaries[name]
+    if objection := method.objection(model.columns[name]):
+        if summary.missing:
+            remedy = "Change the value, or name the columns to fill with `columns`"
+            errors.add(("steps", number), f"column {name!r}: {objection}. {remedy}.")
+        return False
+    return bool(summary.observed) or not method.needs_observed
+
+
+def _advance(data: DatasetView, step: FittedStep) -> DatasetView:
+    """The view after one more fitted step."""
+    bound_model, method = data.bound_model, data.bound_model.model.recipe.steps[step.number]
+    prepared = method.prepare(step.fitted_model, data) if bound_model.applies(method) else {}
+    contexts = {**bound_model.contexts, step.number: prepared}
+    model = replace(bound_model.model, steps=[*bound_model.model.steps, step])
+    columns = with_columns_of(data.columns, step)
+    changed = [name for name in step.targets if method.fills and not bound_model.is_gapless(name)]
+    known = StatisticsCache() if method.changes_rows else data.known.without(changed)
+    return replace(
+        data,
+        bound_model=replace(bound_model, model=model, contexts=contexts),
+        columns=columns,
+        known=known,
+    )
+
+
+def with_columns_of(columns: Mapping[str, Column], step: FittedStep) -> dict[str, Column]:
+    """The columns that the step leaves and adds."""
+    added = map(indicator_name, step.indicated)
+    kept = {name: column for name, column in columns.items() if name not in step.dropped}
+    return kept | {name: Column(name, pa.bool_(), Kind.CATEGORY, "an indicator") for name in added}
+
+
+def view_of(
+    source: Source,
+    model: Model,
+    engine: Engine,
+    staging: Location | None,
+    is_surveyed: bool = False,
+    new_files: frozenset[str] | None = None,
+) -> DatasetView:
+    """A dataset as a fitted model sees it before its first step."""
+    types = source.layout.types
+    bound_model = BoundModel(
+        replace(model, steps=[]), types, source.row_index, is_surveyed, {}, new_files
+    )
+    columns = {n: replace(c, type=types[n]) for n, c in model.columns.items() if n in types}
+    return DatasetView(
+        source, engine, bound_model, StatisticsCache(source.rows), staging, columns=columns
+    )
+
+
+def bind(view: DatasetView, model: Model) -> BoundModel:
+    """Prepare a fitted model for the view's dataset. The view's own model has no steps."""
+    for step in model.steps:
+        targets = [name for name in step.targets if name in view.columns]
+        view = _advance(_at_step(view, step.number, "Preparing", targets=targets), step)
+    return view.bound_model
+
+
+def needed_columns(model: Model) -> list[str]:
+    """The columns without which the model would fill differently."""
+    names = [*model.recipe.key, *(name for blank in model.structural_gaps for name in blank.by)]
+    for step, method in ((step, model.recipe.steps[step.number]) for step in model.steps):
+        if method.applies_to_new_data():
+            names += step.inputs + (step.targets if method.fills else [])
+    for name, rule in model.recipe.columns.items():
+        names += [*rule.where, *(b for b in (rule.min, rule.max) if b)] if name in names else []
+    return [n for n in dict.fromkeys(names) if n in model.columns and n != model.recipe.target]
+
+
+def misfits(model: Model, types: Mapping[str, pa.DataType]) -> list[str]:
+    """The columns whose type the model cannot work with."""
+    return [
+        f"{name!r} is {types[name]} but was {model.columns[name].type}"
+        for name in needed_columns(model)
+        if name in types and not is_compatible(types[name], model.columns[name].type)
+    ]
+
+
+def check_model(model: Model, layout: BatchReader) -> None:
+    if absent := [name for name in needed_columns(model) if name not in layout.types]:
+        raise InputError(
+            f"The input lacks {quoted_list(absent)}, which the model uses. Add the columns, empty if "
+            "need be, or fit a model on this input."
+        )
+    if wrong := misfits(model, layout.types):
+        raise InputError(
+            f"The input's types differ from those the model was fitted on: {'; '.join(wrong)}. "
+            "Cast the columns, or fit a model on this input."
+        )
+    if taken := [name for name in model.added_columns if name in layout.types]:
+        raise InputError(
+            f"The model adds {quoted_list(taken)}, which the input already has. Rename it."
+        )
+    errors = ValidationErrors(Origin("the model's recipe, for this input"))
+    fitted = {name: column.type for name, column in model.columns.items()}
+    check(model.recipe, fitted | dict(layout.types), layout.keys, errors)
+    errors.raise_any()
+
+
+_SAMPLE_CELLS = 500_000
+
+
+@np.errstate(over="ignore", invalid="ignore")  # a shift that overflows is left out
+def shifts(data: DatasetView, step: FittedStep) -> dict[str, dict[str, Any]]:
+    """For a number: its mean before and after, and their distance in standard deviations. For a
+    category: the level whose share moved most, that share before and after, and their distance."""
+    model = data.bound_model.model
+    measured = [
+        n
+        for n, c in data.columns.items()
+        if c.kind in (Kind.NUMBER, Kind.CATEGORY) and n in model.summaries
+    ]
+    tested = [name for rule in model.recipe.columns.values() for name in rule.where]
+    names = list(dict.fromkeys([*measured, *step.targets, *step.inputs, *tested]))
+    # The same rows are drawn each time, and only the columns that the survey left cost a pass.
+    rows = max(_SAMPLE_CELLS // max(len(names), 1), 4_000)
+    surveyed = [name for name in names if name in data.known.sampled]
+    sample: dict[str, pa.Array] = {}
+    for part in filter(None, (surveyed, [name for name in names if name not in surveyed])):
+        drawn = data.sample(rows, part)
+        sample |= {name: drawn[name] for name in part}
+    table = pa.table(sample)
+    types = {name: data.columns[name].type for name in names}
+    bound_model = BoundModel(
+        replace(model, steps=[step]), types, data.bound_model.row_index, is_surveyed=True
+    )
+    after = BatchImputer(MemoryBatch(table, 0, types), bound_model).batch()
+
+    found: dict[str, dict[str, Any]] = {}
+    for name in measured:
+        old, new = (own.filter(numbers.is_finite(own)) for own in (sample[name], after[name]))
+        if not len(new):
+            continue
+        if data.columns[name].is_numeric:
+            old, new = numbers.floats(old), numbers.floats(new)
+            shift = (new.mean() - old.mean()) / (old.std() or 1)
+            found[name] = {"before": old.mean(), "after": new.mean(), "shift": shift}
+        else:
+            levels = Counts.of(old)
+            before = levels.counts / len(old)
+            now = np.bincount(codes(new, levels.values), minlength=len(before)) / len(new)
+            at = int(np.abs(now - before).argmax())
+            found[name] = {
+                "level": str(levels.values[at]),
+                "before": before[at],
+                "after": now[at],
+                "shift": now[at] - before[at],
+            }
+    return {name: shift for name, shift in found.items() if np.isfinite(shift["shift"])}

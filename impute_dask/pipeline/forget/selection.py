@@ -1,0 +1,193 @@
+"""Finds the rows that are to be forgotten, and refuses those that a night would bring back."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from impute_dask.auditing.query import refuse_unreadable
+from impute_dask.errors import InputError, quoted_list, suggest
+from impute_dask.incremental import history
+from impute_dask.incremental.plan import RunPlan
+from impute_dask.incremental.request import partition_of
+from impute_dask.io.listing import Listing
+from impute_dask.io.manifest import HELD, Manifest, decode_schema, held_files
+from impute_dask.io.splits import StoredBatch
+from impute_dask.pipeline.check.rows import Numbered, RowReader, tasks_of
+from impute_dask.pipeline.session import Session
+from impute_dask.pipeline.sources import Sources
+from impute_dask.table.literals import as_list, as_literal, parse
+from impute_dask.table.where import position_among
+
+
+@dataclass(frozen=True)
+class Selector:
+    """Exactly one is given."""
+
+    where: Mapping[str, Any] | Sequence[str] = ()
+    """Each column's value or values, or the COLUMN=VALUE texts of the command line."""
+    partitions: Sequence[str] = ()
+    run: str | None = None
+
+    def __post_init__(self) -> None:
+        if bool(self.where) + bool(self.partitions) + (self.run is not None) != 1:
+            raise InputError("Say what to forget with one of --where, --partition and --run.")
+
+
+@dataclass(frozen=True)
+class Selection:
+    whole: frozenset[str] = frozenset()
+    """Published files of which every row goes."""
+    rows: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """For other published files, the positions in their sources of the rows that go."""
+    held: frozenset[str] = frozenset()
+    is_open_ended: bool = False
+    """Whether rows that earlier runs removed may be meant too."""
+
+
+def select(
+    session: Session, manifest: Manifest, plan: RunPlan, sources: Sources, selector: Selector
+) -> Selection:
+    if selector.where:
+        return _by_values(session, manifest, plan, sources, _values(selector.where, manifest))
+    if selector.run is not None:
+        selection = _by_run(session, manifest, selector.run.strip())
+        present = selection.whole & {*plan.changes.standing, *plan.changes.renamed.values()}
+        if pending := sorted(
+            p for p in selection.whole if plan.changes.departures.get(p) == "replaced"
+        ):
+            raise InputError(
+                f"Other files of the input may have the rows of {quoted_list(pending)}. "
+                "Nothing was changed. Run with --incremental first."
+            )
+    else:
+        names = [name.strip().strip("/") for name in selector.partitions]
+        selection = _by_partitions(session, manifest, names)
+        present = frozenset(path for path in session.listing.files if _lies_in(path, names))
+    arrivals = plan.changes.arrivals
+    present |= {p for p in selection.held if p in arrivals and arrivals[p].place == "input"}
+    _refuse_present(session, sorted(present))
+    return selection
+
+
+def _refuse_present(session: Session, paths: Sequence[str]) -> None:
+    if paths:
+        raise InputError(
+            f"These rows are still in the input, from where a run would bring them back: see "
+            f"{quoted_list(paths)} in {session.listing.source}. Nothing was changed. Delete them there "
+            "first."
+        )
+
+
+def _lies_in(path: str, partitions: Sequence[str]) -> bool:
+    return any(f"{path}/".startswith(f"{name}/") for name in partitions)
+
+
+def _by_run(session: Session, manifest: Manifest, run: str) -> Selection:
+    whole = frozenset(path for path, entry in session.entries.items() if entry["added"] == run)
+    runs = [] if whole else [own["run"] for own in history.records(session.output.folder, manifest)]
+    if not whole and run not in runs:
+        raise InputError(f"--run: there is no run {run!r}. `impute-dask history` lists them.")
+    return Selection(whole)
+
+
+def _by_partitions(session: Session, manifest: Manifest, names: Sequence[str]) -> Selection:
+    copies = [path for path, file in held_files(manifest).items() if "copy" in file]
+    paths = [*session.entries, *copies, *(f"{HELD}/{path}" for path in copies)]
+    removed = []
+    if unknown := [name for name in names if not any(_lies_in(path, [name]) for path in paths)]:
+        records = history.records(session.output.folder, manifest)
+        removed = [name for record in records for name in record["removed"]]
+    for name in unknown:
+        if not any(_lies_in(path, [name]) for path in (*removed, *session.listing.files)):
+            hint = suggest(name, dict.fromkeys(map(partition_of, paths)))
+            raise InputError(f"--partition: there is no partition {name!r}. {hint}")
+    return Selection(
+        whole=frozenset(path for path in session.entries if _lies_in(path, names)),
+        held=frozenset(p for p in copies if _lies_in(p, names) or _lies_in(f"{HELD}/{p}", names)),
+        is_open_ended=not all(name.startswith(f"{HELD}/") for name in names),
+    )
+
+
+def _values(where: Mapping[str, Any] | Sequence[str], manifest: Manifest) -> dict[str, list[str]]:
+    """For each column, the values that a row may have."""
+    fields = (*decode_schema(manifest["schema"]), *decode_schema(manifest["keys"]))
+    types, found = {own.name: own.type for own in fields}, dict[str, list[str]]()
+    if isinstance(where, Mapping):
+        pairs = [(name, str(as_literal(v))) for name in where for v in as_list(where[name]) or ()]
+    elif all("=" in text for text in where):
+        pairs = [(name.strip(), text) for name, _, text in (w.partition("=") for w in where)]
+    else:
+        raise InputError("--where: write COLUMN=VALUE, as in --where customer_id=1042.")
+    for name, text in pairs:
+        refuse_unreadable(name, text, types)
+        found.setdefault(name, []).append(text)
+    if isinstance(where, Mapping) and (empty := where.keys() - found.keys()):
+        raise InputError(f"--where: give a value for {quoted_list(empty)}.")
+    return found
+
+
+def _by_values(
+    session: Session,
+    manifest: Manifest,
+    plan: RunPlan,
+    sources: Sources,
+    values: Mapping[str, list[str]],
+) -> Selection:
+    def find(found: Listing) -> dict[str, np.ndarray]:
+        work = partial(_matching_rows, RowReader.of(session), values)
+        done = session.engine.map(work, tasks_of(list(enumerate(found.each()))), "Finding rows")
+        return dict(chain(*done))
+
+    _refuse_present(session, list(find(session.listing)))
+    copies = {path: s for path, s in plan.changes.arrivals.items() if s.place == "held"}
+    if held := list(find(sources.listing(copies))):
+        raise InputError(
+            f"These rows are also in files that are held back: {quoted_list(held)}. Nothing was "
+            "changed. Release those first."
+        )
+    if lost := sorted(session.entries.keys() - plan.sources.keys()):
+        raise InputError(
+            f"Parts of {quoted_list(lost)} are missing from the output, so their rows cannot be "
+            "searched. Nothing was changed. Put them back, or accept their loss in a run."
+        )
+    published = {path: source for path, source in plan.sources.items() if source.place == "output"}
+    rows = find(sources.listing(published, values.keys()))
+    whole = {p for p, own in rows.items() if len(own) == session.entries[p]["source"]["rows"]}
+    partly = {path: own for path, own in rows.items() if path not in whole}
+    return Selection(frozenset(whole), partly, is_open_ended=True)
+
+
+def _matching_rows(
+    reader: RowReader, values: Mapping[str, list[str]], task: Sequence[Numbered]
+) -> list[tuple[str, np.ndarray]]:
+    found = []
+    for _, file in task:
+        rows = []
+        try:
+            for batch in reader.batches(file):
+                masks = [_is_among(batch, name, texts) for name, texts in values.items()]
+                rows.append(batch.positions(np.flatnonzero(np.all(masks, axis=0))))
+        except InputError as error:
+            raise InputError(
+                f"Nothing was forgotten, because the rows may be there: {error}"
+            ) from error
+        if any(map(len, rows)):
+            found.append((next(iter(file.files)), np.concatenate(rows)))
+    return found
+
+
+def _is_among(batch: StoredBatch, name: str, texts: list[str]) -> np.ndarray:
+    """A file may lack the column, or have it in a type too narrow for some of the values."""
+    if name not in batch.types:
+        return np.zeros(batch.rows, bool)
+    fitting = []
+    for text in texts:
+        with suppress(ValueError):
+            parse(text, batch[name].type)
+            fitting.append(text)
+    return position_among(batch[name], fitting) >= 0

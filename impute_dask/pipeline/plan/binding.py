@@ -1,0 +1,235 @@
+"""Turns a plan into the dataset that it reads and the program that fills it."""
+
+import logging
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from impute_dask.errors import InputError
+from impute_dask.incremental.changes import FileSource
+from impute_dask.incremental.plan import RunPlan
+from impute_dask.incremental.request import folder_of
+from impute_dask.io.dataset import Dataset
+from impute_dask.io.files import fingerprint
+from impute_dask.io.location import Location
+from impute_dask.io.manifest import decode_schema
+from impute_dask.io.schemas import has_grown
+from impute_dask.pipeline.check import acceptance
+from impute_dask.pipeline.check.acceptance import structural_gaps_without_outages
+from impute_dask.pipeline.fit import steps
+from impute_dask.pipeline.fit.survey import check_key, survey
+from impute_dask.pipeline.fit.view import DatasetView
+from impute_dask.pipeline.model import DOCUMENT, BoundModel, Model, SavedModel
+from impute_dask.pipeline.plan import lookback
+from impute_dask.pipeline.session import Session
+from impute_dask.pipeline.settings import own_model
+from impute_dask.pipeline.sources import Sources
+from impute_dask.retry import retried
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PlannedInput:
+    """A plan with the files that it reads, under the schema that the output will have."""
+
+    plan: RunPlan
+    dataset: Dataset
+
+
+@dataclass(frozen=True)
+class BoundPlan(PlannedInput):
+    saved: SavedModel
+    bound_model: BoundModel
+
+
+class Binder:
+    def __init__(self, session: Session, sources: Sources) -> None:
+        self._session, self._sources = session, sources
+        self._recipe, self._command = session.settings.recipe, session.settings.request.command
+        self._has_series = any(step.is_series for step in self._recipe.steps)
+
+    def draft(self, plan: RunPlan) -> PlannedInput:
+        """All of data/ has one schema, so every file is written again if that grows."""
+        previous, model = self._session.previous, self._model(plan)
+        if previous is None or self._command == "run" or (plan.fit and plan.writes_all):
+            plan = plan.refilling(plan.keep)
+            return PlannedInput(plan, self._sources.dataset(self._read(plan), model))
+        known, keys = decode_schema(previous["schema"]), decode_schema(previous["keys"])
+        dataset = self._sources.dataset(self._read(plan), model, known, keys)
+        if has_grown(known, dataset.layout.schema):
+            plan = plan.refilling(plan.keep)
+            dataset = self._sources.dataset(self._read(plan), model, known, keys)
+        return PlannedInput(plan, dataset)
+
+    def bind(self, draft: PlannedInput, outages: Collection[str]) -> BoundPlan:
+        """`outages` are the columns whose outage this run accepts."""
+        plan, dataset, saved = draft.plan, draft.dataset, self._session.settings.model
+        bound_model = None
+        if plan.fit is not None:
+            if not plan.fit:
+                remedy = " To erase all of an output, delete its folder."
+                raise InputError(
+                    "No row would be left to fit a model on. Nothing was changed."
+                    + remedy * (self._command == "forget")
+                )
+            fitted = dataset if len(plan.fit) == len(dataset.files) else self._part(draft, plan.fit)
+            saved, bound_model = self.fit(fitted, outages, dataset)
+            bound_model = bound_model if fitted is dataset else None
+        assert saved is not None
+        if not plan.writes_all and self._has_other_columns(saved.model):
+            plan = plan.refilling(plan.keep)
+        if plan.write - {file.path for file in dataset.files}:
+            dataset, bound_model = self._part(draft, self._read(plan)), None
+        new_files = self._new_files(plan)
+        if bound_model is None:
+            bound_model = self._session.callback.stage(
+                "Prepare", lambda: self._prepare(saved, dataset, new_files, plan.fit is None)
+            )
+        bound_model = replace(bound_model, new_files=new_files)
+        if self._follows_series(plan):
+
+            def widen(paths: Iterable[str]) -> tuple[Dataset, BoundModel]:
+                wider = self._part(draft, paths)
+                return wider, self._prepare(saved, wider, new_files, False)
+
+            changed, dataset, bound_model = lookback.follow(
+                self._session, plan, dataset, bound_model, widen
+            )
+            plan = plan.refilling(changed)
+        return BoundPlan(plan, dataset, saved, bound_model)
+
+    def fit(
+        self, dataset: Dataset, outages: Collection[str] = (), whole: Dataset | None = None
+    ) -> tuple[SavedModel, BoundModel]:
+        """Or take the model that an interrupted run has fitted on the same files. `whole` has the
+        other files too that it is to fill, whose groups may never observe a column."""
+        session, whole = self._session, whole or dataset
+        files = [[(file.path, file.stamp) for file in own.files] for own in (dataset, whole)]
+        name = fingerprint(files, dataset.layout.schema.to_string(), sorted(outages))
+        staging = session.area / f"fit-{name}"
+        if retried((staging / "model" / DOCUMENT).stamp):
+            logger.info("Resuming an interrupted run with the model that it fitted")
+            saved = SavedModel.load(staging / "model")
+            view = steps.view_of(dataset, saved.model, session.engine, staging, True, frozenset())
+            return saved, session.callback.stage("Prepare", lambda: steps.bind(view, saved.model))
+        view = session.callback.stage("Profile", lambda: self.profile(dataset, staging, outages))
+        if whole is not dataset:
+            blanks = self.profile(whole, None, outages).bound_model.model.structural_gaps
+            view.bound_model = replace(
+                view.bound_model, model=replace(view.bound_model.model, structural_gaps=blanks)
+            )
+        bound_model = steps.fit(view, session.callback, session.settings.errors.origin)
+        session.refuse_changed_input(f.path for f in dataset.files if f.elsewhere is None)
+        return SavedModel.save(bound_model.model, staging / "model"), bound_model
+
+    def profile(
+        self, dataset: Dataset, staging: Location | None, outages: Collection[str] = ()
+    ) -> DatasetView:
+        session = self._session
+        previous = session.extended
+        accepted = (
+            structural_gaps_without_outages(previous, outages, self.earlier_model)
+            if previous
+            else {}
+        )
+        view = survey(
+            dataset, self._recipe, session.settings.seed, session.engine, staging, accepted
+        )
+        if staging:
+            self._check_key(view)
+        return view
+
+    def earlier_model(self) -> Model | None:
+        """The one that new files are compared with, if there is one."""
+        session = self._session
+        if session.settings.model:
+            return session.settings.model.model
+        is_lost = any(path.startswith("model/") for path in session.output.lost_files())
+        if session.extended is None or is_lost:
+            return None
+        return own_model(session.output).model
+
+    def _model(self, plan: RunPlan) -> Model | None:
+        saved = self._session.settings.model
+        return saved.model if saved and plan.fit is None else None
+
+    def _follows_series(self, plan: RunPlan) -> bool:
+        is_night = self._command in ("incremental", "forget")
+        return (
+            self._has_series
+            and is_night
+            and not plan.writes_all
+            and bool(plan.write or plan.remove)
+        )
+
+    def _read(self, plan: RunPlan) -> dict[str, FileSource]:
+        """The files that are written or fitted on, and those that their fills depend on."""
+        wanted = plan.write | set(plan.fit or ())
+        if plan.fit:  # a model must know of blank partitions, also of those it does not learn from
+            wanted |= {path for path, entry in plan.keep.items() if acceptance.blanks(entry)}
+        if self._follows_series(plan) and not plan.fit:
+            wanted |= set(lookback.first_window(self._session, plan))
+        elif wanted and (self._has_series or self._rebalances(plan)):
+            wanted |= plan.sources.keys()
+        return {path: source for path, source in plan.sources.items() if path in wanted}
+
+    def _part(self, draft: PlannedInput, paths: Iterable[str]) -> Dataset:
+        """Other files under the draft's schema."""
+        layout, sources = draft.dataset.layout, {path: draft.plan.sources[path] for path in paths}
+        model = self._model(draft.plan)
+        return self._sources.dataset(sources, model, layout.schema, pa.schema(layout.keys))
+
+    def _prepare(
+        self, saved: SavedModel, dataset: Dataset, new_files: frozenset[str] | None, is_given: bool
+    ) -> BoundModel:
+        session = self._session
+        view = steps.view_of(dataset, saved.model, session.engine, session.area, False, new_files)
+        if is_given:
+            self._check_key(view)
+        return steps.bind(view, saved.model)
+
+    def _check_key(self, view: DatasetView) -> None:
+        """Any other run checks its new rows against the key index."""
+        if self._recipe.key and self._command == "run":
+            check_key(replace(view, label="Checking the key"), self._recipe.key)
+
+    def _new_files(self, plan: RunPlan) -> frozenset[str] | None:
+        """Steps that skip new data go on applying to the rows that they were applied to."""
+        if self._session.settings.request.fits:
+            return frozenset()
+        entries = self._session.extended_entries
+        fitted = {path for path in plan.keep if path in entries and entries[path].get("fitted")}
+        folders = {folder_of(p) for p in plan.remove if p in entries and entries[p].get("fitted")}
+        for path in plan.arrivals:
+            old = plan.changes.renamed.get(path)
+            fitted |= {path} if folder_of(old or path) in folders else set()
+        return frozenset(plan.sources.keys() - fitted) if fitted else None
+
+    def _rebalances(self, plan: RunPlan) -> bool:
+        """Rebalancing sees all rows at once, so it is repeated on the same rows or refused."""
+        new = self._new_files(plan)
+        if not self._recipe.steps[-1].rebalances or new is None or plan.write <= new:
+            return False
+        if plan.fit is None and (new or plan.remove):
+            raise InputError(
+                f"The rows have changed since {self._recipe.steps[-1].name} balanced them. "
+                "Reprocess all partitions with --refit."
+            )
+        return True
+
+    def _has_other_columns(self, model: Model) -> bool:
+        """Than the files that would stay as they are. Refuses to widen a range that was given."""
+        before, request = self._session.previous, self._session.settings.request
+        assert before is not None
+        had = before["dropped_columns"], before["added_columns"], before["recipe"].get("key", [])
+        if had == (model.dropped_columns, model.added_columns, model.recipe.key):
+            return self._command == "forget" and self._recipe.steps[-1].rebalances
+        if request.start or request.end:
+            raise InputError(
+                "The new model adds or drops other columns than the old one, or has another key, "
+                "so the files would disagree. Reprocess all partitions, or name the columns in the "
+                "recipe."
+            )
+        return True

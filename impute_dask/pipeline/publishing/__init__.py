@@ -1,1 +1,0 @@
-"""The manifest and the report, and their commit."""

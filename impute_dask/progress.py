@@ -1,0 +1,25 @@
+"""How a front follows a run: the command line draws bars, and the flows make Prefect tasks."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from impute_dask.io.manifest import Finding
+
+T = TypeVar("T")
+
+
+class ProgressCallback:
+    """Follows nothing. Fronts override what they show."""
+
+    def stage(self, name: str, work: Callable[[], T]) -> T:
+        return work()
+
+    def progress(self, label: str, done: int, total: int) -> None:
+        pass
+
+    def checked(self, findings: "Sequence[Finding]") -> None:
+        """Told what the checks found, before anything is published."""
+
+    def dashboard(self, url: str) -> None:
+        pass

@@ -1,0 +1,103 @@
+"""The dataset as a method's `fit` and `prepare` see it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from impute_dask.stats.summary import Summary
+from impute_dask.table.batch import Batch, Column
+from impute_dask.table.stored import LazyArtifact
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+ArtifactStore = Callable[[Any], LazyArtifact[Any]]
+"""Puts a stored object aside, from any worker, and returns the handle to it."""
+
+
+def default_sample_rows(columns: int) -> int:
+    """The rows of the sample that the first pass draws. Asking for no more costs no pass."""
+    return min(max(2_000_000 // max(columns, 1), 4_000), 50_000)
+
+
+class Data(ABC):
+    """The rows as the earlier steps left them, wherever they are.
+
+    Functions given to these verbs run on the workers: they must be pure, and must not hold on to
+    the `Data` itself. Each verb reads only the `columns` it is given.
+    """
+
+    columns: Mapping[str, Column]
+    targets: Sequence[str]
+    """The columns that this step fills, in the table's order."""
+    predictors: Sequence[str]
+    """The columns that a model may learn from."""
+    seed: int
+    key: Sequence[str]
+    target: str | None
+    """The recipe's key and label."""
+
+    @property
+    @abstractmethod
+    def rows(self) -> int: ...
+
+    @abstractmethod
+    def summaries(self, columns: Iterable[str]) -> dict[str, Summary]:
+        """Counts, total, range and levels of each column. Asking twice costs one pass."""
+
+    @abstractmethod
+    def missing_shares(self, columns: Sequence[str]) -> dict[str, float]:
+        """The share of each column's cells that is missing, among those that exist."""
+
+    @abstractmethod
+    def sample(self, rows: int, columns: Sequence[str]) -> Batch:
+        """About so many rows in their stored order, or all. The seed alone decides which."""
+
+    @abstractmethod
+    def map(self, function: Callable[[Batch], T], columns: Sequence[str]) -> dict[int, T]:
+        """A result for each batch, in stored order, under the key that `prepare` must use."""
+
+    @abstractmethod
+    def reduce(
+        self, chunk: Callable[[Batch], T], combine: Callable[[list[T]], T], columns: Sequence[str]
+    ) -> T:
+        """Combine a result for each batch, as a tree. Even no rows make one, empty, batch."""
+
+    @abstractmethod
+    def shuffle(
+        self,
+        chunk: Callable[[Batch], dict[str, pa.Table]],
+        finish: Callable[[str, pa.Table], T],
+        columns: Sequence[str],
+    ) -> dict[str, list[T]]:
+        """Bring records together by their `hash` column, in bounded memory.
+
+        `chunk` turns a batch into named tables of records. `finish` gets a name and a share of
+        its records. Records of equal hash are in the same share, in their stored order.
+        """
+
+    @abstractmethod
+    def spread(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """Run independent tasks, such as one fit for each column."""
+
+    @abstractmethod
+    def only(self, test: Callable[[Batch], np.ndarray], columns: Sequence[str]) -> "Data":
+        """The rows for which `test`, which reads `columns`, gives true."""
+
+    @abstractmethod
+    def of(self, batch: Batch, columns: Sequence[str]) -> "Data":
+        """The same step over a batch in memory, such as a sample in which cells were hidden.
+
+        Its ordinals count the batch's rows from 0. It runs in this process.
+        """
+
+    @abstractmethod
+    def parts(self) -> Iterator["Data"]:
+        """All rows, in parts of growing size, for a search that may end early."""
+
+    @property
+    @abstractmethod
+    def keep(self) -> ArtifactStore: ...

@@ -1,7 +1,0 @@
-"""OUTPUT/delta, a Delta table that holds the same rows as OUTPUT/data."""
-
-from impute_dask.storage.output.delta.comparison import problems
-from impute_dask.storage.output.delta.mirroring import foreign_change, mirror
-from impute_dask.storage.output.delta.schema import table_schema
-
-__all__ = ["foreign_change", "mirror", "problems", "table_schema"]

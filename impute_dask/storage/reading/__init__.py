@@ -1,1 +1,0 @@
-"""An input, from its list of files to batches."""

@@ -1,1 +1,0 @@
-"""One split's `Changes`, written as data and as audit."""
