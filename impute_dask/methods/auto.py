@@ -3,21 +3,21 @@ from typing import Literal
 from pydantic import Field
 
 from impute_dask.methods.mice import Mice
-from impute_dask.methods.protocol.blended import Blended
-from impute_dask.models.chained.fitting import ChainSettings
+from impute_dask.methods.protocol.modelled import Composed, Donors, Draw, MaxRows
+from impute_dask.models.estimator import Estimator, SampleSize
 from impute_dask.models.stacking.column import Budget
-from impute_dask.stats.data import Data
+from impute_dask.models.stacking.estimator import Stacking
 
 _LARGE = 500_000
 """Beyond so many rows, filling takes longer than fitting, so a slow model must gain more."""
 
 
-class Auto(Blended):
-    """Blend, for each column, the models that do best on held-out cells.
+class Auto(Composed):
+    """For each column, stack the models that do best on held-out cells.
 
-    The candidates are the mean or mode, a linear model, neighbours under a learnt metric, and
-    boosted trees. The manifest tells what was chosen and the error to expect. A saved model that
-    uses neighbours holds real rows. Draws are those of `mice`.
+    Stacked regression (Breiman, 1996). The candidates are the mean or mode, a linear model,
+    neighbours under a learnt metric, and boosted trees. The manifest tells what was chosen and the
+    error to expect. A saved model that uses neighbours holds real rows. Draws are those of `mice`.
     """
 
     name = "auto"
@@ -26,14 +26,18 @@ class Auto(Blended):
         ["neighbours", "trees"],
         description="What to try besides the mean or mode and the linear model.",
     )
+    max_rows: MaxRows = None
+    draw: Draw = False
+    donors: Donors = 5
 
-    def budget(self, rows: int) -> Budget:
+    def estimator(self) -> Estimator:
+        if self.draw:
+            return Mice(draw=True, donors=self.donors, max_rows=self.max_rows).estimator()
+        sample = SampleSize(self.max_rows, 400_000, 3_000, 30_000)
+        return Stacking(sample=sample, budget=self._budget)
+
+    def _budget(self, rows: int) -> Budget:
         donors, rounds, gain = (12_000, 400, 0.004) if rows <= _LARGE else (4_000, 150, 0.03)
-        return Budget(
-            donors=donors * ("neighbours" in self.models),
-            rounds=rounds * ("trees" in self.models),
-            least_gain=gain,
-        )
-
-    def plan(self, data: Data) -> ChainSettings:
-        return Mice(draw=self.draw, donors=self.donors, max_rows=self.max_rows).plan(data)
+        donors *= "neighbours" in self.models
+        rounds *= "trees" in self.models
+        return Budget(donors, rounds, gain)

@@ -2,14 +2,16 @@ from functools import partial
 
 from pydantic import Field
 
-from impute_dask.methods.protocol.blended import Blended
-from impute_dask.models.chained.fitting import ChainSettings
+from impute_dask.methods.protocol.modelled import Composed, Donors, Draw, MaxRows
+from impute_dask.models.chained.estimator import ChainedEquations, by_kind
+from impute_dask.models.chained.samplers import Matching
+from impute_dask.models.estimator import Estimator, SampleSize
 from impute_dask.models.learners.boosting import fit_residual_trees
 from impute_dask.models.stacking.column import Budget
-from impute_dask.stats.data import Data
+from impute_dask.models.stacking.estimator import Stacking
 
 
-class Boost(Blended):
+class Boost(Composed):
     """Predict each column with gradient-boosted trees, which learn where a missing predictor goes.
 
     LightGBM's trees (Ke et al., 2017) start from the linear model's guess, and stop growing when
@@ -20,12 +22,20 @@ class Boost(Blended):
 
     rounds: int = Field(400, ge=1, le=10_000, description="The most rounds of trees for a column.")
     learning_rate: float = Field(0.1, gt=0, le=1, description="How much of each tree is added.")
+    max_rows: MaxRows = None
+    draw: Draw = False
+    donors: Donors = 5
 
-    def budget(self, rows: int) -> Budget:
-        return Budget(0, self.rounds, 0.0, self.learning_rate, least_for_trees=30, is_thrifty=False)
-
-    def plan(self, data: Data) -> ChainSettings:
-        learner = partial(fit_residual_trees, rounds=self.rounds, rate=self.learning_rate)
-        return ChainSettings(
-            learner, 3, self.sample_size(data, 400_000, 3_000, 30_000), True, self.donors
+    def estimator(self) -> Estimator:
+        sample = SampleSize(self.max_rows, 400_000, 3_000, 30_000)
+        if not self.draw:
+            budget = Budget(0, self.rounds, 0.0, self.learning_rate, 30, False)
+            return Stacking(sample=sample, budget=lambda _: budget)
+        trees = partial(fit_residual_trees, rounds=self.rounds, rate=self.learning_rate)
+        return ChainedEquations(
+            sample=sample,
+            learner=by_kind(trees),
+            sweeps=3,
+            sampler=Matching(self.donors),
+            draw=True,
         )

@@ -75,10 +75,10 @@ def _converted(values: pa.Array, type_: pa.DataType) -> tuple[pa.Array, np.ndarr
     low, high = numbers.raw_range(type_)
     if types.is_floating(values.type) or types.is_floating(type_):
         floats = numbers.floats(values)
-        ticks = floats / float(numbers.raw_unit(type_))
-        return numbers.from_floats(floats, type_), (ticks >= low) & (ticks <= high)
+        raw = floats / float(numbers.raw_unit(type_))
+        return numbers.from_floats(floats, type_), (raw >= low) & (raw <= high)
     ratio = numbers.raw_unit(values.type) / numbers.raw_unit(type_)
     scaled = numbers.raw(values).astype(object) * ratio.numerator
-    ticks = numbers.divide(scaled, ratio.denominator)
-    fits = (ticks >= low) & (ticks <= high)
-    return numbers.from_raw(np.where(fits, ticks, 0), type_), fits
+    raw = numbers.divide(scaled, ratio.denominator)
+    fits = (raw >= low) & (raw <= high)
+    return numbers.from_raw(np.where(fits, raw, 0), type_), fits

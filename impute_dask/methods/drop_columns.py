@@ -31,6 +31,11 @@ class DropColumns(Method):
             raise ValueError("a column is dropped from all rows or none. Remove `where`")
         return where
 
+    def default_targets(
+        self, safe: list[str], removable: list[str], labels: set[str | None]
+    ) -> list[str]:
+        return [name for name in removable if name not in labels]
+
     def fit(self, data: Data) -> list[str]:
         shares = data.missing_shares(data.targets)
         return [name for name, share in shares.items() if share > self.max_missing]

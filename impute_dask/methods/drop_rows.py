@@ -17,6 +17,7 @@ class DropRows(Method):
     fills = False
     needs_observed = False
     changes_rows = True
+    selects_rows = True
 
     max_missing: float = Field(
         0, ge=0, lt=1, description="Keep a row with at most this share of its columns missing."
@@ -24,6 +25,11 @@ class DropRows(Method):
     on_new_data: bool = Field(
         False, description="Also drop rows when the saved model is applied to other data."
     )
+
+    def default_targets(
+        self, safe: list[str], removable: list[str], labels: set[str | None]
+    ) -> list[str]:
+        return removable
 
     def fit(self, data: Data) -> int:
         return len(data.targets)

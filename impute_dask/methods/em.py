@@ -65,26 +65,24 @@ class Em(Modelled):
         values, gaps = model.features.evidence(batch)
         rows, position = rows_with(gaps, len(batch))
         (completed, errors), fills = model.complete_with_errors(values, rows), []
-        for j, wanted in gaps.items():
-            feature, at = model.features[j], position[wanted]
+        for j, targets in gaps.items():
+            feature, at = model.features[j], position[targets]
             if feature.levels is None:
                 spread = model.error(j, errors, at)
-                fills.append(feature.fill(wanted, model.number(j, completed, at), None, spread))
+                fills.append(feature.fill(targets, model.number(j, completed, at), None, spread))
                 continue
             shares = model.shares(j, completed, at)
             if shares.shape[1] < len(feature.levels):
                 shares = shares[:, :-1]  # all the rare levels together are no one level
-            chance = shares.max(axis=1).clip(0.01, 0.99)
-            fills.append(feature.fill(wanted, shares.round(9).argmax(axis=1), None, chance))
+            probability = shares.max(axis=1).clip(0.01, 0.99)
+            fills.append(feature.fill(targets, shares.round(9).argmax(axis=1), None, probability))
         return fills
 
     def describe(self, model: JointModel | None) -> dict[str, Any]:
         if model is None:
             return {}
-        facts, numbers = (
-            model.convergence(self.tolerance),
-            np.flatnonzero(~model.features.is_category),
-        )
+        facts = model.convergence(self.tolerance)
+        numbers = np.flatnonzero(~model.features.is_category)
         if len(numbers) > _MAX_REPORTED:
             return facts
         (normal,), scales = model.blocks, model.features.scales[numbers]
@@ -98,8 +96,8 @@ class Em(Modelled):
         }
         return facts | ({"estimates": estimates} if np.isfinite(covariance).all() else {})
 
-    def passes(self, data_rows: int) -> tuple[int, int]:
-        return 0, MAX_PASSES
+    def max_passes(self) -> int:
+        return MAX_PASSES
 
-    def memory(self, data_rows: int, columns: int) -> int:
+    def working_memory(self, rows: int, columns: int) -> int:
         return 150 * 2**20 + 80 * columns**2

@@ -46,27 +46,29 @@ class FuzzyKmeans(Modelled):
         if not features.predicts.any():
             return None
         design = Embedding.of(features)
-        points, is_evidence = design.points(values), features.predicts[design.owners]
-        points = points[:, ~np.isnan(points[is_evidence]).all(axis=0)]
+        points, is_predictor = design.points(values), features.predicts[design.owners]
+        points = points[:, ~np.isnan(points[is_predictor]).all(axis=0)]
         if not points.size:
             return None
         # With a cluster for every few rows, a row would be filled from itself.
         count = min(self.clusters, max(points.shape[1] // 2, 1))
 
         def fit(points: np.ndarray, fuzziness: float, sweeps: int, tolerance: float) -> Clusters:
-            found = Clusters.fit(
-                points, is_evidence, count, fuzziness, sweeps, tolerance, data.seed
+            clusters = Clusters.fit(
+                points, is_predictor, count, fuzziness, sweeps, tolerance, data.seed
             )
-            return found.calibrated(points, is_evidence, design.starts)
+            return clusters.calibrated(points, is_predictor, design.starts)
 
         fuzziness = self.fuzziness
         if fuzziness is None:
             hidden = HiddenCells(points, design.owners, data.seed)
-            shown = np.where(is_evidence[:, None], hidden.holed, np.nan)
-            tried = (
+            predictors = np.where(is_predictor[:, None], hidden.holed, np.nan)
+            candidates = (
                 fit(hidden.holed, value, _TRIAL_SWEEPS, self.tolerance) for value in _FUZZINESS
             )
-            fuzziness = min(tried, key=lambda t: round(hidden.loss(t.complete(shown)), 6)).fuzziness
+            fuzziness = min(
+                candidates, key=lambda t: round(hidden.loss(t.complete(predictors)), 6)
+            ).fuzziness
         return design, fit(points, fuzziness, self.sweeps, self.tolerance)
 
     def predict(self, model: tuple[Embedding, Clusters] | None, batch: Batch) -> list[Fill]:
@@ -78,13 +80,13 @@ class FuzzyKmeans(Modelled):
     def describe(self, model: tuple[Embedding, Clusters] | None) -> dict[str, Any]:
         if model is None:
             return {}
-        _, found = model
+        _, clusters = model
         return {
-            "clusters": len(found.centres),
-            "fuzziness": found.fuzziness,
-            "sweeps": found.sweeps,
-            "converged": found.has_converged,
+            "clusters": len(clusters.centres),
+            "fuzziness": clusters.fuzziness,
+            "sweeps": clusters.sweeps,
+            "converged": clusters.has_converged,
         }
 
-    def memory(self, data_rows: int, columns: int) -> int:
+    def working_memory(self, rows: int, columns: int) -> int:
         return 50 * 2**20 + 40 * 20_000 * self.clusters

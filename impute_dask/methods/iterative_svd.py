@@ -8,7 +8,7 @@ from impute_dask.models.low_rank import Shrink, Tuner
 
 
 class IterativeSvd(LowRank):
-    """Complete the table from its first principal components, over and over until it settles.
+    """Complete the table from its first principal components, repeated until it converges.
 
     SVDimpute (Troyanskaya et al., 2001), regularized as by Josse and Husson (2012), solved on a
     sample and refined on all rows. It misses curved relations, and too high a rank fits noise.

@@ -1,24 +1,25 @@
+from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
 
-from impute_dask.methods.protocol.modelled import TRIAL_ROWS, Modelled
+from impute_dask.methods.protocol.modelled import Modelled
+from impute_dask.models.estimator import VALIDATION_ROWS, Validated, predict_hidden
 from impute_dask.models.features import Features, sample_rows
 from impute_dask.models.gaussian.joint import JointModel
 from impute_dask.models.knn import search as donors
 from impute_dask.models.knn.search import CompletedSpace, ObservedSpace, Space
-from impute_dask.models.validation import HeldOut
 from impute_dask.stats.data import Data
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Fill
 from impute_dask.table.stored import LazyArtifact, stored
 
-_USUAL_DONORS = 1_000_000
-_EXACT_PROBE_ROWS = 1_200
+_DEFAULT_DONORS = 1_000_000
+_EXACT_VALIDATION_ROWS = 1_200
 _MIN_SPREAD = 0.25
-"""In standard deviations. A few donors can agree by chance."""
+"""In standard deviations; a rule of thumb, since a few donors can agree by chance."""
 
 
 @stored("knn", "space shards donors")
@@ -64,14 +65,15 @@ class Knn(Modelled):
             space = CompletedSpace.fit(
                 linear, values, self.scale, candidates=max(1000, 50 * self.k)
             )
-        most = self._donors(data.rows, max(len(features), space.dimensions))
-        return Neighbourhood(space, donors.collect(data, space, most), most)
+        count = self._donors(data.rows, max(len(features), space.dimensions))
+        return Neighbourhood(space, donors.collect(data, space, count), count)
 
-    def learn_and_try(self, data: Data) -> tuple[Any, dict[str, HeldOut]]:
-        """A row that may not be its own donor is as good as unseen, so no second model is built."""
-        model, sample = self.learn(data), data.sample(TRIAL_ROWS, self.read_columns(data))
-        rows = _EXACT_PROBE_ROWS if self.search == "exact" else 2 * TRIAL_ROWS
-        return model, self.probe(partial(self.predict, model, are_donors=True), data, sample, rows)
+    def learn_and_validate(self, data: Data, columns: Sequence[str]) -> Validated:
+        """Leave-one-out: a row that may not be its own donor needs no second model."""
+        model, sample = self.learn(data), data.sample(VALIDATION_ROWS, columns)
+        rows = _EXACT_VALIDATION_ROWS if self.search == "exact" else 2 * VALIDATION_ROWS
+        predict = partial(self.predict, model, are_donors=True)
+        return model, predict_hidden(predict, data, sample, columns, rows)
 
     def predict(
         self, model: Neighbourhood | None, batch: Batch, are_donors: bool = False
@@ -86,30 +88,30 @@ class Knn(Modelled):
             is_donor = nearest.squares < np.inf
             weights = self._weights(nearest.squares, is_donor)
             values, feature = np.where(is_donor, nearest.values, 0), features[j]
-            answers, uncertainty = (
+            estimates, uncertainty = (
                 _average(values, weights, feature.scale)
                 if feature.levels is None
                 else _vote(values, weights)
             )
             ordinals = np.where(weights > 0, nearest.ordinals, -1)
-            fill = feature.fill(gaps[j], answers, ordinals, uncertainty)
+            fill = feature.fill(gaps[j], estimates, ordinals, uncertainty)
             fills.append(fill.subset(is_donor[:, 0]))
         return fills
 
     def describe(self, model: Neighbourhood | None) -> dict[str, Any]:
         return {"holds_real_rows": model.donors} if model else {}
 
-    def passes(self, data_rows: int) -> tuple[int, int]:
-        return 0, 1
+    def max_passes(self) -> int:
+        return 1
 
-    def memory(self, data_rows: int, columns: int) -> int:
-        cells = min(self._donors(data_rows, columns) * columns, donors.SHARD_CELLS)
-        found = min(data_rows * columns // 4, 2_000_000) * self.k
+    def working_memory(self, rows: int, columns: int) -> int:
+        cells = min(self._donors(rows, columns) * columns, donors.SHARD_CELLS)
+        found = min(rows * columns // 4, 2_000_000) * self.k
         return 150 * 2**20 + 28 * cells + 20 * found
 
     def _donors(self, rows: int, columns: int) -> int:
         if self.max_donors is None:
-            return min(rows, _USUAL_DONORS, donors.SHARD_CELLS // max(columns, 1))
+            return min(rows, _DEFAULT_DONORS, donors.SHARD_CELLS // max(columns, 1))
         return rows if self.max_donors == "all" else min(rows, self.max_donors)
 
     def _weights(self, squares: np.ndarray, is_donor: np.ndarray) -> np.ndarray:

@@ -1,26 +1,30 @@
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import Field
 
-from impute_dask.methods.protocol.chained import Chained
-from impute_dask.methods.protocol.modelled import Modelled
-from impute_dask.models.chained.fitting import ChainSettings
-from impute_dask.models.constraints.identities import named
+from impute_dask.methods.protocol.modelled import Composed, Donors, Draw, MaxRows
+from impute_dask.models.chained.estimator import ChainedEquations, by_kind
+from impute_dask.models.chained.samplers import Matching, NormalResiduals
+from impute_dask.models.constraints.identities import enforce_identities, named
+from impute_dask.models.estimator import Estimator, SampleSize
 from impute_dask.models.gaussian.conditional import ConditionalMeans
 from impute_dask.models.gaussian.joint import MAX_PASSES
 from impute_dask.models.learners.regression import fit_regression
-from impute_dask.models.validation import HeldOut
 from impute_dask.stats.data import Data
+from impute_dask.table.batch import Batch
+from impute_dask.table.edits import Fill
 
-_GUESS_SWEEPS, _DRAW_SWEEPS = 100, 5
+_EM_SWEEPS, _DRAW_SWEEPS = 100, 5
 
 
-class Mice(Chained):
+class Mice(Composed):
     """Predict each column from the others, by iterated linear and logistic regressions.
 
-    Chained equations (van Buuren and Groothuis-Oudshoorn, 2011), solved on sufficient statistics
-    so that all rows count. It misses curved relations and interactions. With `draw`, each run draws
-    its own parameters and donors, as multiple imputation needs.
+    Without `draw`, each sweep adds the gaps' conditional covariance, as EM does, so on numbers it
+    equals `em`. It is solved on sufficient statistics, and all rows count. With `draw` it is
+    chained equations (van Buuren and Groothuis-Oudshoorn, 2011): each run draws its own parameters
+    and donors, as multiple imputation needs. It misses curved relations and interactions.
     """
 
     name = "mice"
@@ -42,36 +46,47 @@ class Mice(Chained):
         description="A column has converged when a sweep moves its predictions by less than "
         "this many standard deviations.",
     )
+    max_rows: MaxRows = None
+    draw: Draw = False
+    donors: Donors = 5
 
-    def plan(self, data: Data) -> ChainSettings:
-        rows = self.sample_size(data, 1_000_000, 4_000, 50_000)
-        donors = self.donors if self.draw_method == "pmm" else None
-        return ChainSettings(fit_regression, self.sweeps or _DRAW_SWEEPS, rows, True, donors)
-
-    def learn(self, data: Data) -> Any:
-        if self.draw:
-            return super().learn(data)
-        return ConditionalMeans.fit(
-            data, self.sweeps or _GUESS_SWEEPS, self.tolerance, self.max_rows
+    def estimator(self) -> Estimator:
+        if not self.draw:
+            return IteratedRegression(self.sweeps or _EM_SWEEPS, self.tolerance, self.max_rows)
+        return ChainedEquations(
+            sample=SampleSize(self.max_rows),
+            learner=by_kind(fit_regression),
+            sweeps=self.sweeps or _DRAW_SWEEPS,
+            sampler=Matching(self.donors) if self.draw_method == "pmm" else NormalResiduals(),
+            draw=True,
         )
 
-    def relearn(self, model: Any, data: Data) -> Any:
-        if self.draw:
-            return self.learn(data)
-        return model.refitted(data, self.sweeps or _GUESS_SWEEPS, self.tolerance)
 
-    def learn_and_try(self, data: Data) -> tuple[Any, dict[str, HeldOut]]:
-        # Best guesses learn from all rows, so there are none to spare.
-        return super().learn_and_try(data) if self.draw else Modelled.learn_and_try(self, data)
+@dataclass(frozen=True)
+class IteratedRegression(Estimator):
+    """EM for a multivariate normal, and a logistic regression for each category."""
 
-    def describe(self, model: Any) -> dict[str, Any]:
-        if self.draw:
-            return super().describe(model)
+    sweeps: int
+    tolerance: float
+    max_rows: int | None
+
+    def learn(self, data: Data) -> ConditionalMeans:
+        return ConditionalMeans.fit(data, self.sweeps, self.tolerance, self.max_rows)
+
+    def relearn(self, model: ConditionalMeans, data: Data) -> ConditionalMeans:
+        return model.refitted(data, self.sweeps, self.tolerance)
+
+    def predict(self, model: ConditionalMeans, batch: Batch) -> list[Fill]:
+        return enforce_identities(
+            model.identities, model.linear.features, batch, model.fills(batch)
+        )
+
+    def describe(self, model: ConditionalMeans) -> dict[str, Any]:
         identities = named(model.identities, model.linear.features)
         return model.linear.convergence(self.tolerance) | {"identities": identities}
 
-    def passes(self, data_rows: int) -> tuple[int, int]:
-        return 0, MAX_PASSES
+    def max_passes(self) -> int:
+        return MAX_PASSES
 
-    def memory(self, data_rows: int, columns: int) -> int:
+    def working_memory(self, rows: int, columns: int) -> int:
         return 150 * 2**20 + 40 * columns**2

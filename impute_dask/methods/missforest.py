@@ -1,11 +1,14 @@
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
 from pydantic import Field
 
-from impute_dask.methods.protocol.chained import Chained
+from impute_dask.methods.protocol.modelled import Composed, Donors, Draw, MaxRows
 from impute_dask.models.chained.chain import Chain
-from impute_dask.models.chained.fitting import ChainSettings, fit_chain
+from impute_dask.models.chained.estimator import ChainedEquations, by_kind
+from impute_dask.models.chained.samplers import Matching
+from impute_dask.models.estimator import Estimator, SampleSize
 from impute_dask.models.learners.forest import fit_forest, fit_residual_forest
 from impute_dask.stats.data import Data
 
@@ -14,8 +17,8 @@ _MIN_ROWS = 1_000
 _DRAW_SWEEPS = 3
 
 
-class MissForest(Chained):
-    """Predict each column with a random forest, and repeat on the fills until they stop settling.
+class MissForest(Composed):
+    """Predict each column with a random forest, and repeat on the fills until they converge.
 
     Stekhoven and Bühlmann (2012). It stops when a sweep moves the fills nine tenths as much as the
     one before. Its out-of-bag error is often too low, since the other columns' fills have seen the
@@ -30,31 +33,36 @@ class MissForest(Chained):
     sweeps: int | None = Field(
         None, ge=1, le=100, description="The most sweeps. Default: 10, or 3 for draws."
     )
+    max_rows: MaxRows = None
+    draw: Draw = False
+    donors: Donors = 5
 
-    def plan(self, data: Data) -> ChainSettings:
-        return ChainSettings(
-            partial(fit_residual_forest if self.draw else fit_forest, trees=self.trees),
-            self.sweeps or (_DRAW_SWEEPS if self.draw else 10),
-            self.sample_size(data, _CELLS, _MIN_ROWS, 20_000),
-            self.draw,
-            self.donors,
-            trains_on_draws=False,
-            stops_early=True,
+    def estimator(self) -> Estimator:
+        forest = partial(fit_forest, trees=self.trees)
+        numbers = partial(fit_residual_forest, trees=self.trees) if self.draw else forest
+        return ChainedForests(
+            sample=SampleSize(self.max_rows, _CELLS, _MIN_ROWS, 20_000),
+            learner=by_kind(numbers, forest),
+            sweeps=self.sweeps or (_DRAW_SWEEPS if self.draw else 10),
+            sampler=Matching(self.donors) if self.draw else None,
+            draw=self.draw,
+            stops_early=not self.draw,
         )
-
-    def relearn(self, model: Any, data: Data) -> Any:
-        """Later sweeps change the error too little to be paid for twice."""
-        plan = self.plan(data)
-        return fit_chain(data, plan._replace(sweeps=min(plan.sweeps, 2)))
-
-    def describe(self, model: Chain | None) -> dict[str, Any]:
-        if model is None:
-            return {}
-        names = model.linear.features.names
-        errors = {names[j]: e.own_error for j, e in sorted(model.equations.items())}
-        return model.describe() | {"out_of_bag": errors}
 
     def memory(self, data_rows: int, columns: int) -> int:
         rows = min(data_rows, self.max_rows or max(_CELLS // max(columns, 1), _MIN_ROWS))
         # Two sweeps' forests are held at once, at about five bytes for each tree and cell.
         return super().memory(data_rows, columns) + 10 * self.trees * rows * columns
+
+
+class ChainedForests(ChainedEquations):
+    def relearn(self, model: Chain | None, data: Data) -> Chain | None:
+        """Later sweeps change the error too little to be paid for twice."""
+        return replace(self, sweeps=min(self.sweeps, 2)).learn(data)
+
+    def describe(self, model: Chain | None) -> dict[str, Any]:
+        if model is None:
+            return {}
+        names = model.joint.features.names
+        errors = {names[j]: e.training_error for j, e in sorted(model.equations.items())}
+        return model.describe() | {"out_of_bag": errors}

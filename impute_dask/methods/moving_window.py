@@ -42,8 +42,8 @@ class MovingWindow(Series):
         return SeriesFills.of(values).only(np.any(inside, axis=0), SkipReason.EMPTY_WINDOW)
 
 
-def _mean(ticks: np.ndarray, inside: np.ndarray) -> np.ndarray:
-    terms = np.where(inside, numbers.summable(ticks, len(ticks)), 0)
+def _mean(raw: np.ndarray, inside: np.ndarray) -> np.ndarray:
+    terms = np.where(inside, numbers.summable(raw, len(raw)), 0)
     counts = np.maximum(inside.sum(axis=0), 1)
     if terms.dtype.kind == "f":
         # Scaled by a power of two, which is exact, so that the total cannot overflow.
@@ -51,7 +51,7 @@ def _mean(ticks: np.ndarray, inside: np.ndarray) -> np.ndarray:
     return numbers.divide(terms.sum(axis=0), counts.astype(terms.dtype))
 
 
-def _median(ticks: np.ndarray, inside: np.ndarray) -> np.ndarray:
-    ordered = np.sort(np.where(inside, ticks, ticks.max()), axis=0)
-    counts, gap = np.maximum(inside.sum(axis=0), 1), np.arange(ticks.shape[1])
+def _median(raw: np.ndarray, inside: np.ndarray) -> np.ndarray:
+    ordered = np.sort(np.where(inside, raw, raw.max()), axis=0)
+    counts, gap = np.maximum(inside.sum(axis=0), 1), np.arange(raw.shape[1])
     return numbers.midpoint(ordered[(counts - 1) // 2, gap], ordered[counts // 2, gap])

@@ -3,13 +3,14 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from impute_dask.methods.protocol.chained import Chained
-from impute_dask.models.chained.fitting import ChainSettings
+from impute_dask.methods.protocol.modelled import Composed, Donors, Draw, MaxRows
+from impute_dask.models.chained.estimator import ChainedEquations, by_kind
+from impute_dask.models.chained.samplers import Matching
+from impute_dask.models.estimator import Estimator, SampleSize
 from impute_dask.models.learners.network import fit_network
-from impute_dask.stats.data import Data
 
 
-class Neural(Chained):
+class Neural(Composed):
     """Predict each column with a multi-layer network, in chained equations.
 
     It suits categories that depend on many columns at once, and smooth curves. It needs thousands
@@ -26,8 +27,15 @@ class Neural(Chained):
         60, ge=1, le=10_000, description="The most epochs. Training ends when it stops gaining."
     )
     sweeps: int = Field(3, ge=1, le=100, description="How often each network is trained anew.")
+    max_rows: MaxRows = None
+    draw: Draw = False
+    donors: Donors = 5
 
-    def plan(self, data: Data) -> ChainSettings:
-        learner = partial(fit_network, layers=self.layers, epochs=self.epochs)
-        rows = self.sample_size(data, 300_000, 3_000, 30_000)
-        return ChainSettings(learner, self.sweeps, rows, self.draw, self.donors)
+    def estimator(self) -> Estimator:
+        return ChainedEquations(
+            sample=SampleSize(self.max_rows, 300_000, 3_000, 30_000),
+            learner=by_kind(partial(fit_network, layers=self.layers, epochs=self.epochs)),
+            sweeps=self.sweeps,
+            sampler=Matching(self.donors),
+            draw=self.draw,
+        )

@@ -1,10 +1,10 @@
-from impute_dask.methods.protocol.chained import Sampled
-from impute_dask.models.chained.fitting import ChainSettings
+from impute_dask.methods.protocol.modelled import Composed, MaxRows
+from impute_dask.models.chained.estimator import ChainedEquations, by_kind
+from impute_dask.models.estimator import Estimator, SampleSize
 from impute_dask.models.learners.regression import fit_regression
-from impute_dask.stats.data import Data
 
 
-class Regression(Sampled):
+class Regression(Composed):
     """Predict each column by one linear or logistic regression, without iterating.
 
     A missing predictor counts as its mean or mode (Buck, 1960). The fills lie exactly on the
@@ -14,6 +14,10 @@ class Regression(Sampled):
 
     name = "regression"
 
-    def plan(self, data: Data) -> ChainSettings:
-        rows = self.sample_size(data, 2_000_000, 4_000, 100_000)
-        return ChainSettings(fit_regression, 1, rows, trains_on_draws=False, is_chained=False)
+    max_rows: MaxRows = None
+
+    def estimator(self) -> Estimator:
+        sample = SampleSize(self.max_rows, 2_000_000, 4_000, 100_000)
+        return ChainedEquations(
+            sample=sample, learner=by_kind(fit_regression), sweeps=1, is_chained=False
+        )

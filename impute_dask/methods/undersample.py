@@ -14,9 +14,9 @@ class Undersample(Rebalancing):
 
     name = "undersample"
 
-    def wanted(self, sizes: np.ndarray) -> np.ndarray:
+    def target_sizes(self, sizes: np.ndarray) -> np.ndarray:
         return np.minimum(sizes, int(min(sizes.min() / self.ratio, sizes.max())))
 
     def apply(self, model: Balance, batch: Batch, context: np.ndarray) -> Edits:
-        rows, classes, lots = model.classes.lots(batch, context, model.surplus < 0)
-        return Edits(dropped_rows=rows[lots >= model.wanted[classes]])
+        rows, classes, ranks = model.classes.lots(batch, context, model.surplus < 0)
+        return Edits(dropped_rows=rows[ranks >= model.target_sizes[classes]])

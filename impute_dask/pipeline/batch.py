@@ -1,9 +1,4 @@
-"""A batch's cells as the steps so far have left them.
-
-Keeps a batch's records while its steps run, and in the end accounts for every gap.
-
-Runs the steps on one batch: hands each its gaps, and takes its edits to `Cells` and `AuditLog`.
-"""
+"""Runs the steps on one batch: finds their gaps, applies their edits, and records every one."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -14,9 +9,8 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from impute_dask.methods.protocol import Method
-from impute_dask.models.constraints.domain import Conformed, Limits, conform
-from impute_dask.pipeline.model import Bound, BoundModel, FittedStep, Model
+from impute_dask.models.constraints.stage import Constrained
+from impute_dask.pipeline.model import BoundModel, Model
 from impute_dask.recipe.validation import indicator_name
 from impute_dask.stats.structural import StructuralGaps
 from impute_dask.table.arrays import concat, is_present, patch, value_type, working_type
@@ -24,19 +18,28 @@ from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Action, AddedRows, AuditRecords, Changes, Fill, PendingGaps, Was
 from impute_dask.table.hashing import hash_rows, seed_of
 from impute_dask.table.missing import Cleaned
-from impute_dask.table.source import RawBatch
+from impute_dask.table.source import RawBatch, RowIndex
 from impute_dask.table.where import Where, matches
+
+LEFT_ALONE, DROPPED = "left_alone", "dropped"
+"""The outcomes of gaps that have no audit record of their own."""
+EXTRAPOLATED = "extrapolated: never observed in its group"
+
+TallyKey = tuple[str | None, str, str | None, str | None]
 
 
 class Cells:
-    """Rows are positions in the raw batch, dropped ones too, except in `batch`."""
+    """A batch's cells as the steps so far have left them.
+
+    Rows are positions in the raw batch, dropped ones too, except in `batch`.
+    """
 
     def __init__(self, raw: RawBatch, bound_model: BoundModel) -> None:
         self.raw, self._bound_model, self._recipe = raw, bound_model, bound_model.model.recipe
         self.added: dict[str, pa.Array] = {}
         self.keep: np.ndarray | None = None
         """A mask of the rows that stay, once any have gone."""
-        self._alive: np.ndarray | None = None
+        self._kept_rows: np.ndarray | None = None
         self._cleaned: dict[str, Cleaned] = {}
         self._current: dict[str, pa.Array] = {}
         self._unpatched: dict[str, list[tuple[np.ndarray, pa.Array]]] = {}
@@ -44,21 +47,21 @@ class Cells:
 
     def batch(self) -> Batch:
         """The rows that are left."""
-        alive = self._alive
-        if alive is None:
+        kept = self._kept_rows
+        if kept is None:
             return Batch(self.column, self._ordinals, identities=cache(self._identities))
-        read = cache(lambda name: self.column(name).take(alive))
-        identities = cache(lambda: self._identities()[alive])
-        return Batch(read, self.raw.first + alive, identities=identities)
+        read = cache(lambda name: self.column(name).take(kept))
+        identities = cache(lambda: self._identities()[kept])
+        return Batch(read, self.raw.first + kept, identities=identities)
 
     def all_rows(self) -> Batch:
         return Batch(self.column, self._ordinals)
 
     def to_batch(self, rows: np.ndarray) -> np.ndarray:
-        return rows if self._alive is None else np.searchsorted(self._alive, rows)
+        return rows if self._kept_rows is None else np.searchsorted(self._kept_rows, rows)
 
     def from_batch(self, rows: np.ndarray) -> np.ndarray:
-        return rows if self._alive is None else self._alive[rows]
+        return rows if self._kept_rows is None else self._kept_rows[rows]
 
     def as_read(self, name: str) -> pa.Array:
         """A column before any step, with every missing cell null."""
@@ -80,7 +83,7 @@ class Cells:
     def drop(self, rows: np.ndarray) -> None:
         self.keep = np.ones(self.raw.rows, bool) if self.keep is None else self.keep
         self.keep[rows] = False
-        self._alive = np.flatnonzero(self.keep)
+        self._kept_rows = np.flatnonzero(self.keep)
 
     def gaps(self, name: str) -> np.ndarray:
         """A mask of the cells that are missing now, and that the column's `where` says exist.
@@ -107,7 +110,7 @@ class Cells:
         return self.raw.null_count(name)
 
     def causes(self, name: str, rows: np.ndarray) -> Iterator[tuple[str, np.ndarray | None]]:
-        """Each thing that stood in these gaps, with a mask of them unless it stood in all."""
+        """What these gaps held (null, NaN, a sentinel), each with a mask unless all held it."""
         cleaned, otherwise = self._clean(name), Was.ABSENT if self.raw.is_absent(name) else Was.NULL
         return cleaned.by_cause(rows, otherwise) if cleaned.disguises else iter([(otherwise, None)])
 
@@ -135,29 +138,25 @@ class Cells:
         return is_float or name in self._recipe.missing_values
 
 
-LEFT_ALONE, DROPPED = "left_alone", "dropped"
-"""The outcomes of gaps that have no audit record of their own."""
-
-TallyKey = tuple[str | None, str, str | None, str | None]
-
-
 class AuditLog:
+    """Collects a batch's records while its steps run, and in the end accounts for every gap."""
+
     def __init__(self, cells: Cells, model: Model) -> None:
         self._cells, self._model = cells, model
         self._edits: list[AuditRecords] = []
-        self._refusals: dict[str | None, list[AuditRecords]] = {}
+        self._skipped: dict[str | None, list[AuditRecords]] = {}
 
     def enter(self, records: AuditRecords) -> None:
         if not len(records.rows):
             return
         if records.action == Action.UNFILLED:
-            self._refusals.setdefault(records.column, []).append(records)
+            self._skipped.setdefault(records.column, []).append(records)
         else:
             self._edits += [records] if records.column is None else self._by_cause(records)
 
     def entries(self) -> list[AuditRecords]:
-        """With each step's refusals, also those that a later step made good."""
-        return [*self._edits, *(part for own in self._refusals.values() for part in own)]
+        """With each step's unfilled gaps, also those that a later step filled."""
+        return [*self._edits, *(part for parts in self._skipped.values() for part in parts)]
 
     def close(self) -> tuple[Changes, Counter[TallyKey]]:
         """The final edits, and a count of what became of every gap."""
@@ -195,9 +194,9 @@ class AuditLog:
         """The gaps that are left, each with the reason of the last step that tried it."""
         rows, reason = np.flatnonzero(is_open), "outside every step's `where`"
         unreached = AuditRecords(Action.UNFILLED, rows, name, reason=reason)
-        for refusal in [*reversed(self._refusals.get(name, [])), unreached]:
-            yield from self._by_cause(refusal.subset(is_open[refusal.rows]))
-            is_open[refusal.rows] = False
+        for skipped in [*reversed(self._skipped.get(name, [])), unreached]:
+            yield from self._by_cause(skipped.subset(is_open[skipped.rows]))
+            is_open[skipped.rows] = False
 
     def _by_cause(self, records: AuditRecords) -> list[AuditRecords]:
         assert records.column is not None
@@ -208,18 +207,16 @@ class AuditLog:
         ]
 
 
-EXTRAPOLATED = "extrapolated: never observed in its group"
-
-
 class BatchImputer:
     def __init__(self, raw: RawBatch, bound_model: BoundModel) -> None:
-        self.raw, self._bound_model = raw, bound_model
+        self.raw, self._bound, self._model = raw, bound_model, bound_model.model
         self.cells = Cells(raw, bound_model)
         self.audit_log = AuditLog(self.cells, bound_model.model)
         self.pending_gaps: list[PendingGaps] = []
         for step, method in bound_model.steps:
             if bound_model.applies(method, raw.path):
-                self._run(step, method)
+                self._step, self._method = step, method
+                self._run_step()
 
     def batch(self) -> Batch:
         """The rows that are left, as the steps have made them."""
@@ -231,120 +228,102 @@ class BatchImputer:
     def finish(self) -> tuple[Changes, Counter[TallyKey]]:
         return self.audit_log.close()
 
-    def _run(self, step: FittedStep, method: Method) -> None:
-        gaps, cells = self._gaps(step, method), self.cells
-        if not gaps and not method.rebalances:
+    def _run_step(self) -> None:
+        step, cells, gaps = self._step, self.cells, self._gaps()
+        if not self._method.has_work(gaps):
             return
         self.raw.load(step.inputs)
-        context = self._bound_model.contexts.get(step.number, {}).get(self.raw.first)
-        seed = seed_of(self._bound_model.model.seed, step.number)
-        edits = method.apply(
-            step.fitted_model, replace(cells.batch(), gaps=gaps, seed=seed), context
-        )
-        for fill in edits.fills:
-            if len(fill.rows):
-                self._fill(fill, cells.from_batch(fill.rows), step, method)
+        context = self._bound.contexts.get(step.number, {}).get(self.raw.first)
+        batch = replace(cells.batch(), gaps=gaps, seed=seed_of(self._model.seed, step.number))
+        edits = self._method.apply(step.fitted_model, batch, context)
+        row_index = self._bound.row_index if self._method.is_series else self._model.row_index
+        for fill in (fill for fill in edits.fills if len(fill.rows)):
+            self._fill(fill, cells.from_batch(fill.rows), row_index)
         for gap in edits.unfilled:
-            self._refuse(gap.column, cells.from_batch(gap.rows), gap.reason, step, method)
+            self._leave(gap.column, cells.from_batch(gap.rows), gap.reason)
         if edits.added_rows is not None and len(edits.added_rows.parents):
-            self._add(edits.added_rows, cells.from_batch(edits.added_rows.parents), step, method)
+            self._add(edits.added_rows, cells.from_batch(edits.added_rows.parents))
         if edits.dropped_rows is not None and len(edits.dropped_rows):
             rows = cells.from_batch(edits.dropped_rows)
-            self.audit_log.enter(
-                AuditRecords(Action.DROPPED_ROW, rows, None, step.number + 1, method.name)
-            )
+            self.audit_log.enter(self._records(Action.DROPPED_ROW, rows))
             cells.drop(rows)
         if edits.pending_gaps is not None:
             self.pending_gaps.append(edits.pending_gaps)
 
-    def _gaps(self, step: FittedStep, method: Method) -> dict[str, np.ndarray]:
+    def _gaps(self) -> dict[str, np.ndarray]:
         """What the step is to work on, among the rows that are left. Adds its indicators too."""
-        cells, model = self.cells, self._bound_model.model
+        step, method, cells = self._step, self._method, self.cells
         candidates = list(filter(cells.may_have_gaps, step.targets))
         self.raw.load(candidates)
         for name in step.indicated:
             flags = cells.gaps(name) if name in candidates else np.zeros(self.raw.rows, bool)
             cells.added[indicator_name(name)] = pa.array(flags)
         scopes = [mask for mask in (cells.where(method.where), cells.keep) if mask is not None]
-        gaps = {}
+        is_default, gaps = method.columns is None and self._model.filled_by(step), {}
         for name in candidates:
             rows = np.flatnonzero(reduce(np.logical_and, scopes, cells.gaps(name)))
-            is_named = method.columns is not None or model.recipe.rule(name).fill is True
-            for blank in self._blanks(name) if method.fills and not is_named else ():
-                is_blank = blank.holds(cells.all_rows(), rows)
-                self._refuse(name, rows[is_blank], blank.reason, step, method)
-                rows = rows[~is_blank]
+            if is_default and self._model.recipe.rule(name).fill is not True:
+                for structural in self._structural_gaps(name):
+                    is_structural = structural.holds(cells.all_rows(), rows)
+                    self._leave(name, rows[is_structural], structural.reason)
+                    rows = rows[~is_structural]
             if len(rows):
                 gaps[name] = cells.to_batch(rows)
         return gaps
 
-    def _blanks(self, name: str) -> list[StructuralGaps]:
-        """A partition that was blank at fit and has values now has been repaired."""
+    def _structural_gaps(self, name: str) -> list[StructuralGaps]:
+        """Without those of a partition that had no value at fit and has been repaired since."""
         return [
-            blank
-            for blank in self._bound_model.model.structural_by_column.get(name, [])
-            if not self.raw.is_one_group(blank.by) or self.as_read(name).null_count == self.raw.rows
+            gaps
+            for gaps in self._model.structural_by_column.get(name, [])
+            if not self.raw.is_one_group(gaps.by) or self.as_read(name).null_count == self.raw.rows
         ]
 
-    def _fill(self, fill: Fill, rows: np.ndarray, step: FittedStep, method: Method) -> None:
-        name, bound_model = fill.column, self._bound_model
-        conformed = self._conform(name, rows, fill.values, fill.is_draw)
-        values, beyond_range, beyond_bounds, impossible = conformed
-        whole = AuditRecords(
-            Action.FILLED,
-            rows,
-            name,
-            step.number + 1,
-            fill.method or method.name,
-            fill.reason,
+    def _fill(self, fill: Fill, rows: np.ndarray, row_index: RowIndex) -> None:
+        name, structural = fill.column, self._structural_gaps(fill.column)
+        constrained = self._constrain(name, rows, fill.values, fill.is_draw)
+        values, beyond_range, beyond_bounds, impossible = constrained
+        records = replace(
+            self._records(Action.FILLED, rows, name, fill.reason),
+            method=fill.method or self._method.name,
             values=values,
             donors=fill.donors,
-            row_index=bound_model.row_index if method.is_series else bound_model.model.row_index,
+            row_index=row_index,
             uncertainty=fill.uncertainty,
         )
-        parts, blanks = [whole], self._blanks(name)
-        if blanks or np.count_nonzero(beyond_range | beyond_bounds | impossible):
-            self._refuse(name, rows[impossible], "no value fits its bounds", step, method)
-            in_blanks = (blank.holds(self.cells.all_rows(), rows) for blank in blanks)
+        parts = [records]
+        if structural or np.count_nonzero(beyond_range | beyond_bounds | impossible):
+            self._leave(name, rows[impossible], "no value fits its bounds")
+            masks = (gaps.holds(self.cells.all_rows(), rows) for gaps in structural)
             remarks = {
-                EXTRAPOLATED: reduce(np.logical_or, in_blanks, np.zeros(len(rows), bool)),
+                EXTRAPOLATED: reduce(np.logical_or, masks, np.zeros(len(rows), bool)),
                 "clipped to the observed range": beyond_range & ~beyond_bounds,
                 "clipped to its bounds": beyond_bounds,
             }
-            parts = whole.remarked(~impossible, remarks)
+            parts = records.remarked(~impossible, remarks)
         for part in parts:
             self.audit_log.enter(part)
             self.cells.put(name, part.rows, part.values)
 
-    def _refuse(
-        self, name: str, rows: np.ndarray, reason: str, step: FittedStep, method: Method
-    ) -> None:
-        self.audit_log.enter(
-            AuditRecords(Action.UNFILLED, rows, name, step.number + 1, method.name, reason)
-        )
+    def _leave(self, name: str, rows: np.ndarray, reason: str) -> None:
+        self.audit_log.enter(self._records(Action.UNFILLED, rows, name, reason))
 
-    def _add(self, added: AddedRows, rows: np.ndarray, step: FittedStep, method: Method) -> None:
+    def _add(self, added: AddedRows, rows: np.ndarray) -> None:
         parents = [rows + self.raw.first, *([] if added.partners is None else [added.partners])]
-        cells = {name: self._conform(name, rows, v).values for name, v in added.values.items()}
-        records = AuditRecords(
-            Action.ADDED_ROW, rows, None, step.number + 1, method.name, cells=cells
-        )
-        donors, row_index = np.column_stack(parents), self._bound_model.row_index
+        cells = {name: self._constrain(name, rows, v).values for name, v in added.values.items()}
+        records = replace(self._records(Action.ADDED_ROW, rows), cells=cells)
+        donors, row_index = np.column_stack(parents), self._bound.row_index
         self.audit_log.enter(replace(records, donors=donors, row_index=row_index))
 
-    def _conform(
-        self, name: str, rows: np.ndarray, values: pa.Array | np.ndarray, is_draw: bool = False
-    ) -> Conformed:
-        def at_rows(bound: Bound) -> pa.Array:
-            return self.cells.column(bound).take(rows) if isinstance(bound, str) else bound
+    def _records(
+        self, action: Action, rows: np.ndarray, name: str | None = None, reason: str | None = None
+    ) -> AuditRecords:
+        return AuditRecords(action, rows, name, self._step.number + 1, self._method.name, reason)
 
-        bound_model = self._bound_model
-        limits = Limits(
-            bound_model.types[name],
-            bound_model.model.summaries.get(name),
-            bound_model.model.columns[name].type,
-            list(map(at_rows, bound_model.bounds.lower(name))),
-            list(map(at_rows, bound_model.bounds.upper(name))),
-            (True, True) if is_draw else bound_model.bounds.is_fixed(name),
-        )
-        return conform(values, limits)
+    def _constrain(
+        self, name: str, rows: np.ndarray, values: pa.Array | np.ndarray, is_draw: bool = False
+    ) -> Constrained:
+        def read(other: str) -> pa.Array:
+            return self.cells.column(other).take(rows)
+
+        return self._bound.constraints.apply(name, values, is_draw, read)

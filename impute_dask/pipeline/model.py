@@ -1,15 +1,10 @@
-"""The declared bounds on a column's fills, with those that follow from other columns' bounds.
-
-A fitted recipe, and its folder on disk.
-
-A model bound to one dataset: everything that a worker needs to edit any batch of it.
-"""
+"""A fitted recipe, its folder on disk, and its binding to one dataset."""
 
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, TypeAlias
+from functools import cached_property, partial
+from typing import Any
 
 import pyarrow as pa
 
@@ -19,6 +14,7 @@ from impute_dask.io.files import Written, bytes_written, copy_file
 from impute_dask.io.location import Location
 from impute_dask.io.manifest import refuse_newer
 from impute_dask.methods.protocol import Method
+from impute_dask.models.constraints.stage import Constraints
 from impute_dask.pipeline.drift import Reference
 from impute_dask.recipe import Recipe
 from impute_dask.recipe.validation import indicator_name
@@ -26,56 +22,8 @@ from impute_dask.retry import retried
 from impute_dask.stats.structural import StructuralGaps
 from impute_dask.stats.summary import Summary
 from impute_dask.table.batch import Column, Kind
-from impute_dask.table.literals import parse
 from impute_dask.table.source import RowIndex
 from impute_dask.table.stored import stored
-
-Bound: TypeAlias = str | pa.Array
-"""A column's name, or one fixed value."""
-
-
-class Bounds:
-    """`start: {max: end}` also keeps a filled `end` from lying below `start`, and so on."""
-
-    def __init__(self, recipe: Recipe, types: Mapping[str, pa.DataType]) -> None:
-        self._below: dict[str, list[Bound]] = {}
-        self._above: dict[str, list[Bound]] = {}
-        for name, rule in recipe.columns.items():
-            for text, own, mirror in (
-                (rule.min, self._below, self._above),
-                (rule.max, self._above, self._below),
-            ):
-                if text is None or name not in types:
-                    continue
-                own.setdefault(name, []).append(text if text in types else parse(text, types[name]))
-                if text in types:
-                    mirror.setdefault(text, []).append(name)
-
-    def lower(self, name: str) -> list[Bound]:
-        return _reachable(self._below, name)
-
-    def upper(self, name: str) -> list[Bound]:
-        return _reachable(self._above, name)
-
-    def is_fixed(self, name: str) -> tuple[bool, bool]:
-        """Whether the column's own min and max are declared as values."""
-        below, above = (
-            any(not isinstance(bound, str) for bound in side.get(name, []))
-            for side in (self._below, self._above)
-        )
-        return below, above
-
-
-def _reachable(edges: Mapping[str, list[Bound]], start: str) -> list[Bound]:
-    names, fixed = [start], list[Bound]()
-    for name in names:
-        for bound in edges.get(name, []):
-            if not isinstance(bound, str):
-                fixed.append(bound)
-            elif bound not in names:
-                names.append(bound)
-    return [*names[1:], *fixed]
-
 
 FORMAT = "impute-dask-model"
 FORMAT_VERSION = 1
@@ -116,16 +64,23 @@ class Model:
 
     @cached_property
     def structural_by_column(self) -> dict[str, list[StructuralGaps]]:
-        found: dict[str, list[StructuralGaps]] = {}
-        for blank in self.structural_gaps:
-            found.setdefault(blank.column, []).append(blank)
-        return found
+        by_column: dict[str, list[StructuralGaps]] = {}
+        for gaps in self.structural_gaps:
+            by_column.setdefault(gaps.column, []).append(gaps)
+        return by_column
 
     @cached_property
     def filled_columns(self) -> set[str]:
         """The columns that some step tries to fill."""
-        steps = (step for step in self.steps if self.recipe.steps[step.number].fills)
-        return {name for step in steps for name in step.targets}
+        return {name for step in self.steps for name in self.filled_by(step)}
+
+    def filled_by(self, step: FittedStep) -> list[str]:
+        return step.targets if self.recipe.steps[step.number].fills else []
+
+    def affects(self, step: FittedStep, columns: set[str]) -> bool:
+        """Whether the step can change what is read from these columns."""
+        changes_rows = self.recipe.steps[step.number].changes_rows
+        return bool(changes_rows or step.indicated or columns.intersection(step.targets))
 
     @property
     def dropped_columns(self) -> list[str]:
@@ -139,8 +94,8 @@ class Model:
         """Of identifiers and free text that no step fills or reads, only the counts are kept."""
         used = self.filled_columns | {name for step in self.steps for name in step.inputs}
         summaries = {
-            name: Summary(own.rows, own.missing, own.infinite)
-            for name, own in self.summaries.items()
+            name: Summary(summary.rows, summary.missing, summary.infinite)
+            for name, summary in self.summaries.items()
             if name not in used and self.columns[name].kind in _PRIVATE
         }
         return replace(self, summaries=self.summaries | summaries)
@@ -168,7 +123,7 @@ class SavedModel:
 
     @classmethod
     def save(cls, model: Model, folder: Location) -> "SavedModel":
-        """`folder` must be the one in which the model's stashes were kept."""
+        """`folder` must be the one in which the model's artifacts were stored."""
         packer = Packer()
         packed = packer.pack(model.without_private_values())
         files = {artifact.path: artifact.written for artifact in packer.artifacts}
@@ -215,7 +170,7 @@ class SavedModel:
     def copy_to(self, folder: Location) -> None:
         for path, expected in self.files.items():
             try:
-                written = retried(lambda p=path: copy_file(self.folder / p, folder / p))  # type: ignore[misc]
+                written = retried(partial(copy_file, self.folder / path, folder / path))
             except FileNotFoundError:
                 written = None
             if written != expected:
@@ -227,13 +182,15 @@ class SavedModel:
 
 @dataclass(frozen=True)
 class BoundModel:
+    """Everything that a worker needs to edit any batch of one dataset."""
+
     model: Model
     types: Mapping[str, pa.DataType]
     row_index: RowIndex
     is_surveyed: bool
     """Whether the model's summaries are those of exactly this dataset."""
     contexts: Mapping[int, Mapping[int, Any]] = field(default_factory=dict)
-    """By step and then by batch, what `prepare` worked out."""
+    """By step and then by batch, what `prepare` computed."""
     new_files: frozenset[str] | None = frozenset()
     """The files that count as new data, which some steps skip. None if all rows do."""
 
@@ -257,8 +214,15 @@ class BoundModel:
         return self.model.summaries if self.is_surveyed else {}
 
     @cached_property
-    def bounds(self) -> Bounds:
-        return Bounds(self.model.recipe, self.types)
+    def constraints(self) -> Constraints:
+        bounds = {name: (rule.min, rule.max) for name, rule in self.model.recipe.columns.items()}
+        return Constraints(self.types, self.model.columns, self.model.summaries, bounds)
+
+    def up_to(self, steps: int) -> "BoundModel":
+        """With only its first steps."""
+        if steps == len(self.model.steps):
+            return self
+        return replace(self, model=replace(self.model, steps=self.model.steps[:steps]))
 
     def is_gapless(self, name: str) -> bool:
         return name in self.surveyed and not self.surveyed[name].missing

@@ -1,4 +1,4 @@
-"""What a method is, and the two families that most methods belong to."""
+"""What a method is, and the base classes that most methods build on."""
 
 from impute_dask.methods.protocol.method import Method
 

@@ -15,14 +15,14 @@ from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Edits, Fill, Unfilled
 from impute_dask.table.stored import LazyArtifact, stored
 
-_USUAL_DONORS = 100_000
-_USUAL_CELLS = 2_000_000
+_DEFAULT_DONORS = 100_000
+_DEFAULT_CELLS = 2_000_000
 
 
 @stored("decks", "levels columns donors")
 class DonorPools:
     levels: list[list[LazyArtifact[DonorPool]]]
-    """The decks for all of `by`, then for all but its last column, and so on."""
+    """The pools for all of `by`, then for all but its last column, and so on."""
     columns: list[str]
     """Those that have any value, the scarcest first."""
     donors: int
@@ -43,16 +43,16 @@ class Drawn(Grouped):
     def draw_from(
         self, pool: DonorPool, at: np.ndarray, batch: Batch, gaps: dict[str, np.ndarray]
     ) -> list[Fill]:
-        """Fill all the `gaps`. `at` is each row's group in the deck."""
+        """Fill all the `gaps`. `at` is each row's group in the pool."""
 
     def fit(self, data: Data) -> DonorPools:
-        observed = {name: found.observed for name, found in data.summaries(data.targets).items()}
+        observed = {name: s.observed for name, s in data.summaries(data.targets).items()}
         columns = sorted(filter(observed.get, observed), key=lambda name: (observed[name], name))
-        most = self.max_donors or min(_USUAL_DONORS, _USUAL_CELLS // max(len(columns), 1))
-        groupings = [(by, most if by == self.by else most // 10) for by in self._groupings()]
-        dealt = sample_donor_pools(data, columns, groupings)
-        levels = [[pool for pool, own, _ in dealt if own == i] for i in range(len(groupings))]
-        return DonorPools(levels, columns, sum(rows for _, _, rows in dealt))
+        donors = self.max_donors or min(_DEFAULT_DONORS, _DEFAULT_CELLS // max(len(columns), 1))
+        groupings = [(by, donors if by == self.by else donors // 10) for by in self._groupings()]
+        sampled = sample_donor_pools(data, columns, groupings)
+        levels = [[pool for pool, level, _ in sampled if level == i] for i in range(len(groupings))]
+        return DonorPools(levels, columns, sum(rows for _, _, rows in sampled))
 
     def apply(self, model: DonorPools, batch: Batch, context: None) -> Edits:
         gaps = {name: batch.gaps[name] for name in model.columns if name in batch.gaps}
@@ -64,11 +64,15 @@ class Drawn(Grouped):
             reason, groups = None if by == self.by else f"fallback: {matched}", batch.groups(by)
             for artifact in pools:
                 at = (pool := artifact.load()).find(groups)
-                served = {name: pool.has(name, at[rows]) for name, rows in gaps.items()}
-                own = {name: gaps[name][mask] for name, mask in served.items() if mask.any()}
-                fills = self.draw_from(pool, at, batch, own)
+                has_donor = {name: pool.has(name, at[rows]) for name, rows in gaps.items()}
+                matching = {
+                    name: gaps[name][mask] for name, mask in has_donor.items() if mask.any()
+                }
+                fills = self.draw_from(pool, at, batch, matching)
                 edits.fills += [replace(fill, reason=reason) for fill in fills]
-                gaps = {name: gaps[name][~mask] for name, mask in served.items() if not mask.all()}
+                gaps = {
+                    name: gaps[name][~mask] for name, mask in has_donor.items() if not mask.all()
+                }
                 if not gaps:
                     return edits
         return edits
@@ -83,7 +87,7 @@ class Drawn(Grouped):
         return 1, 1
 
     def memory(self, data_rows: int, columns: int) -> int:
-        return 40 * min(data_rows * columns, (self.max_donors or 0) * columns or _USUAL_CELLS)
+        return 40 * min(data_rows * columns, (self.max_donors or 0) * columns or _DEFAULT_CELLS)
 
     def _groupings(self) -> list[list[str]]:
         return [self.by[:kept] for kept in range(len(self.by), -1, -1)]

@@ -21,7 +21,7 @@ from impute_dask.table.stored import stored
 
 _MAX_PASSES = 3
 _PASS_TOLERANCE = 300
-"""Times `tolerance`. The first pass moves the moments by the sample's error, and settles that."""
+"""Times `tolerance`. The first pass moves the moments by the sample's error, and corrects that."""
 
 Rank = Annotated[
     int | None,
@@ -125,10 +125,10 @@ class LowRank(Modelled):
             "converged": model.factors.change <= self.tolerance,
         }
 
-    def passes(self, data_rows: int) -> tuple[int, int]:
-        return 0, _MAX_PASSES
+    def max_passes(self) -> int:
+        return _MAX_PASSES
 
-    def memory(self, data_rows: int, columns: int) -> int:
+    def working_memory(self, rows: int, columns: int) -> int:
         return 150 * 2**20 + 120 * columns**2
 
 

@@ -30,8 +30,10 @@ class Method(BaseModel, ABC):
     needs_observed: ClassVar[bool] = True
     """Whether a column must have an observed value for the method to fill it."""
     changes_rows: ClassVar[bool] = False
+    selects_rows: ClassVar[bool] = False
+    """Whether it drops rows for their gaps, so that the report should show the selection bias."""
     rebalances: ClassVar[bool] = False
-    """A last step that needs the recipe's target, and is applied to batches without gaps too."""
+    """A last step that needs the recipe's target."""
     example: ClassVar[dict[str, Any]] = {}
     """The options that it needs to run on the table of `impute_dask.testing`."""
     is_series: ClassVar[bool] = False
@@ -50,7 +52,7 @@ class Method(BaseModel, ABC):
         return None
 
     def prepare(self, model: Any, data: Data) -> Mapping[int, Any]:
-        """Work out what each batch must know of the others. Redone for each dataset."""
+        """Compute what each batch must know of the others. Redone for each dataset."""
         return {}
 
     @abstractmethod
@@ -60,6 +62,21 @@ class Method(BaseModel, ABC):
     def references(self) -> dict[str, list[str]]:
         """The columns that the options name, by option."""
         return {"columns": self.columns or [], "where": list(self.where)}
+
+    def default_targets(
+        self, safe: list[str], removable: list[str], labels: set[str | None]
+    ) -> list[str]:
+        """The columns to work on if `columns` names none. It may fill the `safe` ones, and remove
+        data for the gaps of `removable` ones. `labels` are the recipe's key and target."""
+        return safe
+
+    def choose_predictors(self, default: list[str], label: str | None) -> list[str]:
+        """The columns to learn from. `label` is the recipe's target, which `default` lacks."""
+        return default
+
+    def has_work(self, gaps: Mapping[str, Any]) -> bool:
+        """Whether `apply` is called on a batch with these gaps."""
+        return bool(gaps)
 
     def inputs(self, data: Data) -> list[str]:
         """The columns that `apply` reads, besides those it fills."""
@@ -78,7 +95,7 @@ class Method(BaseModel, ABC):
         return []
 
     def applies_to_new_data(self) -> bool:
-        return not self.rebalances
+        return True
 
     def is_random(self) -> bool:
         """Whether its fills are draws, so that imputations under other seeds differ."""

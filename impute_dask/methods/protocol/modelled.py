@@ -1,10 +1,8 @@
 """Methods that predict a cell from the rest of its row."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
@@ -12,9 +10,8 @@ from pydantic import Field
 from impute_dask.errors import InputError
 from impute_dask.methods.protocol.method import Grouped
 from impute_dask.methods.protocol.statistical import ColumnStatistic, column_statistics
-from impute_dask.models import validation
 from impute_dask.models.constraints.domain import Domain
-from impute_dask.models.features import Features
+from impute_dask.models.estimator import Estimator, target_features
 from impute_dask.models.validation import Calibration, HeldOut
 from impute_dask.stats.aggregates import Mean
 from impute_dask.stats.data import Data
@@ -28,18 +25,52 @@ from impute_dask.threads import blocks
 
 MAX_GROUPS = 200
 MIN_GROUP_ROWS = 20
-TRIAL_ROWS = 4_000
-_MIN_TRIAL_ROWS = 10
-_PROBE_ROWS = 8_000
 _ROWS_AT_ONCE = 85_000
 _GAPS_AT_ONCE = 300_000
+
+MaxRows = Annotated[
+    int | None,
+    Field(
+        ge=10,
+        le=1_000_000,
+        description="Learn from a sample of so many rows. Default: some thousands, and fewer the "
+        "wider the table is.",
+    ),
+]
+Draw = Annotated[
+    bool,
+    Field(
+        description="Fill with random draws, which keep variances and intervals right, and not "
+        "with best guesses. The saved model then holds real values."
+    ),
+]
+Donors = Annotated[
+    int,
+    Field(
+        ge=1,
+        le=100,
+        description="A drawn number is that of one of so many rows with the nearest predictions.",
+    ),
+]
 
 
 @stored("tried-model", "model calibrations")
 class CalibratedModel:
     model: Any
     calibrations: dict[str, Calibration]
-    """By column, what turns the uncertainties that the model states into measured ones."""
+    """By column, what scales the model's own uncertainties to those measured on held-out cells."""
+
+    def fills(self, estimator: Estimator, batch: Batch) -> list[Fill]:
+        # A model's working memory follows the rows and the gaps, not the batch's bytes.
+        gaps, fills = sum(map(len, batch.gaps.values())), list[Fill]()
+        parts = max(-(-len(batch) // _ROWS_AT_ONCE), -(-gaps // _GAPS_AT_ONCE), 1)
+        for rows in blocks(len(batch), len(batch) // parts + 1):
+            part = batch.part(rows)
+            for fill in estimator.predict(self.model, part) if part.gaps else ():
+                calibration = self.calibrations.get(fill.column)
+                fill = calibration.of(fill) if calibration else fill
+                fills.append(replace(fill, rows=fill.rows + rows.start))
+        return fills
 
 
 @stored("modelled", "overall by_group statistics numeric held_out")
@@ -51,139 +82,96 @@ class GroupModels:
     held_out: dict[str, dict[str, Any]]
 
 
-class Modelled(Grouped):
-    """Does the grouping, fallbacks and held-out error: a subclass only learns and predicts."""
+class Composed(Grouped):
+    """Wraps an estimator with what every model needs: groups, fallbacks and calibrated errors."""
 
     predictors: Names | None = Field(
         None, description="The columns to predict from. Default: all that are safe to."
     )
 
     @abstractmethod
-    def learn(self, data: Data) -> Any:
-        """Fit one model of `data.targets` on `data.predictors`."""
-
-    @abstractmethod
-    def predict(self, model: Any, batch: Batch) -> list[Fill]:
-        """Fill the gaps that the model can. The others fall back to the column's statistic."""
-
-    def describe(self, model: Any) -> dict[str, Any]:
-        """The diagnostics of one learnt model."""
-        return {}
-
-    def learn_and_try(self, data: Data) -> tuple[Any, dict[str, HeldOut]]:
-        """The model, and by column how such a model does on cells that it has not seen.
-
-        Unless a method knows a cheaper way, a second model learns from four fifths of a small
-        sample, and is asked for the cells of the other rows.
-        """
-        model, columns = self.learn(data), self.read_columns(data)
-        sample = data.sample(TRIAL_ROWS, columns)
-        if len(sample) < _MIN_TRIAL_ROWS:
-            return model, {}
-        seen, unseen = validation.split(sample, len(sample) // 5, columns, data.seed)
-        second = self.relearn(model, data.of(seen, columns))
-        return model, self.probe(partial(self.predict, second), data, unseen)
-
-    def relearn(self, model: Any, data: Data) -> Any:
-        """The second model of `learn_and_try`. It may take settings from the first."""
-        return self.learn(data)
-
-    def probe(
-        self,
-        predict: Callable[[Batch], list[Fill]],
-        data: Data,
-        unseen: Batch,
-        rows: int = _PROBE_ROWS,
-    ) -> dict[str, HeldOut]:
-        """Hide cells in at most so many copies of the `unseen` rows, and have them predicted."""
-        columns = self.read_columns(data)
-        return validation.probe(predict, unseen, _targets(data), columns, rows, data.seed)
-
-    def read_columns(self, data: Data) -> list[str]:
-        return list(dict.fromkeys([*data.targets, *self.inputs(data)]))
+    def estimator(self) -> Estimator:
+        """The estimator that the options ask for."""
 
     def fit(self, data: Data) -> GroupModels:
         statistics = column_statistics(data, Mean())
-        by_group = {
-            group: self._tried(data.only(partial(self._is_in, group), self.by))
-            for group in self._groups(data)
-        }
-        overall, trials = self._tried(data)
+        columns = list(dict.fromkeys([*data.targets, *self.inputs(data)]))
+        groups = data.split(self.by, self._group_sizes(data), columns) if self.by else {}
+        by_group = {group: self._calibrated(part, columns) for group, part in groups.items()}
+        overall, held_out = self._calibrated(data, columns)
         scores = {}
-        for feature in _targets(data).members:
+        for feature in target_features(data).members:
             name = feature.name
-            parts = [own[name] for _, own in by_group.values() if name in own]
-            if parts := parts or ([trials[name]] if name in trials else []):
-                scores[name] = HeldOut.join(parts).score(feature)
+            parts = [cells[name] for _, cells in by_group.values() if name in cells]
+            if parts or name in held_out:
+                scores[name] = HeldOut.join(parts or [held_out[name]]).score(feature)
         numeric = [name for name in data.targets if data.columns[name].is_numeric]
-        models = {group: tried for group, (tried, _) in by_group.items()}
+        models = {group: model for group, (model, _) in by_group.items()}
         return GroupModels(overall, models, statistics, numeric, scores)
 
     def apply(self, model: GroupModels, batch: Batch, context: None) -> Edits:
-        edits, gaps, reason = Edits(), dict(batch.gaps), None
+        edits, estimator, reason = Edits(), self.estimator(), None
         if self.by:
             groups = batch.groups(self.by)
             for group in set(factorize(groups)[0].tolist()) & set(model.by_group):
-                own = {name: rows[groups[rows] == group] for name, rows in gaps.items()}
-                edits.fills += self._predict(model.by_group[group], batch, own)
-            gaps, reason = _left(gaps, edits.fills, len(batch)), "fallback: too little in its group"
-        fills = self._predict(model.overall, batch, gaps)
+                gaps = {name: rows[groups[rows] == group] for name, rows in batch.gaps.items()}
+                edits.fills += model.by_group[group].fills(estimator, replace(batch, gaps=gaps))
+            batch = replace(batch, gaps=_remaining_gaps(batch, edits.fills))
+            reason = "fallback: too little in its group"
+        fills = model.overall.fills(estimator, batch)
         edits.fills += [replace(fill, reason=fill.reason or reason) for fill in fills]
 
         fallback = Edits()
-        for name, rows in _left(gaps, fills, len(batch)).items():
+        for name, rows in _remaining_gaps(batch, fills).items():
             model.statistics[name].fill(fallback, name, rows, "fallback: nothing to predict from")
         for fill in fallback.fills:
             # As an estimate, the mean of codes or clock times becomes an observed value too.
-            estimated = fill.column in model.numeric
-            edits.fills.append(
-                replace(fill, values=numbers.floats(fill.values)) if estimated else fill
-            )
+            if fill.column in model.numeric:
+                fill = replace(fill, values=numbers.floats(fill.values))
+            edits.fills.append(fill)
         edits.unfilled = fallback.unfilled
         return edits
 
     def references(self) -> dict[str, list[str]]:
         return super().references() | {"predictors": self.predictors or []}
 
+    def choose_predictors(self, default: list[str], label: str | None) -> list[str]:
+        if self.predictors is not None:
+            return self.predictors
+        # Draws that ignored the label would weaken its relation to the columns that they fill.
+        return [*default, label] if label and self.is_random() else default
+
     def inputs(self, data: Data) -> list[str]:
         return [*super().inputs(data), *data.predictors]
 
     def diagnostics(self, model: GroupModels) -> dict[str, Any]:
-        groups = [self.describe(tried.model) for tried in model.by_group.values()]
-        facts = self.describe(model.overall.model) | {"held_out": model.held_out}
+        describe = self.estimator().describe
+        groups = [describe(group.model) for group in model.by_group.values()]
+        facts = describe(model.overall.model) | {"held_out": model.held_out}
         return facts | ({"groups": groups} if groups else {})
 
-    def _tried(self, data: Data) -> tuple[CalibratedModel, dict[str, HeldOut]]:
-        model, trials = self.learn_and_try(data)
-        summaries, calibrations = data.summaries(trials), {}
-        for feature in (f for f in _targets(data).members if f.name in trials):
+    def passes(self, data_rows: int) -> tuple[int, int]:
+        grouping = 2 if self.by else 0  # one to count the groups, and one to shuffle them
+        return min(grouping, 1), grouping + self.estimator().max_passes()
+
+    def memory(self, data_rows: int, columns: int) -> int:
+        return self.estimator().working_memory(data_rows, columns)
+
+    def _calibrated(
+        self, data: Data, columns: list[str]
+    ) -> tuple[CalibratedModel, dict[str, HeldOut]]:
+        model, held_out = self.estimator().learn_and_validate(data, columns)
+        summaries, calibrations = data.summaries(held_out), {}
+        for feature in (f for f in target_features(data).members if f.name in held_out):
             name = feature.name
             if feature.levels is None:
                 domain = Domain.of(summaries[name], data.columns[name].type)
-                trials[name] = trials[name].as_written(domain)
-            calibrations[name] = trials[name].calibration(feature)
-        return CalibratedModel(model, calibrations), trials
+                held_out[name] = held_out[name].as_written(domain)
+            calibrations[name] = held_out[name].calibration(feature)
+        return CalibratedModel(model, calibrations), held_out
 
-    def _predict(
-        self, tried: CalibratedModel, batch: Batch, gaps: dict[str, np.ndarray]
-    ) -> list[Fill]:
-        # A model's working memory follows the rows and the gaps, not the batch's bytes.
-        count, fills = sum(map(len, gaps.values())), list[Fill]()
-        parts = max(-(-len(batch) // _ROWS_AT_ONCE), -(-count // _GAPS_AT_ONCE), 1)
-        for rows in blocks(len(batch), len(batch) // parts + 1):
-            if (part := replace(batch, gaps=gaps).part(rows)).gaps:
-                found = self.predict(tried.model, part)
-                fills += [replace(fill, rows=fill.rows + rows.start) for fill in found]
-        known = tried.calibrations
-        return [known[fill.column].of(fill) if fill.column in known else fill for fill in fills]
-
-    def _is_in(self, group: int, batch: Batch) -> np.ndarray:
-        return batch.groups(self.by) == group
-
-    def _groups(self, data: Data) -> list[int]:
-        """The groups that are large enough for a model of their own."""
-        if not self.by:
-            return []
+    def _group_sizes(self, data: Data) -> dict[int, int]:
+        """The rows of each group that has enough for a model of their own."""
 
         def count(parts: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
             groups, index = factorize(np.concatenate([groups for groups, _ in parts]))
@@ -197,23 +185,26 @@ class Modelled(Grouped):
         groups, sizes = data.reduce(
             lambda batch: count([(batch.groups(self.by), np.ones(len(batch)))]), count, self.by
         )
-        return sorted(groups[sizes >= MIN_GROUP_ROWS].tolist())
+        pairs = sorted(zip(groups.tolist(), sizes.tolist(), strict=True))
+        return {group: int(rows) for group, rows in pairs if rows >= MIN_GROUP_ROWS}
 
 
-def _targets(data: Data) -> Features:
-    return Features.sampled(data, TRIAL_ROWS, data.targets)[0]
+class Modelled(Composed, Estimator):
+    """A method that is its own estimator: a subclass only writes `learn` and `predict`."""
+
+    def estimator(self) -> Estimator:
+        return self
+
+    def describe(self, model: Any) -> dict[str, Any]:
+        return {}
 
 
-def _left(gaps: dict[str, np.ndarray], fills: list[Fill], length: int) -> dict[str, np.ndarray]:
-    """The gaps that none of the fills covers."""
-    covered: dict[str, list[np.ndarray]] = {name: [] for name in gaps}
+def _remaining_gaps(batch: Batch, fills: list[Fill]) -> dict[str, np.ndarray]:
+    filled = {name: [rows[:0]] for name, rows in batch.gaps.items()}
     for fill in fills:
-        covered[fill.column].append(fill.rows)
-    left = {}
-    for name, rows in gaps.items():
-        if sum(map(len, covered[name])) < len(rows):
-            is_open = np.ones(length, bool)
-            for filled in covered[name]:
-                is_open[filled] = False
-            left[name] = rows[is_open[rows]]
-    return left
+        filled[fill.column].append(fill.rows)
+    return {
+        name: rows[~np.isin(rows, np.concatenate(filled[name]), kind="table")]
+        for name, rows in batch.gaps.items()
+        if sum(map(len, filled[name])) < len(rows)
+    }

@@ -25,14 +25,14 @@ _AUDIT_CELLS = 4
 @stored("balance", "classes wanted keys learnt")
 class Balance:
     classes: Classes
-    wanted: np.ndarray
+    target_sizes: np.ndarray
     """The rows that each class is to have."""
     keys: NewKeys | None = None
     fitted_model: Any = None
 
     @property
     def surplus(self) -> np.ndarray:
-        return self.wanted - self.classes.sizes
+        return self.target_sizes - self.classes.sizes
 
 
 class Rebalancing(Method):
@@ -53,28 +53,41 @@ class Rebalancing(Method):
         return value
 
     @abstractmethod
-    def wanted(self, sizes: np.ndarray) -> np.ndarray: ...
+    def target_sizes(self, sizes: np.ndarray) -> np.ndarray: ...
 
     def fit(self, data: Data) -> Balance:
         assert data.target is not None
         classes = Classes.of(data, data.target)
-        return Balance(classes, self.wanted(classes.sizes) if len(classes.sizes) else classes.sizes)
+        return Balance(
+            classes, self.target_sizes(classes.sizes) if len(classes.sizes) else classes.sizes
+        )
 
     def prepare(self, model: Balance, data: Data) -> Mapping[int, np.ndarray]:
         counts = data.map(model.classes.count, [model.classes.label])
-        self.admit(model, counts)
+        self.check_size(model, counts)
         return counted_before(counts)
 
-    def admit(self, model: Balance, counts: Mapping[int, np.ndarray]) -> None:
-        """Refuse batches with these classes if they are too much to work on."""
+    def check_size(self, model: Balance, counts: Mapping[int, np.ndarray]) -> None:
+        """Refuse batches whose class counts would take too much memory."""
         return
+
+    def default_targets(
+        self, safe: list[str], removable: list[str], labels: set[str | None]
+    ) -> list[str]:
+        return []
+
+    def has_work(self, gaps: Mapping[str, Any]) -> bool:
+        return True
+
+    def applies_to_new_data(self) -> bool:
+        return False
 
     def inputs(self, data: Data) -> list[str]:
         return [str(data.target)]
 
     def diagnostics(self, model: Balance) -> dict[str, Any]:
         labels = as_text(model.classes.values).to_pylist()
-        counts = zip(labels, model.classes.sizes.tolist(), model.wanted.tolist(), strict=True)
+        counts = zip(labels, model.classes.sizes.tolist(), model.target_sizes.tolist(), strict=True)
         return {"classes": {label: {"before": a, "after": b} for label, a, b in counts}}
 
     def passes(self, data_rows: int) -> tuple[int, int]:
@@ -82,7 +95,7 @@ class Rebalancing(Method):
 
 
 class Adding(Rebalancing):
-    """Shares out the rows that a class lacks evenly among those it has, which are their parents."""
+    """Divides the rows that a class lacks evenly among those it has, which are their parents."""
 
     def vary(
         self, model: Balance, batch: Batch, added: AddedRows, serials: np.ndarray
@@ -90,7 +103,7 @@ class Adding(Rebalancing):
         """Make the copies differ from their parents. `serials` numbers all the added rows."""
         return added
 
-    def wanted(self, sizes: np.ndarray) -> np.ndarray:
+    def target_sizes(self, sizes: np.ndarray) -> np.ndarray:
         return np.maximum(sizes, int(sizes.max() * self.ratio))
 
     def fit(self, data: Data) -> Balance:
@@ -98,7 +111,7 @@ class Adding(Rebalancing):
         count = int(balance.surplus.sum())
         return replace(balance, keys=NewKeys.of(data, count)) if data.key and count else balance
 
-    def admit(self, model: Balance, counts: Mapping[int, np.ndarray]) -> None:
+    def check_size(self, model: Balance, counts: Mapping[int, np.ndarray]) -> None:
         most = max(
             (own @ (model.surplus / model.classes.sizes) for own in counts.values()), default=0
         )
@@ -111,15 +124,15 @@ class Adding(Rebalancing):
 
     def apply(self, model: Balance, batch: Batch, context: np.ndarray) -> Edits:
         surplus = model.surplus
-        rows, classes, lots = model.classes.lots(batch, context, surplus > 0)
-        # Of a class of n rows, the one with lot i is the parent of its new rows i, i + n, i + 2n.
+        rows, classes, ranks = model.classes.lots(batch, context, surplus > 0)
+        # Of a class of n rows, the one of rank i is the parent of its new rows i, i + n, i + 2n.
         sizes = model.classes.sizes[classes]
-        copies = -((lots - surplus[classes]) // sizes)
+        copies = -((ranks - surplus[classes]) // sizes)
         which = np.repeat(np.arange(len(rows)), copies)
         if not len(which):
             return Edits()
         copy = np.arange(len(which)) - (np.cumsum(copies) - copies)[which]
-        serials = ((np.cumsum(surplus) - surplus)[classes] + lots)[which] + copy * sizes[which]
+        serials = ((np.cumsum(surplus) - surplus)[classes] + ranks)[which] + copy * sizes[which]
         added = self.vary(model, batch, AddedRows(rows[which]), serials)
         if model.keys is not None:
             added.values[model.keys.column] = model.keys.values(serials)

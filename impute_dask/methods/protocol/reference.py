@@ -38,10 +38,10 @@ def describe(method: type[Method]) -> MethodHelp:
 
 def _option(name: str, schema: dict[str, Any], is_required: bool) -> OptionHelp:
     default = schema.get("default")
-    spelt = "" if default in (None, [], {}) else json.dumps(default).strip('"')
+    text = "" if default in (None, [], {}) else json.dumps(default).strip('"')
     return {
         "name": name,
-        "default": "required" if is_required else spelt,
+        "default": "required" if is_required else text,
         "choices": [c for branch in schema.get("anyOf", [schema]) for c in branch.get("enum", [])],
         "description": schema.get("description", ""),
     }

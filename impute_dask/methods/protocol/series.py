@@ -34,7 +34,7 @@ _SECONDS = {"ms": 1e-3, "s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _SPAN = re.compile(rf"[1-9]\d*|\d+(\.\d+)? ?({'|'.join(_SECONDS)})")
 
 
-def _checked(span: str) -> str:
+def _valid_span(span: str) -> str:
     if not _SPAN.fullmatch(span):
         units = ", ".join(_SECONDS)
         raise ValueError(
@@ -43,15 +43,15 @@ def _checked(span: str) -> str:
     return span
 
 
-Span = Annotated[str, BeforeValidator(as_literal, str | int), AfterValidator(_checked)]
+Span = Annotated[str, BeforeValidator(as_literal, str | int), AfterValidator(_valid_span)]
 
 
 def _is_time(span: str | None) -> bool:
     return span is not None and not span.isdigit()
 
 
-def _longest(span: str, gaps: SeriesGaps) -> float:
-    """In rows, or in the ticks of the gaps' series."""
+def _span_length(span: str, gaps: SeriesGaps) -> float:
+    """In rows, or in the raw time unit of the gaps' series."""
     if span.isdigit():
         return int(span)
     amount = span.rstrip(ascii_lowercase)
@@ -59,7 +59,7 @@ def _longest(span: str, gaps: SeriesGaps) -> float:
 
 
 class Series(Grouped):
-    """Does the ordering and the hand-over between files, so that a subclass only answers."""
+    """Sorts the series and exchanges halos between files, so that a subclass only computes."""
 
     is_series = True
 
@@ -96,17 +96,17 @@ class Series(Grouped):
         return [name for name in data.targets if data.columns[name].is_numeric]
 
     def prepare(self, model: list[str], data: Data) -> Mapping[int, Any]:
-        holed = [name for name, found in data.summaries(data.targets).items() if found.missing]
-        return passes.prepare(self._question(model), data, holed) if holed else {}
+        incomplete = [name for name, s in data.summaries(data.targets).items() if s.missing]
+        return passes.prepare(self._query(model), data, incomplete) if incomplete else {}
 
     def apply(self, model: list[str], batch: Batch, context: passes.Context) -> Edits:
-        question, edits, gaps = self._question(model), Edits(), batch.gaps
-        if not (placed := question.is_placed(batch)).all():
+        query, edits, gaps = self._query(model), Edits(), batch.gaps
+        if not (placed := query.is_placed(batch)).all():
             reason = "its `order_by` value is missing"
             edits.unfilled += [Unfilled(c, rows[~placed[rows]], reason) for c, rows in gaps.items()]
-            gaps = {c: own for c, rows in gaps.items() if len(own := rows[placed[rows]])}
+            gaps = {c: keyed for c, rows in gaps.items() if len(keyed := rows[placed[rows]])}
         shorts = np.zeros(len(batch), np.int8)
-        for column, answers in passes.fills_of(question, batch, gaps, context).items():
+        for column, answers in passes.fills_of(query, batch, gaps, context).items():
             rows, donors = gaps[column], answers.donors if answers.donors.size else None
             fill = Fill(column, rows, answers.values, donors=donors)
             edits.fills.append(fill.subset(answers.refusals == SkipReason.NONE))
@@ -132,7 +132,7 @@ class Series(Grouped):
         before, after = self.reach()
         return Reach(max(before, 1), max(after, 1), True) if self.max_gap else Reach(before, after)
 
-    def _question(self, numeric: list[str]) -> SeriesQuery:
+    def _query(self, numeric: list[str]) -> SeriesQuery:
         return SeriesQuery(
             self.by, self.order_by, self.full_reach(), partial(self._answer, numeric)
         )
@@ -141,7 +141,7 @@ class Series(Grouped):
         answers = self.answer(gaps, gaps.column in numeric)
         if self.max_gap is None:
             return answers
-        is_short = gaps.lengths(_is_time(self.max_gap)) <= _longest(self.max_gap, gaps)
+        is_short = gaps.lengths(_is_time(self.max_gap)) <= _span_length(self.max_gap, gaps)
         return answers.only(is_short, SkipReason.TOO_LONG)
 
 
@@ -160,4 +160,4 @@ class Carried(Series):
         if self.limit is None:
             return answers
         distance = np.abs(donor.elapsed if _is_time(self.limit) else donor.steps)
-        return answers.only(distance <= _longest(self.limit, gaps), SkipReason.TOO_FAR)
+        return answers.only(distance <= _span_length(self.limit, gaps), SkipReason.TOO_FAR)

@@ -1,1 +1,1 @@
-"""Chained equations: one loop, and the learners that it can fit to each column."""
+"""Multivariate imputation by chained equations (van Buuren and Groothuis-Oudshoorn, 2011)."""

@@ -1,1 +1,1 @@
-"""Exact linear dependencies between columns, such as change = after - before."""
+"""What makes a fill a possible value: its column's domain, declared bounds and exact identities."""

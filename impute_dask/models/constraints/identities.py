@@ -1,9 +1,5 @@
-"""An identity, and the ways in which a model solves for its terms.
-
-Finds the identities of a sample.
-
-Keeps identities true in the values that are written, which are clipped and rounded.
-"""
+"""Exact linear identities between columns, such as change = after - before: how they are found
+in a sample, and kept true in the fills."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -20,7 +16,14 @@ from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Fill
 from impute_dask.table.stored import stored
 
-_ROUNDS = 20
+REASON = "set by an exact identity"
+_MAX_TERMS = 6
+_MIN_ROWS = 20
+_SCREENING_ROWS = 200
+_EXACT = 1e-5
+"""In standard deviations: above the rounding of 32-bit floats, far below any real noise."""
+_ROUNDING = 1e-9
+_PROJECTIONS = 20
 
 
 @stored("identity", "features weights constant domains")
@@ -67,8 +70,9 @@ def restore(identities: Sequence[Identity], values: np.ndarray, was_gap: np.ndar
 
 
 def reconcile(identities: Sequence[Identity], values: np.ndarray, errors: np.ndarray) -> None:
-    """Move guesses onto the identities, each by as much as its standard error allows."""
-    for identity in list(identities) * (1 if len(identities) == 1 else _ROUNDS):
+    """Data reconciliation: project estimates onto the identities by weighted least squares, so
+    that each moves in proportion to its variance. Several identities take turns (Kaczmarz)."""
+    for identity in list(identities) * (1 if len(identities) == 1 else _PROJECTIONS):
         weights, terms = identity.weights[:, None], identity.features
         # Weighted, each term is of the order of one, whatever its unit.
         shares = (weights * errors[terms]) ** 2
@@ -78,20 +82,13 @@ def reconcile(identities: Sequence[Identity], values: np.ndarray, errors: np.nda
 
 
 def binds(identities: Sequence[Identity], features: Features) -> bool:
-    """Whether some identity ties predictors, and so has a say in a row that shows none."""
+    """Whether some identity ties predictors, and so constrains a row that has none of them."""
     return any(features.predicts[identity.features].all() for identity in identities)
 
 
-_MAX_TERMS = 6
-_MIN_ROWS = 20
-_FIRST_ROWS = 200
-_EXACT = 1e-5
-"""In standard deviations: above the rounding of 32-bit floats, far below any real noise."""
-
-
 def find_identities(linear: JointModel, values: np.ndarray, data: Data) -> list[Identity]:
-    """Try each well-predicted number against its strongest predictors, on rows that have them."""
-    features, found = linear.features, {}
+    """Regress each well-predicted number on its strongest predictors, and keep the exact fits."""
+    features, result = linear.features, {}
     centers, scales = features.centers, features.scales
     standard = (values - centers[:, None]) / scales[:, None]
     for block in linear.blocks:
@@ -106,8 +103,8 @@ def find_identities(linear: JointModel, values: np.ndarray, data: Data) -> list[
                 weights = np.append(1.0, -slopes) / scales[members]
                 constant = float(intercept + weights @ centers[members])
                 domains = {k: _domain(data, features[k].name) for k in members.tolist()}
-                found[frozenset(domains)] = Identity(members, weights, constant, domains)
-    return list(found.values())
+                result[frozenset(domains)] = Identity(members, weights, constant, domains)
+    return list(result.values())
 
 
 def _domain(data: Data, name: str) -> Domain:
@@ -129,20 +126,15 @@ def _exact_fit(
     standard: np.ndarray, feature: int, terms: np.ndarray
 ) -> tuple[np.ndarray, float] | None:
     # The first rows are enough to refute nearly every candidate.
-    for length in (_FIRST_ROWS, None):
+    for length in (_SCREENING_ROWS, None):
         rows = standard[np.append(feature, terms), :length]
         rows = rows[:, ~np.isnan(rows).any(axis=0)]
         design = np.column_stack([rows[1:].T, np.ones(rows.shape[1])])
         solution = np.linalg.lstsq(design, rows[0])[0]
         if np.abs(design @ solution - rows[0]).max(initial=0) >= _EXACT:
             return None
-    is_telling = rows.shape[1] >= _MIN_ROWS and rows[0].std() >= 0.01
-    return (solution[:-1], solution[-1]) if is_telling else None
-
-
-REASON = "set by an exact identity"
-_ROUNDING = 1e-9
-"""In standard deviations."""
+    is_informative = rows.shape[1] >= _MIN_ROWS and rows[0].std() >= 0.01
+    return (solution[:-1], solution[-1]) if is_informative else None
 
 
 def enforce_identities(
@@ -157,22 +149,22 @@ def enforce_identities(
     terms = {features[j].name: j for j in domains}
     if not (tied := [fill for fill in fills if fill.column in terms]):
         return fills
-    values, guesses = np.full((2, max(domains) + 1, len(batch)), np.nan)
+    values, estimates = np.full((2, max(domains) + 1, len(batch)), np.nan)
     for name, j in terms.items():
         if features[j].predicts:
             features[j].encode(batch[name], values[j])
     for fill in tied:
-        guesses[terms[fill.column], fill.rows] = fill.values
+        estimates[terms[fill.column], fill.rows] = fill.values
     if tied[0].is_draw:
-        domains = {j: replace(own, low=-np.inf, high=np.inf) for j, own in domains.items()}
+        domains = {j: replace(d, low=-np.inf, high=np.inf) for j, d in domains.items()}
 
     _derive_all(identities, values)
     # Floats go last, as they can take up any remainder.
     for j in sorted(domains, key=lambda j: (types.is_floating(domains[j].type), j)):
-        rows = np.flatnonzero(np.isnan(values[j]) & np.isfinite(guesses[j]))
-        least, most = _room(identities, domains, values, j, rows)
-        values[j, rows] = domains[j].rounded(
-            np.clip(domains[j].held(guesses[j, rows]), least, most)
+        rows = np.flatnonzero(np.isnan(values[j]) & np.isfinite(estimates[j]))
+        low, high = _feasible_interval(identities, domains, values, j, rows)
+        values[j, rows] = (
+            domains[j].type_only().held(np.clip(domains[j].held(estimates[j, rows]), low, high))
         )
         _derive_all(identities, values)
 
@@ -181,15 +173,17 @@ def enforce_identities(
         is_whole = np.isfinite(values[identity.features]).all(axis=0)
         # A sum of columns is a definition. A line between two may bend where it was not observed.
         for j in identity.domains if len(identity.features) == 2 else ():
-            is_whole &= np.isnan(guesses[j]) | ~_is_beyond(values[j], domains[j], features[j].scale)
+            is_whole &= np.isnan(estimates[j]) | ~_is_beyond(
+                values[j], domains[j], features[j].scale
+            )
         is_tied[identity.features] |= is_whole
-    found = [fill for fill in fills if fill.column not in terms]
+    result = [fill for fill in fills if fill.column not in terms]
     for fill in tied:
         j = terms[fill.column]
-        found.append(fill.subset(~(own := is_tied[j, fill.rows])))
-        fill = fill.subset(own)
-        found += _final(fill, values[j, fill.rows], domains[j], features[j].scale)
-    return found
+        result.append(fill.subset(~(mask := is_tied[j, fill.rows])))
+        fill = fill.subset(mask)
+        result += _final(fill, values[j, fill.rows], domains[j], features[j].scale)
+    return result
 
 
 def _derive_all(identities: Sequence[Identity], values: np.ndarray) -> None:
@@ -198,25 +192,25 @@ def _derive_all(identities: Sequence[Identity], values: np.ndarray) -> None:
         pass
 
 
-def _room(
+def _feasible_interval(
     identities: Sequence[Identity],
     domains: dict[int, Domain],
     values: np.ndarray,
     feature: int,
     rows: np.ndarray,
 ) -> np.ndarray:
-    """The least and the most that a gap can take and leave the row's other gaps in their ranges."""
-    own = domains[feature]
-    room = np.repeat([[own.low], [own.high]], len(rows), axis=1)
+    """The interval in which a gap leaves the row's other gaps in their ranges."""
+    domain = domains[feature]
+    interval = np.repeat([[domain.low], [domain.high]], len(rows), axis=1)
     for identity in (i for i in identities if feature in i.domains):
         weights = dict(zip(identity.features.tolist(), identity.weights, strict=True))
         weight = weights.pop(feature)
-        ends = np.full(room.shape, identity.constant)
+        ends = np.full(interval.shape, identity.constant)
         for j, other in weights.items():
             cells, reach = values[j, rows], [[domains[j].low], [domains[j].high]]
             ends += np.sort(-other * np.where(np.isnan(cells), reach, cells), axis=0)
-        room = np.clip(np.sort(ends / weight, axis=0), *room)
-    return room
+        interval = np.clip(np.sort(ends / weight, axis=0), *interval)
+    return interval
 
 
 def _is_beyond(values: np.ndarray, domain: Domain, scale: float) -> np.ndarray:
@@ -226,10 +220,10 @@ def _is_beyond(values: np.ndarray, domain: Domain, scale: float) -> np.ndarray:
 def _final(fill: Fill, values: np.ndarray, domain: Domain, scale: float) -> Iterator[Fill]:
     """The fill with these values, and with the reason where they are not what it would give."""
     assert isinstance(fill.values, np.ndarray)
-    plain = domain.held(fill.values)
-    is_plain = np.abs(domain.rounded(values) - plain) <= _ROUNDING * scale
-    is_moved = ~is_plain | _is_beyond(fill.values, domain, scale)
-    values = np.where(is_plain, plain, values)
+    projected = domain.held(fill.values)
+    is_projected = np.abs(domain.type_only().held(values) - projected) <= _ROUNDING * scale
+    is_moved = ~is_projected | _is_beyond(fill.values, domain, scale)
+    values = np.where(is_projected, projected, values)
     fill = replace(fill, values=numbers.from_floats(values, domain.type))
     yield fill.subset(~is_moved)
     yield replace(fill.subset(is_moved), reason=REASON, donors=None)

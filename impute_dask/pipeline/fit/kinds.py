@@ -15,7 +15,7 @@ from impute_dask.table.numbers import is_number, is_quantity
 
 MAX_CATEGORIES = 1_000
 _NEARLY_ALL = 0.9
-_MIN_TO_TELL = 20
+_MIN_CELLS = 20
 _IDENTIFIER = re.compile(r"((^|[\W_])(?i:id|uuid|guid)|[a-z\d](Id|ID))\s*$")
 _POSTCODE = re.compile(r"((^|[\W_])(?i:zip)|[a-z]Zip|(?i:(zip|post|postal)[\W_]?code))\s*$")
 _DATE = r"^((19|20)\d\d[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.](19|20)\d\d)([ T]\d|$)"
@@ -85,7 +85,7 @@ def by_values(column: Column, summary: Summary, is_whole: bool) -> Column:
         return column
     if kind == Kind.TEXT and share_matching(values, _DATE) >= _NEARLY_ALL:
         return Column(column.name, column.type, kind, DATES)
-    if summary.observed >= _MIN_TO_TELL and distinct >= _NEARLY_ALL * summary.observed:
+    if summary.observed >= _MIN_CELLS and distinct >= _NEARLY_ALL * summary.observed:
         return Column(column.name, column.type, kind, "nearly all distinct")
     return column
 

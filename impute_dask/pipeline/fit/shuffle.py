@@ -1,7 +1,4 @@
-"""A shuffle's records on their way from one task to another, in buckets by their hash.
-
-Brings records together by hash: through the driver if they are few, else through storage.
-"""
+"""Brings records together by hash: through the driver if they are few, else through storage."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -20,6 +17,12 @@ from impute_dask.io.location import Location
 from impute_dask.table.hashing import mix
 from impute_dask.threads import bundled
 
+T = TypeVar("T")
+
+SHARE_BYTES = 64 * 2**20
+"""About what one task finishes at a time, and the most that passes through the driver."""
+_MAX_BITS = 12
+
 
 def bucket(records: pa.Table, bits: int) -> np.ndarray:
     """The top bits of each record's hash, so that a bucket of fewer bits is a run of these."""
@@ -28,6 +31,8 @@ def bucket(records: pa.Table, bits: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Spill:
+    """Records on their way from one task to another, in a file of buckets by their hash."""
+
     location: Location
     bits: int
     nbytes: int
@@ -51,12 +56,6 @@ class Spill:
             wanted = range(first, first + (1 << max(self.bits - bits, 0)))
             return pa.Table.from_batches([reader.get_batch(i) for i in wanted])
 
-
-T = TypeVar("T")
-
-SHARE_BYTES = 64 * 2**20
-"""About what one task finishes at a time, and the most that passes through the driver."""
-_MAX_BITS = 12
 
 Part: TypeAlias = pa.Table | Spill
 
@@ -112,12 +111,12 @@ def _scatter(
         for name in names:
             # Buckets are finer than shares will be, even if this task has less than the others.
             bits = min(max(_bits(4 * produced[name] * tasks, share_bytes), 1), _MAX_BITS)
-            parts.append((name, _set_aside(tables.pop(name), folder, bits)))
+            parts.append((name, _spill_or_keep(tables.pop(name), folder, bits)))
         chunks.clear()  # or they would be held while the next are made
     return parts
 
 
-def _set_aside(table: pa.Table, folder: Location | None, bits: int) -> Part:
+def _spill_or_keep(table: pa.Table, folder: Location | None, bits: int) -> Part:
     # Every batch adds a chunk, which costs more to send than the few records that it may hold.
     return Spill.write(folder, table, bits) if folder and len(table) else table.combine_chunks()
 

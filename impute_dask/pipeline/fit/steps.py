@@ -1,10 +1,8 @@
-"""Fits a recipe's steps in order, and binds a fitted model to a dataset.
-
-How far dropping rows moves the columns of the rows that stay, measured on a sample.
-"""
+"""Fits a recipe's steps in order, and binds a fitted model to a dataset."""
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,12 +27,14 @@ from impute_dask.table.batch import Column, Kind
 from impute_dask.table.hashing import seed_of
 from impute_dask.table.source import BatchReader, MemoryBatch, Source
 
+_SHIFT_SAMPLE_CELLS = 500_000
+
 
 def fit(view: DatasetView, callback: ProgressCallback, origin: Origin) -> BoundModel:
     """Fit each step on what the earlier ones leave. `view` comes from `survey`."""
     for number, method in enumerate(view.bound_model.model.recipe.steps):
         name = f"Fit step {number + 1}: {method.name}"
-        view = callback.stage(name, lambda v=view, n=number: _fit_step(v, n, origin))  # type: ignore[misc]
+        view = callback.stage(name, partial(_fit_step, view, number, origin))
     return view.bound_model
 
 
@@ -48,21 +48,16 @@ def _fit_step(view: DatasetView, number: int, origin: Origin) -> DatasetView:
         indicated = [name for name in data.targets if method.columns or summaries[name].missing]
     dropped = method.dropped_columns(fitted_model)
     errors = ValidationErrors(origin)
-    if taken := [
-        n
-        for n in map(indicator_name, indicated)
-        if n in view.columns or n in view.bound_model.types
-    ]:
-        errors.add(
-            ("steps", number, "indicator"), f"{quoted_list(taken)} is taken. Rename that column."
-        )
+    existing = view.columns.keys() | view.bound_model.types.keys()
+    if taken := quoted_list(name for name in map(indicator_name, indicated) if name in existing):
+        errors.add(("steps", number, "indicator"), f"{taken} is taken. Rename that column.")
     if not view.columns.keys() - {*dropped, *view.source.layout.keys}:
         errors.add(("steps", number), "this would drop every column. Raise `max_missing`.")
     errors.raise_any()
     inputs = list(dict.fromkeys(method.inputs(data)))
     step = FittedStep(number, list(data.targets), inputs, indicated, dropped, fitted_model)
-    if method.changes_rows and not method.rebalances:
-        step = replace(step, shifts=shifts(data, step))
+    if method.selects_rows:
+        step = replace(step, shifts=_selection_shifts(data, step))
     return _advance(data, step)
 
 
@@ -70,40 +65,31 @@ def for_step(view: DatasetView, number: int, origin: Origin) -> DatasetView:
     """The view with the step's targets, predictors and seed."""
     model, errors = view.bound_model.model, ValidationErrors(origin)
     recipe, method = model.recipe, model.recipe.steps[number]
-    references = method.references()
-    for option, names in references.items():
+    for option, names in method.references().items():
         if gone := [name for name in names if name not in view.columns]:
             errors.add(("steps", number, option), f"{quoted_list(gone)} is not there at this step.")
     errors.raise_any()
 
-    own = [name for name in view.columns if name in model.columns]
+    names = [name for name in view.columns if name in model.columns]
     if method.columns is not None:
         targets = [name for name in view.columns if name in method.columns]
-    elif method.fills:
-        targets = [name for name in own if _is_default_target(model, method, name, number, errors)]
     else:
-        spared = {*recipe.key, recipe.target} if not method.changes_rows else set()
-        spared |= set(view.source.layout.keys)
-        targets = [
-            name for name in own if name not in spared and recipe.rule(name).fill is not False
-        ]
+        safe = [name for name in names if _is_default_target(model, method, name, number, errors)]
+        in_files = (name for name in names if name not in view.source.layout.keys)
+        removable = [name for name in in_files if recipe.rule(name).fill is not False]
+        targets = method.default_targets(safe, removable, {*recipe.key, recipe.target})
     errors.raise_any()
-    predictors = [name for name in own if kinds.is_predictor(model.columns[name], recipe)]
-    if getattr(method, "predictors", None) is not None:
-        predictors = references["predictors"]
-    # Draws that ignored the label would weaken its relation to the columns that they fill.
-    is_draw = getattr(method, "draw", False) and getattr(method, "predictors", None) is None
-    if is_draw and recipe.target in model.summaries:
-        predictors = [*predictors, str(recipe.target)]
-    if method.rebalances:
-        targets = []
+    predictors = method.choose_predictors(
+        [name for name in names if kinds.is_predictor(model.columns[name], recipe)],
+        recipe.target if recipe.target in model.summaries else None,
+    )
     return _at_step(view, number, "Fitting", targets=targets, predictors=predictors)
 
 
-def _at_step(view: DatasetView, number: int, doing: str, **columns: Any) -> DatasetView:
+def _at_step(view: DatasetView, number: int, activity: str, **columns: Any) -> DatasetView:
     model = view.bound_model.model
     recipe, seed = model.recipe, seed_of(model.seed, number)
-    label = f"{doing} {recipe.steps[number].name}"
+    label = f"{activity} {recipe.steps[number].name}"
     return replace(view, seed=seed, label=label, key=recipe.key, target=recipe.target, **columns)
 
 
@@ -128,13 +114,13 @@ def _advance(data: DatasetView, step: FittedStep) -> DatasetView:
     contexts = {**bound_model.contexts, step.number: prepared}
     model = replace(bound_model.model, steps=[*bound_model.model.steps, step])
     columns = with_columns_of(data.columns, step)
-    changed = [name for name in step.targets if method.fills and not bound_model.is_gapless(name)]
-    known = StatisticsCache() if method.changes_rows else data.known.without(changed)
+    changed = [name for name in model.filled_by(step) if not bound_model.is_gapless(name)]
+    cache = StatisticsCache() if method.changes_rows else data.cache.without(changed)
     return replace(
         data,
         bound_model=replace(bound_model, model=model, contexts=contexts),
         columns=columns,
-        known=known,
+        cache=cache,
     )
 
 
@@ -174,10 +160,10 @@ def bind(view: DatasetView, model: Model) -> BoundModel:
 
 def needed_columns(model: Model) -> list[str]:
     """The columns without which the model would fill differently."""
-    names = [*model.recipe.key, *(name for blank in model.structural_gaps for name in blank.by)]
+    names = [*model.recipe.key, *(name for gaps in model.structural_gaps for name in gaps.by)]
     for step, method in ((step, model.recipe.steps[step.number]) for step in model.steps):
         if method.applies_to_new_data():
-            names += step.inputs + (step.targets if method.fills else [])
+            names += step.inputs + model.filled_by(step)
     for name, rule in model.recipe.columns.items():
         names += [*rule.where, *(b for b in (rule.min, rule.max) if b)] if name in names else []
     return [n for n in dict.fromkeys(names) if n in model.columns and n != model.recipe.target]
@@ -195,8 +181,8 @@ def misfits(model: Model, types: Mapping[str, pa.DataType]) -> list[str]:
 def check_model(model: Model, layout: BatchReader) -> None:
     if absent := [name for name in needed_columns(model) if name not in layout.types]:
         raise InputError(
-            f"The input lacks {quoted_list(absent)}, which the model uses. Add the columns, empty if "
-            "need be, or fit a model on this input."
+            f"The input lacks {quoted_list(absent)}, which the model uses. Add the columns, "
+            "empty if need be, or fit a model on this input."
         )
     if wrong := misfits(model, layout.types):
         raise InputError(
@@ -213,13 +199,13 @@ def check_model(model: Model, layout: BatchReader) -> None:
     errors.raise_any()
 
 
-_SAMPLE_CELLS = 500_000
-
-
 @np.errstate(over="ignore", invalid="ignore")  # a shift that overflows is left out
-def shifts(data: DatasetView, step: FittedStep) -> dict[str, dict[str, Any]]:
-    """For a number: its mean before and after, and their distance in standard deviations. For a
-    category: the level whose share moved most, that share before and after, and their distance."""
+def _selection_shifts(data: DatasetView, step: FittedStep) -> dict[str, dict[str, Any]]:
+    """The selection bias of a step that drops rows, measured on a sample.
+
+    For a number: its mean before and after, and their distance in standard deviations. For a
+    category: the level whose share moved most, that share before and after, and their distance.
+    """
     model = data.bound_model.model
     measured = [
         n
@@ -229,8 +215,8 @@ def shifts(data: DatasetView, step: FittedStep) -> dict[str, dict[str, Any]]:
     tested = [name for rule in model.recipe.columns.values() for name in rule.where]
     names = list(dict.fromkeys([*measured, *step.targets, *step.inputs, *tested]))
     # The same rows are drawn each time, and only the columns that the survey left cost a pass.
-    rows = max(_SAMPLE_CELLS // max(len(names), 1), 4_000)
-    surveyed = [name for name in names if name in data.known.sampled]
+    rows = max(_SHIFT_SAMPLE_CELLS // max(len(names), 1), 4_000)
+    surveyed = [name for name in names if name in data.cache.sampled]
     sample: dict[str, pa.Array] = {}
     for part in filter(None, (surveyed, [name for name in names if name not in surveyed])):
         drawn = data.sample(rows, part)
@@ -242,24 +228,24 @@ def shifts(data: DatasetView, step: FittedStep) -> dict[str, dict[str, Any]]:
     )
     after = BatchImputer(MemoryBatch(table, 0, types), bound_model).batch()
 
-    found: dict[str, dict[str, Any]] = {}
+    shifts: dict[str, dict[str, Any]] = {}
     for name in measured:
-        old, new = (own.filter(numbers.is_finite(own)) for own in (sample[name], after[name]))
+        old, new = (cells.filter(numbers.is_finite(cells)) for cells in (sample[name], after[name]))
         if not len(new):
             continue
         if data.columns[name].is_numeric:
             old, new = numbers.floats(old), numbers.floats(new)
             shift = (new.mean() - old.mean()) / (old.std() or 1)
-            found[name] = {"before": old.mean(), "after": new.mean(), "shift": shift}
+            shifts[name] = {"before": old.mean(), "after": new.mean(), "shift": shift}
         else:
             levels = Counts.of(old)
             before = levels.counts / len(old)
             now = np.bincount(codes(new, levels.values), minlength=len(before)) / len(new)
             at = int(np.abs(now - before).argmax())
-            found[name] = {
+            shifts[name] = {
                 "level": str(levels.values[at]),
                 "before": before[at],
                 "after": now[at],
                 "shift": now[at] - before[at],
             }
-    return {name: shift for name, shift in found.items() if np.isfinite(shift["shift"])}
+    return {name: shift for name, shift in shifts.items() if np.isfinite(shift["shift"])}

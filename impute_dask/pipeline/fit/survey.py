@@ -1,7 +1,4 @@
-"""The first pass: each column's kind and summary, and the groups that never observe it.
-
-Checks that a declared key names each row once.
-"""
+"""The first pass: each column's kind and summary, its structural gaps, and the key's check."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -42,8 +39,8 @@ def survey(
 ) -> DatasetView:
     """A view of the input under a model that has no steps yet.
 
-    `outages` are the columns whose outages were accepted, each with the blank groups that it had
-    before. Its other blank groups are those outages, which go on being filled.
+    `outages` are the columns whose outages were accepted, each with the structural gaps that it
+    had before. Other groups that never observe it are those outages, which go on being filled.
     """
     layout, partitions = source.layout, source.partitions()
     keys = list(dict.fromkeys(key for values, _ in partitions for key in values))
@@ -55,21 +52,23 @@ def survey(
     )
 
     # The first rows are enough to show that a column is text, which then need not be counted.
-    doubtful = [n for n, c in columns.items() if kinds.may_be_text(c) or c.kind == Kind.IDENTIFIER]
-    head = _first_batch(view, doubtful) if len(source.tasks) > 1 else {}
+    may_be_text = [
+        n for n, c in columns.items() if kinds.may_be_text(c) or c.kind == Kind.IDENTIFIER
+    ]
+    head = _first_batch(view, may_be_text) if len(source.tasks) > 1 else {}
     columns |= {name: kinds.by_values(columns[name], s, False) for name, s in head.items()}
     named = {
         name for step in recipe.steps for names in step.references().values() for name in names
     }
-    wanted = [
+    surveyed = [
         name
         for name, column in columns.items()
         if column.kind != Kind.NESTED
         and (name in named or _is_used(column, recipe, head.get(name)))
     ]
-    sample_rows = default_sample_rows(len(wanted))
-    view.survey(wanted, sample_rows)
-    summaries = dict(view.known.summaries)
+    sample_rows = default_sample_rows(len(surveyed))
+    view.survey(surveyed, sample_rows)
+    summaries = dict(view.cache.summaries)
     columns |= {name: kinds.by_values(columns[name], s, True) for name, s in summaries.items()}
     view.columns = columns
 
@@ -78,9 +77,11 @@ def survey(
     groupings = structural.level_groups(grouping)
     groupings |= _partition_groups(partitions, [key for key in keys if key != recipe.target])
     fillable = [name for name in summaries if name not in unsafe or name in named]
-    blanks = structural.find_structural_gaps(view, fillable, groupings, sample_rows, outages or {})
+    structural_gaps = structural.find_structural_gaps(
+        view, fillable, groupings, sample_rows, outages or {}
+    )
     model = replace(
-        model, columns=columns, unsafe=unsafe, summaries=summaries, structural_gaps=blanks
+        model, columns=columns, unsafe=unsafe, summaries=summaries, structural_gaps=structural_gaps
     )
     if staging:
         model = replace(model, references=_references(view, model, keys))
@@ -164,8 +165,8 @@ def check_key(view: DatasetView, key: Sequence[str]) -> None:
             places = [
                 f"row {row} of {row_index.files[f]}" for f, row in zip(files, rows, strict=True)
             ]
-            spelt = ", ".join(f"{name}={value}" for name, value in zip(key, values, strict=True))
+            key_text = ", ".join(f"{name}={value}" for name, value in zip(key, values, strict=True))
             raise InputError(
-                f"The key is not unique: {spelt} is in {' and in '.join(places)}. Add a column to "
-                "`key` that tells them apart, or remove the repeated rows."
+                f"The key is not unique: {key_text} is in {' and in '.join(places)}. Add a "
+                "column to `key` that tells them apart, or remove the repeated rows."
             )
