@@ -1,1 +1,1 @@
-"""Reads an output back: `audit`, `verify` and `restore`."""
+"""The audit log, and the commands that read an output back: `audit`, `verify` and `restore`."""

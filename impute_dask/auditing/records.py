@@ -1,4 +1,4 @@
-"""The audit: one Parquet record for each edit."""
+"""The audit log's files: one Parquet record for each edit."""
 
 import struct
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ from impute_dask.io.files import Sink
 from impute_dask.io.location import Location
 from impute_dask.io.splits import StoredBatch
 from impute_dask.parquet.chunks import Assembler
-from impute_dask.parquet.encoding import Style, Unencoded, encode, encode_runs
+from impute_dask.parquet.encoding import ColumnData, WriteOptions, encode, encode_runs
 from impute_dask.parquet.footer import Footer
 from impute_dask.table import numbers
 from impute_dask.table.arrays import concat, decoded, from_buffer, working_type
@@ -27,7 +27,7 @@ from impute_dask.threads import blocks, thread_map
 EMPTY = "audit/schema.parquet"
 """Always there, so that an audit with no records can still be queried."""
 
-Cells: TypeAlias = pa.Array | str | int | None
+FieldValues: TypeAlias = pa.Array | str | int | None
 """One column of some records: a value for each, or one for all."""
 
 _DONOR = pa.struct([pa.field("file", pa.string(), False), pa.field("row", pa.int64(), False)])
@@ -50,14 +50,14 @@ _FIELDS = {
 _ENTRIES_AT_ONCE = 1_000_000
 """Records, their donors and their cells. Encoding takes some 50 bytes for each."""
 _FEW_FILES = 32
-_TRIAL_VALUES, _MAX_DISTINCT = 2048, 0.9
-_STYLES = {
-    "row": Style("none", encoding="DELTA_BINARY_PACKED"),
-    "value_float": Style("lz4"),
-    "uncertainty": Style("lz4", encoding="BYTE_STREAM_SPLIT"),
-    "value_text": Style(dictionary=True),
-    "donors": Style("none", dictionary=True, encoding="DELTA_BINARY_PACKED"),
-    "cells": Style("lz4"),
+_TRIAL_VALUES, _MAX_DISTINCT = 2048, 0.9  # rules of thumb
+_WRITE_OPTIONS = {
+    "row": WriteOptions("none", encoding="DELTA_BINARY_PACKED"),
+    "value_float": WriteOptions("lz4"),
+    "uncertainty": WriteOptions("lz4", encoding="BYTE_STREAM_SPLIT"),
+    "value_text": WriteOptions(dictionary=True),
+    "donors": WriteOptions("none", dictionary=True, encoding="DELTA_BINARY_PACKED"),
+    "cells": WriteOptions("lz4"),
 }
 
 
@@ -77,7 +77,7 @@ def read_schema(location: Location) -> pa.Schema:
 
 
 def scan(location: Location, wanted: pc.Expression | None) -> Iterator[pa.Table]:
-    """The matching records of one audit file. Statistics spare the row groups that have none."""
+    """The matching records of one audit file. Row groups are skipped by their statistics."""
     from pyarrow.dataset import ParquetFileFormat
 
     with location.open() as file:
@@ -97,11 +97,10 @@ def value_column(values: pa.Array) -> tuple[str, pa.Array]:
 class AuditFormat:
     def __init__(self, key: Mapping[str, pa.DataType], cells: Mapping[str, pa.DataType]) -> None:
         """`cells` are the columns in which added rows may differ from their parents."""
-        self.key, self.cells = (
-            {name: working_type(type_) for name, type_ in own.items()} for own in (key, cells)
-        )
+        self.key = {name: working_type(type_) for name, type_ in key.items()}
+        self.cells = {name: working_type(type_) for name, type_ in cells.items()}
         structs = {"key": self.key, "cells": self.cells}
-        self.schema = pa.schema(_FIELDS | {n: pa.struct(own) for n, own in structs.items() if own})
+        self.schema = pa.schema(_FIELDS | {n: pa.struct(s) for n, s in structs.items() if s})
 
     @cached_property
     def footer(self) -> Footer:
@@ -133,7 +132,7 @@ class AuditWriter:
     def _write(self, batch: StoredBatch, records: Sequence[AuditRecords]) -> None:
         lengths = [len(part.rows) for part in records]
         rows = np.concatenate([part.rows for part in records])
-        columns: dict[str, Sequence[Cells]] = {
+        columns: dict[str, Sequence[FieldValues]] = {
             "file": [batch.source.split.file.path] * len(records),
             "row": [from_buffer(batch.positions(rows), pa.int64())],
             "run": [self._run] * len(records),
@@ -152,14 +151,14 @@ class AuditWriter:
 
         schemas, chunks = self._format.footer.columns, {}
         for name, parts in columns.items():
-            singles = list(map(_single, parts))
-            if len(parts) == len(lengths) and not any(isinstance(s, pa.Array) for s in singles):
-                runs = list(zip(singles, lengths, strict=True))
+            constants = list(map(_constant, parts))
+            if len(parts) == len(lengths) and not any(isinstance(s, pa.Array) for s in constants):
+                runs = list(zip(constants, lengths, strict=True))
                 chunks[name] = [encode_runs(runs, leaf) for leaf in schemas[name].leaves]
 
-        def column(name: str) -> Unencoded:
-            array = _joined(columns[name], lengths)
-            return Unencoded(array, schemas[name], _style(name, array))
+        def column(name: str) -> ColumnData:
+            array = _concat_parts(columns[name], lengths)
+            return ColumnData(array, schemas[name], _write_options(name, array))
 
         varied = [name for name in columns if name not in chunks]
         chunks |= zip(varied, encode(column, varied, len(rows)), strict=True)
@@ -183,21 +182,21 @@ class AuditWriter:
             self._assembler.finish()
 
 
-def _style(name: str, array: pa.Array) -> Style:
-    """Values that were copied or rounded repeat, and a model's estimates do not."""
+def _write_options(name: str, array: pa.Array) -> WriteOptions:
+    """Dictionary-encode values if a sample repeats: copied or rounded ones do, estimates do not."""
     if name in ("value_float", "value_int") and len(array) > _TRIAL_VALUES:
         trial = array.take(np.arange(_TRIAL_VALUES) * (len(array) // _TRIAL_VALUES)).drop_null()
         if len(trial.unique()) < _MAX_DISTINCT * len(trial):
-            return Style("lz4", dictionary=True)
-    return _STYLES.get(name, Style())
+            return WriteOptions("lz4", dictionary=True)
+    return _WRITE_OPTIONS.get(name, WriteOptions())
 
 
-def _joined(parts: Sequence[Cells], lengths: Sequence[int]) -> pa.Array:
+def _concat_parts(parts: Sequence[FieldValues], lengths: Sequence[int]) -> pa.Array:
     type_ = next(part.type for part in parts if isinstance(part, pa.Array))
     return concat([pa.nulls(lengths[i], type_) if p is None else p for i, p in enumerate(parts)])
 
 
-def _single(cells: Cells) -> bytes | pa.Array | None:
+def _constant(cells: FieldValues) -> bytes | pa.Array | None:
     """The plain bytes of the one value that the cells repeat, or else the cells."""
     if cells is None:
         return None
@@ -208,9 +207,9 @@ def _single(cells: Cells) -> bytes | pa.Array | None:
     if types.is_dictionary(cells.type) and len(cells.dictionary) == 1:
         return bytes(cells.dictionary[0].as_buffer())
     if numbers.is_number(cells.type) and not cells.null_count:
-        ticks = numbers.raw(cells)
-        if ticks[0] == ticks[-1] and (ticks == ticks[0]).all():
-            return ticks[:1].tobytes()
+        raw = numbers.raw(cells)
+        if raw[0] == raw[-1] and (raw == raw[0]).all():
+            return raw[:1].tobytes()
     return cells
 
 
@@ -240,8 +239,5 @@ def _donors(records: AuditRecords) -> pa.Array | None:
     names = pa.DictionaryArray.from_arrays(files, paths, safe=False)
     fields = [_DONOR[0].with_type(names.type), _DONOR[1]]
     donors = pa.StructArray.from_arrays([names, rows], fields=fields)
-    return pa.ListArray.from_arrays(
-        offsets.astype(np.int32, copy=False),
-        donors,
-        pa.list_(pa.field("element", donors.type, False)),
-    )
+    type_ = pa.list_(pa.field("element", donors.type, False))
+    return pa.ListArray.from_arrays(offsets.astype(np.int32, copy=False), donors, type_)

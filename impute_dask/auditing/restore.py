@@ -1,7 +1,4 @@
-"""Writes the file that a published one was made from.
-
-`restore`: the input's values, order and schema, from an output alone.
-"""
+"""`restore`: rebuilds the input's values, order and schema from an output alone."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,19 +10,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from impute_dask import threads
-from impute_dask.auditing.replay import Block, Replay
+from impute_dask.auditing.replay import InputBlock, Replay
 from impute_dask.engine import EngineOptions, open_engine
 from impute_dask.errors import CheckError, ImputeError, InputError, quoted_list
-from impute_dask.io.dataset import TASK_BYTES, TASK_FILES
+from impute_dask.io.dataset import bundle_tasks
 from impute_dask.io.files import Move, Sink, Written, checksum, copy_file, move_all, restrict
 from impute_dask.io.location import Location, Place, locate
 from impute_dask.io.manifest import NAME, FileEntry, read_manifest
 from impute_dask.io.output import Output
 from impute_dask.parquet.chunks import Assembler
-from impute_dask.parquet.encoding import Style, Unencoded, encode
+from impute_dask.parquet.encoding import ColumnData, WriteOptions, encode
 from impute_dask.progress import ProgressCallback
 from impute_dask.retry import retried
+
+_UNFINISHED = "_restoring"
 
 
 def file_problems(folder: Location, path: str, written: Written) -> Iterator[str]:
@@ -44,47 +42,32 @@ def write_original(
     target: Location,
     without: np.ndarray | None = None,
 ) -> None:
-    """Its values, order and schema. `without` are the positions of rows to leave out."""
+    """Write the input file of a published one. `without` has the positions of rows to omit."""
     data = f"data/{entry['path']}"
     if without is None and entry["outputs"][data]["checksum"] == entry["source"]["checksum"]:
         copy_file(output / data, target)
         return
     with Replay(output, entry, source_schema) as replay, Sink(target) as sink:
         columns = replay.footer.columns
-        styles = dict.fromkeys(columns, Style(dictionary=True))
+        options = dict.fromkeys(columns, WriteOptions(dictionary=True))
         for group in replay.data.footer.meta.row_groups[:1]:
             for name, column in replay.data.footer.columns.items():
-                like = Style.like(group.columns[column.first_leaf])
-                styles[name] = Style(like.codec, like.dictionary)
+                like = WriteOptions.of(group.columns[column.first_leaf])
+                options[name] = WriteOptions(like.codec, like.dictionary)
 
-        def restored(block: Block, stays: np.ndarray, name: str) -> Unencoded:
+        def restored(block: InputBlock, keep: np.ndarray, name: str) -> ColumnData:
             array = block.columns[name]
-            array = array if stays.all() else _without_unused_levels(array, stays)
-            return Unencoded(array, columns[name], styles[name])
+            array = array if keep.all() else _without_unused_levels(array, keep)
+            return ColumnData(array, columns[name], options[name])
 
         assembler = Assembler(sink, replay.footer)
         for block in replay.blocks():
             positions = np.arange(block.rows.start, block.rows.stop)
-            stays = ~np.isin(positions, [] if without is None else without)
-            if rows := int(stays.sum()):
-                encoded = encode(partial(restored, block, stays), list(columns), rows)
+            keep = ~np.isin(positions, [] if without is None else without)
+            if rows := int(keep.sum()):
+                encoded = encode(partial(restored, block, keep), list(columns), rows)
                 assembler.add([chunk for chunks in encoded for chunk in chunks], rows)
         assembler.finish()
-
-
-def _without_unused_levels(array: pa.Array, stays: np.ndarray) -> pa.Array:
-    """A categorical's dictionary would keep the values of the rows that go."""
-    array = array.filter(stays)
-    if not pa.types.is_dictionary(array.type):
-        return array
-    used = array.indices.drop_null().unique().sort()
-    indices = pc.index_in(array.indices, used).cast(array.type.index_type)
-    return pa.DictionaryArray.from_arrays(
-        indices, array.dictionary.take(used), ordered=array.type.ordered
-    )
-
-
-_UNFINISHED = "_restoring"
 
 
 @dataclass(frozen=True)
@@ -95,8 +78,7 @@ class Restored:
 
 
 def bundles(entries: Sequence[FileEntry]) -> list[list[FileEntry]]:
-    """Small files share a task."""
-    return threads.bundles(entries, lambda e: e["source"]["size"], TASK_BYTES, TASK_FILES)
+    return bundle_tasks(entries, lambda entry: entry["source"]["size"])
 
 
 def restore(
@@ -123,12 +105,23 @@ def restore(
             move_all([Move(file, folder / path) for path, file in chain(*done)], engine.map)
         if lost := {entry["path"] for entry in manifest["files"]} - retried(folder.files).keys():
             raise ImputeError(
-                f"{quoted_list(sorted(lost))} did not arrive in {folder}. Workers must see it at the "
-                "same place as this process. Empty it, and restore again."
+                f"{quoted_list(sorted(lost))} did not arrive in {folder}. Workers must see it at "
+                "the same place as this process. Empty it, and restore again."
             )
     finally:
         staging.remove()
     return Restored(folder.url, len(manifest["files"]), manifest["counts"]["rows_in"])
+
+
+def _without_unused_levels(array: pa.Array, keep: np.ndarray) -> pa.Array:
+    """Filter rows, and remove their values from a categorical's dictionary too."""
+    array = array.filter(keep)
+    if not pa.types.is_dictionary(array.type):
+        return array
+    used = array.indices.drop_null().unique().sort()
+    indices = pc.index_in(array.indices, used).cast(array.type.index_type)
+    levels = array.dictionary.take(used)
+    return pa.DictionaryArray.from_arrays(indices, levels, ordered=array.type.ordered)
 
 
 def _restore_files(

@@ -11,7 +11,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from impute_dask.auditing.records import value_column
-from impute_dask.auditing.replay import Block, Columns, Replay, split_by, with_action
+from impute_dask.auditing.replay import ColumnReader, InputBlock, Replay, split_by, with_action
 from impute_dask.auditing.restore import bundles, file_problems
 from impute_dask.engine import EngineOptions, open_engine
 from impute_dask.errors import InputError
@@ -60,85 +60,71 @@ def verify(
     callback: ProgressCallback,
 ) -> Verification:
     output = Output(locate(place))
+    url = output.folder.url
     if output.unfinished():
-        return Verification(
-            output.folder.url, ["A commit was interrupted. Run the job again to finish it."]
-        )
-    if manifests.find_manifest(output.folder) is None and output.journal():
-        return Verification(
-            output.folder.url, [f"{manifests.NAME} is missing or damaged. Run the job again."]
-        )
-    if folders := (manifests.find_manifest(output.folder) or {}).get("imputations"):
-        each = {
-            n: verify((output.folder / n).url, source, with_input, options, callback)
-            for n in folders
-        }
-        problems = [f"{name}: {problem}" for name, v in each.items() for problem in v.problems]
-        files, compared = (
-            sum(v.files for v in each.values()),
-            sum(v.compared for v in each.values()),
-        )
-        return Verification(output.folder.url, problems, files, compared)
+        return Verification(url, ["A commit was interrupted. Run the job again to finish it."])
+    header = manifests.find_manifest(output.folder)
+    if header is None and output.journal():
+        return Verification(url, [f"{manifests.NAME} is missing or damaged. Run the job again."])
+    if header and (folders := header.get("imputations")):
+        each = [verify(f"{url}/{name}", source, with_input, options, callback) for name in folders]
+        problems = [f"{n}: {p}" for n, v in zip(folders, each, strict=True) for p in v.problems]
+        files, compared = sum(v.files for v in each), sum(v.compared for v in each)
+        return Verification(url, problems, files, compared)
     manifest = manifests.read_manifest(output.folder)
-    problems = list(inventory_problems(output, manifest))
+    problems = list(_inventory_problems(output, manifest))
     root, skipped = None, set[str]()
     if with_input:
         try:
-            found = list_input(locate(source or manifest["input"]), manifest["incremental"])
-            root = found.root
-            skipped, differences = _compare_listing(manifest, found)
+            listing = list_input(locate(source or manifest["input"]), manifest["incremental"])
+            root = listing.root
+            skipped, differences = _compare_listing(manifest, listing)
             problems += differences
         except InputError as error:
             problems.append(
                 f"{error} Give its new place with --input, or leave it out with --no-input."
             )
-    check = partial(
-        _check_files,
-        output.folder,
-        root,
-        skipped,
-        manifest["source_schemas"],
-        manifest["recipe"].get("missing_values", {}),
-    )
+    schemas, sentinels = manifest["source_schemas"], manifest["recipe"].get("missing_values", {})
+    check = partial(_check_files, output.folder, root, skipped, schemas, sentinels)
     with open_engine(options, callback.progress) as engine:
         engine.expect(len(manifest["files"]), sum(e["source"]["size"] for e in manifest["files"]))
         results = engine.map(check, bundles(manifest["files"]), "Verifying")
-        problems += [problem for found_, _ in results for problem in found_]
+        problems += [problem for task_problems, _ in results for problem in task_problems]
         if manifest.get("delta"):
             from impute_dask.io import delta
 
             problems += delta.problems(output.folder, manifest, engine.map)
-    return Verification(
-        output.folder.url, problems, len(manifest["files"]), sum(n for _, n in results)
-    )
+    return Verification(url, problems, len(manifest["files"]), sum(n for _, n in results))
 
 
-def _compare_listing(manifest: Manifest, found: Listing) -> tuple[set[str], list[Problem]]:
-    """The published files that rightly have no source, and the rows that either side lacks."""
+def _compare_listing(manifest: Manifest, listing: Listing) -> tuple[set[str], list[Problem]]:
+    """The published files that need no source file, and the rows that input or output lacks."""
     entries, held = {e["path"]: e for e in manifest["files"]}, manifests.held_files(manifest)
     waiting = {path for hold in manifest["held"].values() for path in hold["keeps"]}
     # A hold of format 1 names its partition and no files.
     unlisted = {name for name, hold in manifest["held"].items() if not hold["files"]}
     known = {*map(source_path, entries.values()), *manifest["ignored"]}
     known |= {file["source"] for file in held.values()}
-    new = [path for path in found.files if path not in known and partition_of(path) not in unlisted]
-    problems = [f"{found.root / path} is new since the run." for path in new]
-    if not manifest["incremental"] and found.declared is None:
+    new = [
+        path for path in listing.files if path not in known and partition_of(path) not in unlisted
+    ]
+    problems = [f"{listing.root / path} is new since the run." for path in new]
+    if not manifest["incremental"] and listing.declared is None:
         return set(), problems
     waiting |= {path for path in entries if partition_of(path) in unlisted}
-    gone = {p for p, e in entries.items() if e.get("left") or source_path(e) not in found.files}
+    gone = {p for p, e in entries.items() if e.get("left") or source_path(e) not in listing.files}
     request = Request("incremental", Recipe.model_validate(manifest["recipe"]))
-    changes = compare(request, found, manifest, frozenset())
+    changes = compare(request, listing, manifest, frozenset())
     for path in sorted(gone - waiting):
-        said = f"data/{path} holds {entries[path]['rows']:,}"
+        prefix = f"data/{path} holds {entries[path]['rows']:,}"
         if path in changes.departures:
-            problems.append(f"{said} surplus rows: its file has left the input.")
+            problems.append(f"{prefix} surplus rows: its file has left the input.")
         elif path in changes.undeclared:
-            problems.append(f"{said} rows whose file has left the input, which no check allows.")
+            problems.append(f"{prefix} rows whose file has left the input, which no check allows.")
     return gone | waiting, problems
 
 
-def inventory_problems(output: Output, manifest: Manifest) -> Iterator[Problem]:
+def _inventory_problems(output: Output, manifest: Manifest) -> Iterator[Problem]:
     """What is wrong with the files that belong to no input file, or with the manifest's sums."""
     listed = manifests.inventory(manifest)
     for path in sorted(output.visible_files().keys() - listed.keys() - {manifests.NAME}):
@@ -179,51 +165,49 @@ def _check_files(
                 problems.append(f"The input file {source} has changed since the run.")
                 file = None
             try:
-                found = damage or _replay(replay, entry, file and Columns(file), sentinels)
+                mismatches = damage or _replay_problems(
+                    replay, entry, file and ColumnReader(file), sentinels
+                )
             except (pa.ArrowException, OSError, LookupError, ValueError) as error:
                 if is_transient(error):
                     raise
-                found = [f"data/{entry['path']} does not fit its audit: {error}."]
-        problems += found
+                mismatches = [f"data/{entry['path']} does not fit its audit: {error}."]
+        problems += mismatches
         compared += bool(file and not damage)
     return problems, compared
 
 
-def _replay(
-    replay: Replay, entry: FileEntry, source: Columns | None, sentinels: dict[str, list[str]]
+def _replay_problems(
+    replay: Replay, entry: FileEntry, source: ColumnReader | None, sentinels: dict[str, list[str]]
 ) -> list[Problem]:
-    problems: dict[str, None] = {}
+    problems: list[Problem] = []
     counted, kept = Counter[tuple[str | None, str]](), 0
     for block in replay.blocks():
         kept += int(block.keep.sum())
         counted[None, Action.DROPPED_ROW] += len(block.keep) - int(block.keep.sum())
         for name, restored in block.columns.items():
             if source and not _is_same(restored, source.physical(name, len(block.keep))):
-                problems[
+                problems.append(
                     f"column {name!r} differs from the input in cells that the audit does not name"
-                ] = None
+                )
         for name, records in split_by(block.records, "column"):
             counted[name, Action.FILLED] += len(with_action(records, Action.FILLED))
             counted[name, Action.UNFILLED] += len(with_action(records, Action.UNFILLED))
-            problems |= dict.fromkeys(
-                _cell_problems(replay, block, name, records, sentinels.get(name, []))
-            )
+            problems += _cell_problems(replay, block, name, records, sentinels.get(name, []))
 
     expected = Counter[tuple[str | None, str]]()
     for column, outcome, _, _, count in entry["tally"]:
         expected[column, outcome] += count if outcome in tuple(Action) else 0
     added = expected.pop((None, Action.ADDED_ROW), 0)
     if +counted != +expected:
-        problems["the audit and the manifest count different edits"] = None
-    if not replay.data.rows == entry["rows"] == kept + added:
-        problems[
-            f"it has {replay.data.rows:,} rows, which the audit or the manifest contradicts"
-        ] = None
-    return [f"data/{entry['path']}: {problem}." for problem in problems]
+        problems.append("the audit and the manifest count different edits")
+    if not (rows := replay.data.rows) == entry["rows"] == kept + added:
+        problems.append(f"it has {rows:,} rows, which the audit or the manifest contradicts")
+    return [f"data/{entry['path']}: {problem}." for problem in dict.fromkeys(problems)]
 
 
 def _cell_problems(
-    replay: Replay, block: Block, name: str, records: pa.Table, sentinels: list[str]
+    replay: Replay, block: InputBlock, name: str, records: pa.Table, sentinels: list[str]
 ) -> Iterator[Problem]:
     written = replay.data.logical(name, block.written_from, int(block.keep.sum()))
     fills, gaps = with_action(records, Action.FILLED), with_action(records, Action.UNFILLED)

@@ -1,1 +1,1 @@
-"""Everything that touches files: the input, the writer, audits, models and publishing."""
+"""All file access: reading the input, writing data and models, and committing the output."""

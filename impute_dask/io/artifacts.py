@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from typing import Any
 from uuid import uuid4
 
@@ -23,9 +24,13 @@ from impute_dask.table.stored import BY_CLASS, BY_NAME, LazyArtifact
 _CACHE_BYTES = 400 * 2**20
 _DOCUMENT = "document"
 
+_loaded: OrderedDict[str, tuple[Any, int]] = OrderedDict()
+_released: OrderedDict[str, int] = OrderedDict()
+_cache_lock = threading.Lock()
+
 
 class Packer:
-    """Turns a value into JSON, setting its arrays and stashes aside."""
+    """Turns a value into JSON, and collects its arrays and lazy artifacts separately."""
 
     def __init__(self) -> None:
         self.arrays: dict[str, np.ndarray] = {}
@@ -63,49 +68,36 @@ class Packer:
 
 
 def unpack(packed: Any, arrays: Mapping[str, np.ndarray], folder: Location) -> Any:
-    def build(value: Any) -> Any:
-        if isinstance(value, list):
-            return [build(item) for item in value]
-        if not isinstance(value, dict):
-            return value
-        ((kind, content),) = value.items()
-        return builders[kind](content)
-
-    def record(name: str, content: dict[str, Any]) -> Any:
-        _, cls, attributes = BY_NAME[name]
-        return cls(**{attributes[key]: build(item) for key, item in content.items()})
-
-    builders: dict[str, Any] = {
-        "float": float,
-        "tuple": lambda items: tuple(build(items)),
-        "dict": lambda items: {key: build(item) for key, item in items.items()},
-        "pairs": lambda pairs: {build(key): build(item) for key, item in pairs},
-        "fraction": Fraction,
-        "array": arrays.__getitem__,
-        "arrow": lambda array: _deserialize(build(array)),
-        "type": lambda text: decode_schema(text).types[0],
-        "stash": lambda found: ArtifactFile(
-            folder, f"parts/{found[0].rpartition('/')[2]}", found[1]
-        ),
-        "class": lambda found: record(*found),
-    }
-    try:
-        return build(packed)
-    finally:
-        builders.clear()  # they and `build` form a cycle, which would keep the arrays alive
-
-
-def _serialize(array: pa.Array) -> pa.Buffer:
-    batch, sink = pa.record_batch([array], ["values"]), pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, batch.schema) as writer:
-        writer.write_batch(batch)
-    return sink.getvalue()
-
-
-def _deserialize(encoded: np.ndarray) -> pa.Array:
-    array = pa.ipc.open_stream(pa.py_buffer(encoded)).read_next_batch().column(0)
-    array.validate(full=not pa.types.is_string(array.type))
-    return array
+    """The inverse of `Packer.pack`."""
+    if isinstance(packed, list):
+        return [unpack(item, arrays, folder) for item in packed]
+    if not isinstance(packed, dict):
+        return packed
+    build = partial(unpack, arrays=arrays, folder=folder)
+    ((kind, content),) = packed.items()
+    match kind:
+        case "float":
+            return float(content)
+        case "tuple":
+            return tuple(build(content))
+        case "dict":
+            return {key: build(item) for key, item in content.items()}
+        case "pairs":
+            return dict(build(content))
+        case "fraction":
+            return Fraction(content)
+        case "array":
+            return arrays[content]
+        case "arrow":
+            return _deserialize(build(content))
+        case "type":
+            return decode_schema(content).types[0]
+        case "stash":
+            return ArtifactFile(folder, f"parts/{content[0].rpartition('/')[2]}", content[1])
+        case "class":
+            _, cls, attributes = BY_NAME[content[0]]
+            return cls(**{attributes[key]: build(item) for key, item in content[1].items()})
+    raise KeyError(kind)
 
 
 def write_arrays(location: Location, arrays: Mapping[str, np.ndarray]) -> Written:
@@ -131,14 +123,9 @@ def read_arrays(location: Location) -> dict[str, np.ndarray]:
         ) from error
 
 
-_loaded: OrderedDict[str, tuple[Any, int]] = OrderedDict()
-_released: OrderedDict[str, int] = OrderedDict()
-_loading = threading.Lock()
-
-
 @dataclass(frozen=True)
 class ArtifactFile(LazyArtifact[Any]):
-    """A file in a model's folder. A process keeps those that it used last, up to a fixed size."""
+    """A file in a model's folder. Each process has an LRU cache of them, of a fixed size."""
 
     folder: Location
     path: str
@@ -146,20 +133,20 @@ class ArtifactFile(LazyArtifact[Any]):
 
     @classmethod
     def keep(cls, folder: Location, value: Any) -> "ArtifactFile":
-        packer, attempt = Packer(), folder / f"parts/{uuid4().hex}.tmp"
+        packer, temporary = Packer(), folder / f"parts/{uuid4().hex}.tmp"
         document = np.frombuffer(json.dumps(packer.pack(value)).encode(), np.uint8)
-        written = write_arrays(attempt, packer.arrays | {_DOCUMENT: document})
+        written = write_arrays(temporary, packer.arrays | {_DOCUMENT: document})
         artifact = cls(folder, f"parts/{written['checksum'].partition(':')[2]}.npz", written)
-        attempt.move(folder / artifact.path)
-        with _loading:
-            artifact._make_room()
+        temporary.move(folder / artifact.path)
+        with _cache_lock:
+            artifact._evict()
             _loaded[artifact.path] = value, written["size"]
         return artifact
 
     def load(self) -> Any:
-        with _loading:
+        with _cache_lock:
             if self.path not in _loaded:
-                self._make_room()
+                self._evict()
                 arrays = read_arrays(self.folder / self.path)
                 value = unpack(json.loads(arrays[_DOCUMENT].tobytes()), arrays, self.folder)
                 _loaded[self.path] = value, self.written["size"]
@@ -167,19 +154,32 @@ class ArtifactFile(LazyArtifact[Any]):
             return _loaded[self.path][0]
 
     def release(self, cached_bytes: int = 0) -> None:
-        with _loading:
+        with _cache_lock:
             _released[self.path] = self.written["size"]
             _released.move_to_end(self.path)
             while sum(_released.values()) > cached_bytes:
                 _loaded.pop(_released.popitem(last=False)[0], None)
 
-    def _make_room(self) -> None:
+    def _evict(self) -> None:
         room = _CACHE_BYTES - self.written["size"]
         while _loaded and sum(size for _, size in _loaded.values()) > room:
             _loaded.popitem(last=False)
 
 
 def clear_artifact_cache() -> None:
-    with _loading:
+    with _cache_lock:
         _loaded.clear()
         _released.clear()
+
+
+def _serialize(array: pa.Array) -> pa.Buffer:
+    batch, sink = pa.record_batch([array], ["values"]), pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+    return sink.getvalue()
+
+
+def _deserialize(encoded: np.ndarray) -> pa.Array:
+    array = pa.ipc.open_stream(pa.py_buffer(encoded)).read_next_batch().column(0)
+    array.validate(full=not pa.types.is_string(array.type))
+    return array

@@ -1,7 +1,4 @@
-"""How each column of an output file derives from its input file.
-
-A batch's columns as an output file is to hold them.
-"""
+"""How each column of an output file derives from the input file and from a batch's fills."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -33,7 +30,7 @@ from impute_dask.table.edits import AuditRecords, Changes
 class OutputColumn:
     field: pa.Field
     schema: ColumnSchema
-    own: ColumnSchema | None
+    original: ColumnSchema | None
     """The column in the input file, if it is there."""
     keeps_type: bool
     is_generated: bool = False
@@ -45,7 +42,7 @@ class OutputColumn:
 
     @property
     def is_copy(self) -> bool:
-        return self.schema is self.own
+        return self.schema is self.original
 
     @property
     def is_categorical(self) -> bool:
@@ -57,16 +54,14 @@ class OutputColumn:
         if self.keeps_type:
             if not (self.schema.is_flat and physical.round_trips(self.schema.elements[0])):
                 return batch.physical(self.name)
-            return self.store(batch.own(self.name))
-        if self.own is not None and self.own.is_int96:
+            return self.store(batch.in_file_type(self.name))
+        if self.original is not None and self.original.is_int96:
             self._refuse_lost_nanoseconds(batch)
         if self.schema.is_flat:
             return self.store(batch[self.name])
-        return (
-            batch[self.name]
-            if self.is_generated
-            else physical.physical_nulls(self.schema, batch.rows)
-        )
+        if self.is_generated:
+            return batch[self.name]
+        return physical.physical_nulls(self.schema, batch.rows)
 
     def store(self, values: pa.Array) -> pa.Array:
         return physical.to_physical(values, self.schema.elements[0])
@@ -75,7 +70,7 @@ class OutputColumn:
         """INT96 is read in microseconds."""
         cells = batch.physical(self.name)
         if (buffer_view(cells, physical.INT96)["nanos"][is_present(cells)] % 1000).any():
-            raise _unfaithful(self.name, batch.source)
+            raise _lossy_widening(self.name, batch.source)
 
 
 class OutputColumns:
@@ -88,59 +83,47 @@ class OutputColumns:
 
     @cached_property
     def columns(self) -> list[OutputColumn]:
-        return [self._target(field) for field in self._wanted]
+        return [self._plan_column(field) for field in self._wanted]
 
     @cached_property
     def footer(self) -> Footer:
         if self.is_identity:
             return self._source.footer
         footer = self._source.footer.with_columns([target.schema for target in self.columns])
-        return footer.describing(self._schema, self._wanted)
+        return footer.with_schema_metadata(self._schema, self._wanted)
 
     def replaced(self) -> pa.Schema:
         """The input's columns that the output lacks, or holds in another type."""
-        kept = (
-            {t.name for t in self.columns if t.is_copy}
-            if not self.is_identity
-            else self._schema.names
-        )
+        if self.is_identity:
+            return pa.schema([])
+        kept = {column.name for column in self.columns if column.is_copy}
         return pa.schema(field for field in self._schema if field.name not in kept)
 
-    def _target(self, field: pa.Field) -> OutputColumn:
-        own = self._source.footer.columns.get(field.name)
-        if own is not None:
+    def _plan_column(self, field: pa.Field) -> OutputColumn:
+        original = self._source.footer.columns.get(field.name)
+        if original is not None:
             before = field if self.is_identity else self._schema.field(field.name)
             if before.type == field.type or stored_form(before.type) == stored_form(field.type):
                 if before.nullable == field.nullable:
-                    return OutputColumn(field, own, own, keeps_type=True)
-                if own.elements[0].repetition == Repetition.REQUIRED:
-                    return OutputColumn(field, own.optional(), own, keeps_type=True)
+                    return OutputColumn(field, original, original, keeps_type=True)
+                if original.elements[0].repetition == Repetition.REQUIRED:
+                    return OutputColumn(field, original.optional(), original, keeps_type=True)
         is_nested = types.is_nested(value_type(field.type))
-        if own is not None and is_nested and (own.is_int96 or _has_variant(own)):
-            raise _unfaithful(field.name, self._source)
-        if (encoded := self._source.layout.templates.get(field.name)) and not (is_nested and own):
+        if original is not None and is_nested and (original.is_int96 or _has_variant(original)):
+            raise _lossy_widening(field.name, self._source)
+        if (encoded := self._source.layout.templates.get(field.name)) and not (
+            is_nested and original
+        ):
             template = Footer(FileMetaData.decode(encoded)).columns[field.name]
             if template.elements[0].repetition != Repetition.REPEATED:
-                return OutputColumn(
-                    field, template.optional() if field.nullable else template, own, False
-                )
+                schema = template.optional() if field.nullable else template
+                return OutputColumn(field, schema, original, keeps_type=False)
         generated = Footer.of(pa.schema([field])).columns[field.name]
-        return OutputColumn(field, generated, own, keeps_type=False, is_generated=True)
-
-
-def _has_variant(column: ColumnSchema) -> bool:
-    return any(e.logical_type and e.logical_type.variant for e in column.elements)
-
-
-def _unfaithful(name: str, source: OpenSplit) -> InputError:
-    return InputError(
-        f"Column {name!r} has another type in {source.location} than in other files, and cannot "
-        "be widened without loss. Give it one type in all files."
-    )
+        return OutputColumn(field, generated, original, keeps_type=False, is_generated=True)
 
 
 class Edited:
-    """`load` the columns first. The rest may then be called from several threads."""
+    """A batch with its changes applied. After `load`, its methods are thread-safe."""
 
     def __init__(self, batch: StoredBatch, changes: Changes) -> None:
         self.batch, self._changes = batch, changes
@@ -162,7 +145,7 @@ class Edited:
         }
 
     def kept(self, rows: slice) -> np.ndarray | None:
-        """The positions of those of the rows that stay, unless all do."""
+        """The positions of the rows that are not dropped, or None if none is dropped."""
         keep = self._changes.keep
         return None if keep is None or keep[rows].all() else np.flatnonzero(keep[rows]) + rows.start
 
@@ -170,9 +153,9 @@ class Edited:
         added = self._changes.added
         new = [target for target in targets if target.name not in self._read]
         self.batch.load(target.name for target in new)
-        self._read |= {
-            t.name: added[t.name] if t.name in added else t.read(self.batch) for t in new
-        }
+        for target in new:
+            name = target.name
+            self._read[name] = added[name] if name in added else target.read(self.batch)
 
     def column(self, target: OutputColumn, rows: slice | np.ndarray) -> pa.Array:
         """Some rows of a column, with their fills."""
@@ -193,8 +176,8 @@ class Edited:
             return self.column(target, added.rows)
         if not cells.null_count:
             return target.store(cells)
-        own = np.flatnonzero(is_present(cells))
-        return patch(self.column(target, added.rows), own, target.store(cells.take(own)))
+        present = np.flatnonzero(is_present(cells))
+        return patch(self.column(target, added.rows), present, target.store(cells.take(present)))
 
     def _patch(self, target: OutputColumn) -> pa.Array:
         array, parts = self._read[target.name], self._fills.get(target.name)
@@ -202,3 +185,14 @@ class Edited:
             return array
         rows = np.concatenate([part.rows for part in parts]) if parts[1:] else parts[0].rows
         return patch(array, rows, concat([target.store(part.values) for part in parts]))
+
+
+def _has_variant(column: ColumnSchema) -> bool:
+    return any(e.logical_type and e.logical_type.variant for e in column.elements)
+
+
+def _lossy_widening(name: str, source: OpenSplit) -> InputError:
+    return InputError(
+        f"Column {name!r} has another type in {source.location} than in other files, and cannot "
+        "be widened without loss. Give it one type in all files."
+    )

@@ -1,13 +1,11 @@
-"""Reads one input file's footer, refuses what cannot be read, and cuts it into spans.
-
-An input dataset, cut into splits: the units of work.
-"""
+"""An input dataset: its files' footers, validated, and their rows cut into splits and tasks."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain, groupby
+from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,17 +17,24 @@ from impute_dask.io.location import Location
 from impute_dask.io.schemas import deserialize, key_type, renamed, stored_form, unify
 from impute_dask.io.splits import InputFile, Layout, Split
 from impute_dask.parquet.encoding import CODECS
-from impute_dask.parquet.footer import Footer, open_reader
+from impute_dask.parquet.footer import Footer
 from impute_dask.parquet.format import ENCRYPTED_MAGIC, MAGIC, ColumnChunk
-from impute_dask.parquet.reader import Span, leaf_positions, reading
+from impute_dask.parquet.reader import Span, leaf_positions, open_reader, reading
 from impute_dask.table.literals import parse
 from impute_dask.table.source import RowIndex
 from impute_dask.threads import Mapper, blocks, bundles
+
+T = TypeVar("T")
 
 SPAN_BYTES = 32 * 2**20
 """Small row groups are joined, and giant ones are sliced, to about this many decoded bytes."""
 GIANT_BYTES = 96 * 2**20
 MAX_COLUMNS = 20_000
+
+SPLIT_BYTES = 256 * 2**20
+"""A larger file is shared among workers, and assembled from the fragments that they write."""
+TASK_BYTES = 32 * 2**20
+TASK_FILES = 200
 
 
 @dataclass(frozen=True)
@@ -49,14 +54,117 @@ def inspect(location: Location) -> Inspected:
                 f"{location} has {len(schema):,} columns; the limit is {MAX_COLUMNS:,}. "
                 "Split it by columns."
             )
-        if twice := [name for name, count in Counter(schema.names).items() if count > 1]:
+        if repeated := [name for name, count in Counter(schema.names).items() if count > 1]:
             raise InputError(
-                f"{location} has several columns named {quoted_list(twice)}. Rename them."
+                f"{location} has several columns named {quoted_list(repeated)}. Rename them."
             )
         _check_chunks(location, Footer.read(file), file.size())
-        return Inspected(
-            schema.remove_metadata().serialize().to_pybytes(), _spans(metadata, schema)
+        serialized = schema.remove_metadata().serialize().to_pybytes()
+        return Inspected(serialized, _spans(metadata, schema))
+
+
+@dataclass(frozen=True)
+class Dataset:
+    layout: Layout
+    splits: list[Split]
+
+    @classmethod
+    def of(
+        cls,
+        listing: Listing,
+        footers: Mapping[str, Inspected | InputError],
+        known: pa.Schema | None = None,
+        hints: Mapping[str, pa.DataType] | None = None,
+        known_keys: pa.Schema | None = None,
+        aliases: Mapping[str, str] | None = None,
+    ) -> "Dataset":
+        """The schema is at least as wide as `known`, and the path keys as `known_keys`. `hints`
+        types the columns and keys whose files do not. `aliases` maps other names to columns."""
+        paths, inspected = list(listing.files), list[Inspected]()
+        for item in (footers[path] for path in paths):
+            if isinstance(item, InputError):
+                raise item
+            inspected.append(item)
+        declared, fixed_keys = listing.declared or [], {f.name: f.type for f in known_keys or []}
+        hints = {f.name: f.type for f in declared} | dict(hints or {}) | fixed_keys
+
+        examples: dict[bytes, Location] = {}
+        for path, item in zip(paths, inspected, strict=True):
+            if item.schema not in examples:
+                examples[item.schema] = listing.location(path)
+        schemas = list(map(deserialize, examples))
+        earlier = [] if known is None else [known]
+        named = map(partial(renamed, aliases or {}), schemas, examples.values())
+        origins = [*["the earlier runs"] * len(earlier), *examples.values()]
+        schema = unify([*earlier, *named], origins)
+        schema = pa.schema(
+            f.with_type(hints[f.name]) if types.is_null(f.type) and f.name in hints else f
+            for f in schema
         )
+
+        # A Delta table can declare columns that no file has yet.
+        keyed = {key for path in paths for key in listing.partition(path)} | fixed_keys.keys()
+        taken = {*schema.names, *keyed, *(aliases or {})}
+        schema = pa.schema([*schema, *(f for f in declared if f.name not in taken)])
+
+        index, splits, first = {schema: i for i, schema in enumerate(examples)}, [], 0
+        for path, item in zip(paths, inspected, strict=True):
+            rows = sum(span.rows for span in item.spans)
+            stamp, values = listing.files[path], listing.partition(path)
+            file = InputFile(
+                path, stamp, index[item.schema], values, first, rows, listing.elsewhere.get(path)
+            )
+            runs = _group_spans(item.spans)
+            splits += [Split(file, run, i, len(runs)) for i, run in enumerate(runs)]
+            first += rows
+        keys = fixed_keys | _key_types([split.file for split in splits], schema, hints)
+        templates = _templates(schema, schemas, list(examples.values()))
+        return cls(Layout(listing.root, schemas, schema, keys, templates, aliases or {}), splits)
+
+    @cached_property
+    def files(self) -> list[InputFile]:
+        return [split.file for split in self.splits if split.number == 0]
+
+    @cached_property
+    def rows(self) -> int:
+        return sum(file.rows for file in self.files)
+
+    @cached_property
+    def row_index(self) -> RowIndex:
+        return RowIndex.of({file.path: file.first for file in self.files})
+
+    @property
+    def largest_batch(self) -> int:
+        return max((span.size for split in self.splits for span in split.spans), default=0)
+
+    @cached_property
+    def tasks(self) -> list[list[Split]]:
+        return bundle_tasks(self.splits, lambda split: split.size) or [[]]
+
+    def only(self, paths: Iterable[str]) -> "Dataset":
+        """Some of the files, whose rows keep their ordinals."""
+        wanted = set(paths)
+        return Dataset(self.layout, [split for split in self.splits if split.file.path in wanted])
+
+    def partitions(self) -> list[tuple[dict[str, pa.Array], int]]:
+        """Each file's partition keys, and its rows."""
+        keys = dict.fromkeys(key for file in self.files for key in file.partition)
+        examples = {(key, f.partition.get(key)): f for f in reversed(self.files) for key in keys}
+        values = {pair: self.layout.constant(file, pair[0]) for pair, file in examples.items()}
+        return [({k: values[k, f.partition.get(k)] for k in keys}, f.rows) for f in self.files]
+
+
+def bundle_tasks(files: Iterable[T], size: Callable[[T], int]) -> list[list[T]]:
+    """Group small files into tasks. The grouping depends on the files, never on the workers."""
+    return bundles(files, size, TASK_BYTES, TASK_FILES)
+
+
+def inspect_files(listing: Listing, mapper: Mapper) -> dict[str, Inspected | InputError]:
+    """Each file's footer, or why it cannot be read."""
+    locations = list(map(listing.location, listing.files))
+    tasks = [locations[part] for part in blocks(len(locations), TASK_FILES)]
+    results = mapper(_inspect_all, tasks, "Reading footers")
+    return dict(zip(listing.files, chain.from_iterable(results), strict=True))
 
 
 def _check_ends(location: Location, file: pa.NativeFile) -> None:
@@ -75,12 +183,9 @@ def _check_ends(location: Location, file: pa.NativeFile) -> None:
 def _check_chunks(location: Location, footer: Footer, size: int) -> None:
     if footer.meta.encryption is not None:
         raise _encrypted(location)
-    types = [leaf.element.type for column in footer.columns.values() for leaf in column.leaves]
+    physical = [leaf.element.type for column in footer.columns.values() for leaf in column.leaves]
     for group in footer.meta.row_groups:
-        if (
-            group.num_rows < 0
-            or [chunk.meta and chunk.meta.type for chunk in group.columns] != types
-        ):
+        if group.num_rows < 0 or [c.meta and c.meta.type for c in group.columns] != physical:
             raise pa.ArrowInvalid("a row group does not match its schema")
         for chunk in group.columns:
             if chunk.file_path:
@@ -123,10 +228,8 @@ def _spans(metadata: pq.FileMetaData, schema: pa.Schema) -> list[Span]:
         rows, size = group.num_rows, max(group.total_byte_size, group.num_rows * width)
         if rows and size > GIANT_BYTES:
             for part in blocks(rows, max(rows * SPAN_BYTES // size, 1)):
-                length = part.stop - part.start
-                spans.append(
-                    Span((g,), start + part.start, length, size * length // rows, part.start)
-                )
+                skip, length = part.start, part.stop - part.start
+                spans.append(Span((g,), start + skip, length, size * length // rows, skip))
         elif rows and spans and spans[-1].skip is None and spans[-1].size + size <= SPAN_BYTES:
             last = spans[-1]
             spans[-1] = Span((*last.groups, g), last.start, last.rows + rows, last.size + size)
@@ -134,119 +237,6 @@ def _spans(metadata: pq.FileMetaData, schema: pa.Schema) -> list[Span]:
             spans.append(Span((g,), start, rows, size))
         start += rows
     return spans
-
-
-SPLIT_BYTES = 256 * 2**20
-"""A larger file is shared among workers, and put together from their fragments."""
-TASK_BYTES = 32 * 2**20
-TASK_FILES = 200
-
-
-@dataclass(frozen=True)
-class Dataset:
-    layout: Layout
-    splits: list[Split]
-
-    @classmethod
-    def of(
-        cls,
-        found: Listing,
-        footers: Mapping[str, Inspected | InputError],
-        known: pa.Schema | None = None,
-        hints: Mapping[str, pa.DataType] | None = None,
-        known_keys: pa.Schema | None = None,
-        aliases: Mapping[str, str] | None = None,
-    ) -> "Dataset":
-        """The schema will be at least `known`, and the path keys at least `known_keys`. `hints`
-        gives a type to the columns and keys whose own files cannot tell. `aliases` gives the
-        column that each other name stands for."""
-        paths, inspected = list(found.files), list[Inspected]()
-        for item in (footers[path] for path in paths):
-            if isinstance(item, InputError):
-                raise item
-            inspected.append(item)
-        declared, iterate = found.declared or [], {f.name: f.type for f in known_keys or []}
-        hints = {f.name: f.type for f in declared} | dict(hints or {}) | iterate
-
-        examples: dict[bytes, Location] = {}
-        for path, item in zip(paths, inspected, strict=True):
-            if item.schema not in examples:
-                examples[item.schema] = found.location(path)
-        schemas = list(map(deserialize, examples))
-        earlier = [] if known is None else [known]
-        named = map(partial(renamed, aliases or {}), schemas, examples.values())
-        schema = unify(
-            [*earlier, *named], [*["the earlier runs"] * len(earlier), *examples.values()]
-        )
-        schema = pa.schema(
-            f.with_type(hints[f.name]) if types.is_null(f.type) and f.name in hints else f
-            for f in schema
-        )
-
-        # A Delta table can declare columns that no file has yet.
-        keyed = {key for path in paths for key in found.partition(path)} | iterate.keys()
-        taken = {*schema.names, *keyed, *(aliases or {})}
-        schema = pa.schema([*schema, *(f for f in declared if f.name not in taken)])
-
-        index, splits, first = {schema: i for i, schema in enumerate(examples)}, [], 0
-        for path, item in zip(paths, inspected, strict=True):
-            rows = sum(span.rows for span in item.spans)
-            stamp, values = found.files[path], found.partition(path)
-            file = InputFile(
-                path, stamp, index[item.schema], values, first, rows, found.elsewhere.get(path)
-            )
-            runs = _runs(item.spans)
-            splits += [Split(file, run, i, len(runs)) for i, run in enumerate(runs)]
-            first += rows
-        keys = iterate | _key_types([split.file for split in splits], schema, hints)
-        donors = _templates(schema, schemas, list(examples.values()))
-        return cls(Layout(found.root, schemas, schema, keys, donors, aliases or {}), splits)
-
-    @cached_property
-    def files(self) -> list[InputFile]:
-        return [split.file for split in self.splits if split.number == 0]
-
-    @cached_property
-    def rows(self) -> int:
-        return sum(file.rows for file in self.files)
-
-    @cached_property
-    def row_index(self) -> RowIndex:
-        return RowIndex.of({file.path: file.first for file in self.files})
-
-    @property
-    def largest_batch(self) -> int:
-        return max((span.size for split in self.splits for span in split.spans), default=0)
-
-    @cached_property
-    def tasks(self) -> list[list[Split]]:
-        """Small files share a task. The cut depends on the files alone, never on the workers."""
-        return bundles(self.splits, lambda split: split.size, TASK_BYTES, TASK_FILES) or [[]]
-
-    def only(self, paths: Iterable[str]) -> "Dataset":
-        """Some of the files, whose rows keep their ordinals."""
-        wanted = set(paths)
-        return Dataset(self.layout, [split for split in self.splits if split.file.path in wanted])
-
-    def partitions(self) -> list[tuple[dict[str, pa.Array], int]]:
-        """Each file's partition keys, and its rows."""
-        keys = dict.fromkeys(key for file in self.files for key in file.partition)
-        values: dict[tuple[str, str | None], pa.Array] = {}
-
-        def value(file: InputFile, key: str) -> pa.Array:
-            if (spelt := (key, file.partition.get(key))) not in values:
-                values[spelt] = self.layout.constant(file, key)
-            return values[spelt]
-
-        return [({key: value(file, key) for key in keys}, file.rows) for file in self.files]
-
-
-def inspect_files(found: Listing, mapper: Mapper) -> dict[str, Inspected | InputError]:
-    """Each file's footer, or why it cannot be read."""
-    locations = list(map(found.location, found.files))
-    tasks = [locations[part] for part in blocks(len(locations), TASK_FILES)]
-    results = mapper(_inspect_all, tasks, "Reading footers")
-    return dict(zip(found.files, chain.from_iterable(results), strict=True))
 
 
 def _inspect_all(locations: list[Location]) -> list[Inspected | InputError]:
@@ -259,7 +249,7 @@ def _inspect_all(locations: list[Location]) -> list[Inspected | InputError]:
     return results
 
 
-def _runs(spans: list[Span]) -> list[list[Span]]:
+def _group_spans(spans: list[Span]) -> list[list[Span]]:
     """Cut a file's spans into splits. The slices of one row group stay together."""
     if len(spans) < 2:
         return [spans]
@@ -271,14 +261,14 @@ def _runs(spans: list[Span]) -> list[list[Span]]:
 def _key_types(
     files: Sequence[InputFile], schema: pa.Schema, hints: Mapping[str, pa.DataType]
 ) -> dict[str, pa.DataType]:
-    """The keys that stand in paths only. Where a file has the column too, the file wins."""
+    """The types of the keys that are only in paths. A column in the files takes precedence."""
     texts: dict[str, set[str | None]] = {}
     for file in files:
         for key, text in file.partition.items():
             texts.setdefault(key, set()).add(text)
-    spellings: dict[str, str] = {}
+    by_folded_name: dict[str, str] = {}
     for key in texts:
-        if (other := spellings.setdefault(key.casefold(), key)) != key:
+        if (other := by_folded_name.setdefault(key.casefold(), key)) != key:
             raise InputError(
                 f"Folders spell one key as {quoted_list([other, key])}. Rename them alike."
             )
@@ -298,7 +288,8 @@ def _key_types(
 def _templates(
     unified: pa.Schema, schemas: Sequence[pa.Schema], examples: Sequence[Location]
 ) -> dict[str, bytes]:
-    """For each column that some file lacks or has narrower, the schema of a file that has it."""
+    """For each column that some file lacks or has in a narrower type, a footer with its final
+    type."""
     forms = [{field.name: stored_form(field.type) for field in schema} for schema in schemas]
     wanted: dict[int, list[str]] = {}
     for field in unified:
@@ -311,5 +302,5 @@ def _templates(
             footer = Footer.read(file)
         for name in names:
             meta = footer.with_columns([footer.columns[name]]).meta
-            templates[name] = meta.but(key_value_metadata=None).encode()
+            templates[name] = meta.replace(key_value_metadata=None).encode()
     return templates

@@ -1,7 +1,4 @@
-"""Finds the data files of an INPUT: a file, a folder, a glob or a URL.
-
-A Delta table as input: the files of its latest version.
-"""
+"""Finds the data files of an INPUT: a file, a folder, a glob, a URL or a Delta table."""
 
 import os
 import re
@@ -13,13 +10,10 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
-import pyarrow as pa
-
 from impute_dask.errors import InputError, quoted_list
-from impute_dask.io.deltalake import library, open_table, paths_of
+from impute_dask.io.deltalake import Partitions, read_snapshot
 from impute_dask.io.location import Local, Location, Stamp
 from impute_dask.retry import retried
-from impute_dask.table.literals import as_text
 
 CONTROL = ".impute-dask"
 """The folder that marks an output as ours."""
@@ -50,30 +44,27 @@ class Listing:
     """By path relative to the root, in natural order."""
     skipped: dict[str, Stamp] = field(default_factory=dict)
     """The files that are empty, or not Parquet by their names."""
-    partitions: dict[str, dict[str, str | None]] | None = None
+    partitions: Partitions | None = None
     declared: Any = None
     """A Delta table's log gives each file's partition values, and the table's Arrow schema."""
     links: list[str] = field(default_factory=list)
-    """Paths that lead to a file which is listed under another."""
+    """Symbolic links to files that are listed under another path."""
     checksums: dict[str, str] = field(default_factory=dict)
-    """Of the files whose content had to be compared with that of others."""
+    """The checksums of the files whose content had to be compared with that of others."""
     elsewhere: dict[str, Location] = field(default_factory=dict)
-    """Where the files are read that do not lie at their path below the root."""
+    """The locations of the files that are not at their path below the root."""
 
     def location(self, path: str) -> Location:
         return self.elsewhere.get(path) or self.root / path
 
     def would_list(self, location: Location) -> bool:
         """Whether a file there would be part of INPUT."""
-        if self.source == self.root or not _GLOB.search(
-            self.source.url.removeprefix(self.root.url)
-        ):
+        relative = self.source.url.removeprefix(self.root.url).lstrip("/")
+        if not _GLOB.search(relative):
             return self.source.contains(location)
         from fsspec.utils import glob_translate
 
-        pattern = re.compile(
-            glob_translate(self.source.url.removeprefix(self.root.url).lstrip("/"))
-        )
+        pattern = re.compile(glob_translate(relative))
         path = location.resolved().removeprefix(self.root.resolved()).lstrip("/")
         return self.root.contains(location) and any(map(pattern.match, [*_folders(path)[1:], path]))
 
@@ -95,7 +86,7 @@ class Listing:
         ]
 
     def partition(self, path: str) -> dict[str, str | None]:
-        """The keys in a file's folders, with those that INPUT itself ends in."""
+        """The Hive partition keys in a file's path, including those that INPUT itself ends in."""
         if self.partitions is not None:
             return self.partitions[path]
         return _keys_of(self.root.url, path.rpartition("/")[0])
@@ -104,6 +95,45 @@ class Listing:
 def natural(path: str) -> tuple[list[tuple[str | int, ...]], str]:
     """A sort key that puts part-2 before part-10, and month=9 before month=10."""
     return list(map(_words_and_numbers, path.split("/"))), path
+
+
+def list_input(source: Location, may_be_empty: bool = False) -> Listing:
+    listing = retried(lambda: _list(source))
+    if not may_be_empty:
+        refuse_empty(listing)
+    return listing
+
+
+def refuse_empty(listing: Listing) -> None:
+    source, skipped = listing.source, listing.skipped
+    if listing.files:
+        return
+    if listing.declared is not None:
+        raise InputError(f"The Delta table {source} is empty.")
+    if tables := [path for path in skipped if _extension(path) in _TEXT_TABLES | {"gz"}]:
+        raise not_parquet(listing.root / tables[0])
+    if not skipped and not retried(source.exists):
+        raise InputError(f"{source} does not exist, or matches no file. Check the path.")
+    others = f", only {quoted_list(skipped)}" if skipped else ""
+    raise InputError(f"{source} holds no Parquet files{others}. Check the path.")
+
+
+def may_hold_rows(path: str) -> bool:
+    """Whether a skipped file is named like a table, in Parquet or in another format."""
+    return _extension(path) in _OTHER_TABLES or _extension(path) not in _SIDE_FILES
+
+
+def not_parquet(location: Location) -> InputError:
+    kind = _extension(location.name.removesuffix(".gz"))
+    what = f"a {kind.upper()} file, not Parquet" if kind in _TEXT_TABLES else "not a Parquet file"
+    # The line is pasted into a shell, so only a name that needs no quoting goes into it.
+    is_plain = kind in _TEXT_TABLES and re.fullmatch(r"[\w.-]+", location.name)
+    text = location.name if is_plain else "table.csv"
+    name = text.partition(".")[0]
+    return InputError(
+        f"{location} is {what}. Convert it first; for a CSV, with DuckDB:\n"
+        f"  duckdb -c \"COPY (FROM '{text}') TO '{name}.parquet'\""
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -122,58 +152,31 @@ def _keys_of(root: str, folder: str) -> dict[str, str | None]:
     return {unquote(k): None if v in HIVE_NULLS else unquote(v) for k, _, v in pairs}
 
 
-def list_input(source: Location, may_be_empty: bool = False) -> Listing:
-    found = retried(lambda: _list(source))
-    if not may_be_empty:
-        refuse_empty(found)
-    return found
-
-
-def refuse_empty(found: Listing) -> None:
-    source, skipped = found.source, found.skipped
-    if found.files:
-        return
-    if found.declared is not None:
-        raise InputError(f"The Delta table {source} is empty.")
-    if tables := [path for path in skipped if _extension(path) in _TEXT_TABLES | {"gz"}]:
-        raise not_parquet(found.root / tables[0])
-    if not skipped and not retried(source.exists):
-        raise InputError(f"{source} does not exist, or matches no file. Check the path.")
-    others = f", only {quoted_list(skipped)}" if skipped else ""
-    raise InputError(f"{source} holds no Parquet files{others}. Check the path.")
-
-
-def may_hold_rows(path: str) -> bool:
-    """Whether a skipped file is named like a table, in Parquet or in another format."""
-    return _extension(path) in _OTHER_TABLES or _extension(path) not in _SIDE_FILES
-
-
 def _list(source: Location) -> Listing:
     if (stamp := source.stamp()) is not None:
         return Listing(source, source.parent, {source.name: stamp})
     if (source / "_delta_log").exists():
-        pass
-
-        return snapshot(source)
-    root, found = source, source.files()
-    if not found and _GLOB.search(source.url):
+        stamps, partitions, schema = read_snapshot(source)
+        files = {path: stamps[path] for path in sorted(stamps, key=natural)}
+        return Listing(source, source, files, partitions=partitions, declared=schema)
+    root, stamps = source, source.files()
+    if not stamps and _GLOB.search(source.url):
         while _GLOB.search(root.url) and not root.exists():
             root = root.parent
-        found = _matching(root, source)
-        for folder in {
-            f for path in found for f in _folders(path) if "=" not in f.rpartition("/")[2]
-        }:
-            _refuse_inside_table(root / folder)
-    elif any(path.startswith(f"{CONTROL}/") for path in found):
+        stamps = _matching(root, source)
+        for folder in {folder for path in stamps for folder in _folders(path)}:
+            if "=" not in folder.rpartition("/")[2]:
+                _refuse_inside_table(root / folder)
+    elif any(path.startswith(f"{CONTROL}/") for path in stamps):
         raise InputError(f"{source} is an output of impute-dask. Its table is {source / 'data'}.")
-    _refuse_table_formats(root, list(found))
+    _refuse_table_formats(root, list(stamps))
 
-    visible = sorted((path for path in found if not _is_hidden(path)), key=natural)
-    files = {p: found[p] for p in visible if found[p].size and _extension(p) not in _SIDE_FILES}
-    if odd := [path for path in files if not path.isascii() and _SURROGATE.search(path)]:
-        shown = os.fsencode(odd[0]).decode(errors="backslashreplace")
+    visible = sorted((path for path in stamps if not _is_hidden(path)), key=natural)
+    files = {p: stamps[p] for p in visible if stamps[p].size and _extension(p) not in _SIDE_FILES}
+    if undecodable := [path for path in files if not path.isascii() and _SURROGATE.search(path)]:
+        shown = os.fsencode(undecodable[0]).decode(errors="backslashreplace")
         raise InputError(f"The name of {shown} in {root} is not UTF-8. Rename it.")
-    skipped = {path: found[path] for path in visible if path not in files}
+    skipped = {path: stamps[path] for path in visible if path not in files}
     links = _links(root, files) if isinstance(root, Local) else set()
     files = {path: stamp for path, stamp in files.items() if path not in links}
     return Listing(source, root, files, skipped, links=sorted(links))
@@ -189,27 +192,14 @@ def _links(root: Location, files: dict[str, Stamp]) -> set[str]:
     return targets.keys() - first.values()
 
 
-def not_parquet(location: Location) -> InputError:
-    kind = _extension(location.name.removesuffix(".gz"))
-    what = f"a {kind.upper()} file, not Parquet" if kind in _TEXT_TABLES else "not a Parquet file"
-    # The line is pasted into a shell, so only a name that needs no quoting goes into it.
-    is_plain = kind in _TEXT_TABLES and re.fullmatch(r"[\w.-]+", location.name)
-    text = location.name if is_plain else "table.csv"
-    name = text.partition(".")[0]
-    return InputError(
-        f"{location} is {what}. Convert it first; for a CSV, with DuckDB:\n"
-        f"  duckdb -c \"COPY (FROM '{text}') TO '{name}.parquet'\""
-    )
-
-
 def _matching(root: Location, pattern: Location) -> dict[str, Stamp]:
     """The files that the pattern matches, or that lie in a folder that it matches."""
-    found: dict[str, Stamp] = {}
+    stamps: dict[str, Stamp] = {}
     for url, stamp in pattern.matches().items():
         path = url.removeprefix(root.url).lstrip("/")
         inside = {"": stamp} if stamp else (root / path).files()
-        found |= {f"{path}/{name}".strip("/"): own for name, own in inside.items()}
-    return found
+        stamps |= {f"{path}/{name}".strip("/"): file_stamp for name, file_stamp in inside.items()}
+    return stamps
 
 
 def _folders(path: str) -> list[str]:
@@ -228,7 +218,7 @@ def _is_hidden(path: str) -> bool:
 
 
 def _refuse_table_formats(root: Location, paths: list[str]) -> None:
-    """Their folders keep replaced files beside the live ones."""
+    """Refuse table formats that keep replaced files beside the live ones."""
     if any(_ICEBERG.search(path) for path in paths if path.endswith(".json")):
         raise _table_format(root, "Iceberg")
     for folder in {path.rpartition("/")[0] for path in paths}:
@@ -241,7 +231,7 @@ def _refuse_table_formats(root: Location, paths: list[str]) -> None:
 
 
 def _refuse_inside_table(folder: Location) -> None:
-    """Credentials may reach no further than the input, and then this cannot be known."""
+    """Skipped without permission, since credentials may reach no further than the input."""
     with suppress(PermissionError):
         for marker, kind in _TABLE_FORMATS.items():
             if (folder / marker).exists():
@@ -255,53 +245,3 @@ def _table_format(root: Location, kind: str) -> InputError:
     if kind == "Delta Lake":
         remedy = "Give the folder that holds _delta_log, and no part or parent of it."
     return InputError(f"{root} holds a table in {kind} format, which keeps deleted files. {remedy}")
-
-
-_HONOURED = {"timestampNtz", "v2Checkpoint", "vacuumProtocolCheck"}
-
-
-def snapshot(root: Location) -> Listing:
-    """The files of the table's latest version. They never change, so a path is a version."""
-    table = open_table(root)
-    features = set(table.protocol().reader_features or []) - _HONOURED
-    # A table may allow these two features without using them.
-    features -= {"columnMapping", "deletionVectors", "variantType"}
-    if table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none":
-        features.add("columnMapping")
-    if "deletionVectors" in (table.protocol().reader_features or []) and _has_deleted_rows(table):
-        features.add("deletionVectors")
-    if '"type":"variant"' in table.schema().to_json():
-        features.add("variantType")
-    if features:
-        raise _unsupported(root, quoted_list(sorted(features)))
-    actions = pa.table(table.get_add_actions(flatten=True))
-    paths = paths_of(actions)
-    if any("://" in path or path.startswith("/") or ".." in path.split("/") for path in paths):
-        raise _unsupported(root, "files outside its folder (a shallow clone)")
-
-    schema, names = pa.schema(table.schema().to_arrow()), table.metadata().partition_columns
-    if not paths:
-        return Listing(root, root, {}, partitions={}, declared=schema)
-    texts = {n: as_text(actions[f"partition.{n}"].combine_chunks()).to_pylist() for n in names}
-    sizes = dict(zip(paths, actions["size_bytes"].to_pylist(), strict=True))
-    return Listing(
-        root,
-        root,
-        {path: Stamp(sizes[path], "delta") for path in sorted(paths, key=natural)},
-        partitions={path: {n: texts[n][i] for n in names} for i, path in enumerate(paths)},
-        declared=schema,
-    )
-
-
-def _has_deleted_rows(table: Any) -> bool:
-    try:
-        return any(batch.num_rows for batch in table.deletion_vectors())
-    except library().exceptions.DeltaError:
-        return True  # it has vectors, and cannot even read them
-
-
-def _unsupported(root: Location, features: str) -> InputError:
-    return InputError(
-        f"The Delta table {root} uses {features}, which reading its files would get wrong. "
-        "Export its snapshot to plain Parquet, or to a table without that."
-    )

@@ -16,39 +16,42 @@ from uuid import uuid4
 import pyarrow as pa
 
 from impute_dask.errors import InputError
+from impute_dask.parquet.reader import REQUEST_BYTES
 
 T = TypeVar("T")
 Place = str | os.PathLike[str]
 
-REQUEST_BYTES = 16 * 2**20
-"""What to ask of a store at once, so that waiting for its answer is the lesser part."""
+CREDENTIALS_PATTERN = re.sub(
+    r"(?<!\\)[a-z]",
+    lambda letter: f"[{letter[0].upper()}{letter[0]}]",
+    r"://[^/@]*:[^@]*@|^https?://([^/]*@|.*\?)|[?&](sig|token|x-amz-\w+)=",
+)
+"""Matches a URL with a password or token. It lists both cases, as JSON Schema has no flags."""
 _FETCH_WHOLE = 2 * REQUEST_BYTES
 
 
 class Stamp(NamedTuple):
-    """What a listing says of a file. One with the same stamp is unchanged; one with another
-    stamp may be, which its checksum tells."""
+    """A file's size and version in a listing. An equal stamp means that the file is unchanged. If
+    it differs, only the checksum can tell."""
 
     size: int
     version: str
 
 
-def is_remote(file: pa.NativeFile) -> bool:
-    """Whether each read of a file that `Location.open` gave is a request."""
-    return isinstance(file, pa.PythonFile)
+def without_credentials(url: str) -> str:
+    """The URL without its user name and password, for display."""
+    return re.sub(r"(?<=://)[^/?#]*@", "", url, count=1)
 
 
 def refuse_credentials(url: str) -> None:
-    if re.search(
-        r"://[^/@]*:[^@]*@|^https?://([^/]*@|.*\?)|[?&](sig|token|x-amz-\w+)=", url, re.IGNORECASE
-    ):
+    if re.search(CREDENTIALS_PATTERN, url):
         raise InputError(
             "A location holds credentials, which would be recorded. Give the plain URL, and put "
             "them in the environment (for S3: AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY)."
         )
 
 
-def locate(place: "str | os.PathLike[str] | Location") -> "Location":
+def locate(place: "Place | Location") -> "Location":
     if isinstance(place, Location):
         return place
     url = os.fspath(place)
@@ -99,7 +102,7 @@ class Location(ABC):
 
     @abstractmethod
     def matches(self) -> dict[str, Stamp | None]:
-        """Taking this for a glob: each URL that it matches, with a stamp if that is a file."""
+        """Expand this URL as a glob. Matches that are files have a stamp."""
 
     @abstractmethod
     def open(self, fetch: bool = True) -> pa.NativeFile:
@@ -109,27 +112,27 @@ class Location(ABC):
     def read(self) -> bytes: ...
 
     def mapped(self) -> pa.Buffer:
-        """The content, of which a local file reads only the pages that are touched."""
+        """The content, memory-mapped if the file is local."""
         return pa.py_buffer(self.read())
 
     @abstractmethod
     def sink(self) -> IO[bytes]:
-        """For writing a file that nobody reads before it is closed."""
+        """Open for writing. This is not atomic, so nobody may read the file before it is closed."""
 
     @abstractmethod
     def write(self, content: bytes) -> None:
-        """Replace the file, in one step."""
+        """Replace the file atomically."""
 
     @abstractmethod
     def create(self, content: bytes) -> bool:
-        """Write the file in one step unless it exists. Of many who try, one gets true."""
+        """Create the file atomically unless it exists. Of concurrent callers, one gets True."""
 
     @abstractmethod
     def move(self, target: Self) -> None: ...
 
     @abstractmethod
     def duplicate(self, target: Self) -> None:
-        """Give the file a second name that outlives this one, without copying where possible."""
+        """Hard-link the file to `target`, or copy it where there are no links."""
 
     @abstractmethod
     def unlink(self) -> None:
@@ -140,7 +143,7 @@ class Location(ABC):
         """Delete the file or the whole folder, if it is there."""
 
     def flush(self) -> None:
-        """Make a finished file, or a folder's list of names, outlast a power failure."""
+        """Make a finished file, or a folder's entries, survive a power failure (fsync)."""
         return
 
     def prune(self, until: Self) -> None:
@@ -178,16 +181,16 @@ class Local(Location):
         return self._with_folder(lambda: open(self.url, "wb"))
 
     def write(self, content: bytes) -> None:
-        os.replace(self._beside(content), self.url)
+        os.replace(self._write_temporary(content), self.url)
 
     def create(self, content: bytes) -> bool:
-        finished = self._beside(content)
+        temporary = self._write_temporary(content)
         try:
-            os.link(finished, self.url)
+            os.link(temporary, self.url)
         except FileExistsError:
             return False
         finally:
-            os.unlink(finished)
+            os.unlink(temporary)
         return True
 
     def move(self, target: Self) -> None:
@@ -205,7 +208,7 @@ class Local(Location):
 
     def remove(self) -> None:
         if os.path.isdir(self.url) and not os.path.islink(self.url):
-            # A task of an abandoned run may still be writing here; the next run sweeps again.
+            # A task of an abandoned run may still be writing here; the next run cleans up again.
             shutil.rmtree(self.url, ignore_errors=True)
         else:
             self.unlink()
@@ -231,7 +234,7 @@ class Local(Location):
             os.makedirs(self.parent.url, exist_ok=True)
             return create()
 
-    def _beside(self, content: bytes) -> str:
+    def _write_temporary(self, content: bytes) -> str:
         temporary = self.parent / f".{uuid4().hex}.tmp"
         try:
             with temporary.sink() as sink:
@@ -240,30 +243,6 @@ class Local(Location):
             temporary.remove()
             raise
         return temporary.url
-
-
-def _local_stamp(status: os.stat_result) -> Stamp:
-    # `cp -p` and tar set the modification time, but nobody can set the time of the last change.
-    return Stamp(status.st_size, f"{status.st_mtime_ns}.{status.st_ctime_ns}")
-
-
-def _walk(folder: str, prefix: str, linked_from: tuple[str, ...]) -> Iterator[tuple[str, Stamp]]:
-    """Follows links, as readers of Parquet do, but none that leads back to where it came from.
-    A link to nothing is listed, to fail by name."""
-    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
-        for entry in entries:
-            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
-                way = (*linked_from, folder) if entry.is_symlink() else ()
-                if not any(Local(entry.path).contains(Local(earlier)) for earlier in way):
-                    yield from _walk(entry.path, f"{prefix}{entry.name}/", way or linked_from)
-            else:
-                with suppress(FileNotFoundError):
-                    yield (
-                        prefix + entry.name,
-                        _local_stamp(
-                            entry.stat(follow_symlinks=entry.is_symlink() and os.path.isfile(entry))
-                        ),
-                    )
 
 
 class Remote(Location):
@@ -292,12 +271,12 @@ class Remote(Location):
     def files(self) -> dict[str, Stamp]:
         prefix = self._fs._strip_protocol(self.url).rstrip("/") + "/"
         try:
-            found = self._fs.find(self.url, detail=True)
+            entries = self._fs.find(self.url, detail=True)
         except FileNotFoundError:
             return {}
         return {
             path.removeprefix(prefix): _remote_stamp(info)
-            for path, info in found.items()
+            for path, info in entries.items()
             if path.startswith(prefix) and info["type"] == "file" and not path.endswith("/")
         }
 
@@ -349,6 +328,26 @@ class Remote(Location):
         # Files are named one by one, because a recursive `rm` would read [ and * as a pattern.
         for location in [self / path for path in self.files()] or [self]:
             location.unlink()
+
+
+def _local_stamp(status: os.stat_result) -> Stamp:
+    # `cp -p` and tar set the modification time, but nobody can set the time of the last change.
+    return Stamp(status.st_size, f"{status.st_mtime_ns}.{status.st_ctime_ns}")
+
+
+def _walk(folder: str, prefix: str, linked_from: tuple[str, ...]) -> Iterator[tuple[str, Stamp]]:
+    """Follows symbolic links, as Parquet readers do, except those that form a cycle. A broken link
+    is listed, so that the error names it."""
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
+        for entry in entries:
+            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+                trail = (*linked_from, folder) if entry.is_symlink() else ()
+                if not any(Local(entry.path).contains(Local(earlier)) for earlier in trail):
+                    yield from _walk(entry.path, f"{prefix}{entry.name}/", trail or linked_from)
+            else:
+                with suppress(FileNotFoundError):
+                    follow = entry.is_symlink() and os.path.isfile(entry)
+                    yield prefix + entry.name, _local_stamp(entry.stat(follow_symlinks=follow))
 
 
 def _remote_stamp(info: dict[str, Any]) -> Stamp:

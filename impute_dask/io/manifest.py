@@ -43,7 +43,7 @@ class SeriesEntry(TypedDict):
     times: list[float] | None
     """The lowest and highest value of `order_by`, if that is one column of times or numbers."""
     waiting: NotRequired[list[str] | None]
-    """The series in which a gap lacks later values. Where they are not listed, any may."""
+    """The series with a pending gap, which needs later values. If not listed, any may have one."""
 
 
 class FileEntry(TypedDict):
@@ -66,7 +66,7 @@ class FileEntry(TypedDict):
     accepted: NotRequired[list[str]]
     """The checks that it fails and that were accepted, each as CHECK:COLUMN."""
     outdated: NotRequired[bool]
-    """It was lost when a run had to write it again."""
+    """A run had to write it again, but it was lost."""
     key_id: NotRequired[int]
     """Its number in the key index."""
     source_schema: NotRequired[str]
@@ -85,8 +85,8 @@ class Finding(TypedDict):
 
 
 Release = Literal["accept", "refit", "repair", "wait"]
-"""What releases a hold besides repaired data: accepting it, accepting it in a refit, nothing, or
-the release of another hold."""
+"""What releases a hold besides repaired data: accepting it ("accept"), accepting it in a refit
+("refit"), nothing ("repair"), or the release of another hold ("wait")."""
 
 
 class HeldFile(TypedDict):
@@ -95,7 +95,7 @@ class HeldFile(TypedDict):
     version: str
     partition: dict[str, str | None]
     copy: NotRequired[Written]
-    """Of its copy in held/."""
+    """The size and checksum of its copy in held/."""
     unreadable: NotRequired[bool]
 
 
@@ -151,7 +151,7 @@ class KeyIndex(TypedDict):
     next_id: int
 
 
-class Cells(TypedDict):
+class CellCounts(TypedDict):
     missing: int
     filled: int
 
@@ -169,8 +169,8 @@ class RunRecord(TypedDict):
     rows: int
     missing: int
     filled: int
-    columns: dict[str, Cells]
-    """Of the files that it read and published. `columns` has those with gaps."""
+    columns: dict[str, CellCounts]
+    """Counts over the files that it read and published. `columns` has those with gaps."""
     written: list[str]
     removed: list[str]
     held: list[str]
@@ -200,7 +200,7 @@ class ColumnEntry(TypedDict):
     filled: int
     unfilled: int
     dropped: int
-    """Gaps that went with a dropped row or column."""
+    """Gaps that were removed with a dropped row or column."""
     fills: list[Outcome]
     left: list[Outcome]
     left_alone: str | None
@@ -278,7 +278,7 @@ class Manifest(Head):
     traces in models and in the Delta table's history."""
     forgotten: list[Tombstone]
     ignored: dict[str, tuple[int, str]]
-    """The size and version of each input file that was found to bring nothing."""
+    """The size and version of each input file that was found to add no rows."""
     models: dict[str, ModelEntry]
     """The models in model/ and models/, from the oldest to the current one."""
     key_index: KeyIndex | None
@@ -315,21 +315,21 @@ def inventory(manifest: Head) -> dict[str, Written]:
     return outputs | manifest["other_files"]
 
 
-def refuse_newer(what: object, found: Any, known: int) -> None:
-    if not isinstance(found, int) or found > known:
+def refuse_newer(what: object, version: Any, supported: int) -> None:
+    if not isinstance(version, int) or version > supported:
         raise InputError(
-            f"{what} has format version {found}, and this impute-dask reads up to {known}. "
+            f"{what} has format version {version}, and this impute-dask reads up to {supported}. "
             "Upgrade impute-dask."
         )
 
 
 @cache
-def _validator(is_run: bool) -> TypeAdapter[Any]:
+def _type_adapter(is_run: bool) -> TypeAdapter[Any]:
     return TypeAdapter(Manifest if is_run else Head)
 
 
 def parse(content: bytes, location: Location) -> Any:
-    """The manifest in today's format, or None if this is none of ours or is damaged."""
+    """The manifest in the current format, or None if it is damaged or not from impute-dask."""
     try:
         document = json.loads(content)
     except ValueError:
@@ -339,7 +339,7 @@ def parse(content: bytes, location: Location) -> Any:
     refuse_newer(location, document.get("format_version"), FORMAT_VERSION)
     try:
         document = upgraded(document)
-        _validator(document["kind"] == "run").validate_python(document)
+        _type_adapter(document["kind"] == "run").validate_python(document)
     except (ValidationError, LookupError, TypeError):
         return None
     for path in inventory(document):  # type: ignore[arg-type]

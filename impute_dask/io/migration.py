@@ -1,4 +1,4 @@
-"""Brings a manifest of an earlier format up to today's, as it is read."""
+"""Upgrades a manifest of an earlier format to the current one, as it is read."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,13 +19,13 @@ def is_held_by_format_1(state: str, files: Mapping[str, Stamp], checks: dict[str
     stamps = [(p, (files[p].size, files[p].version.partition(".")[0])) for p in sorted(files)]
     known = {name: value for name, value in checks.items() if name not in ("volume", "deleted")}
     policies = ("fail", "keep", "drop")  # declaring the input's kind releases nothing
-    return any(state == fingerprint(stamps, known | {"replaced": own}) for own in policies)
+    return any(state == fingerprint(stamps, known | {"replaced": policy}) for policy in policies)
 
 
 def _run_from_1(old: dict[str, Any]) -> dict[str, Any]:
     """Format 1 does not say when a row came, so every row is taken to be in every model."""
     accepted = {
-        record["partition"]: [f"{found['check']}:{found['column']}" for found in record["checks"]]
+        record["partition"]: [f"{check['check']}:{check['column']}" for check in record["checks"]]
         for record in old["accepted"]
     }
     files = []
@@ -62,9 +62,9 @@ def _last_run(old: dict[str, Any]) -> dict[str, Any]:
     columns: dict[str, dict[str, int]] = {}
     for column, outcome, _, _, cells in (tally for entry in written for tally in entry["tally"]):
         if column is not None:
-            own = columns.setdefault(column, {"missing": 0, "filled": 0})
-            own["missing"] += cells
-            own["filled"] += cells * (outcome == "filled")
+            counts = columns.setdefault(column, {"missing": 0, "filled": 0})
+            counts["missing"] += cells
+            counts["filled"] += cells * (outcome == "filled")
     return {
         "run": old["run"],
         "finished": old["finished"],
@@ -73,8 +73,8 @@ def _last_run(old: dict[str, Any]) -> dict[str, Any]:
         "fitted": old["refitted"],
         "files": len(written),
         "rows": sum(entry["source"]["rows"] for entry in written),
-        "missing": sum(own["missing"] for own in columns.values()),
-        "filled": sum(own["filled"] for own in columns.values()),
+        "missing": sum(counts["missing"] for counts in columns.values()),
+        "filled": sum(counts["filled"] for counts in columns.values()),
         "columns": columns,
         "written": list(dict.fromkeys(map(_partition, written))),
         "removed": [],

@@ -1,11 +1,7 @@
-"""One writer at a time: a lease that its holder renews, and that others may take once it lapses.
+"""An output folder: locked by a lease, written in a staging area, and changed by a journalled
+commit.
 
-Leases are numbered files that can be created only once, so of two who take over, one wins. The
-holder is whoever has the highest number.
-
-An output folder: claimed, written in a staging area, and changed only by a journalled commit.
-
-Creating journal N + 1 is the commit. Before it, the last output stands untouched. After it, the
+Creating journal N + 1 is the commit point. Before it, the last output is untouched. After it, the
 moves that it lists are finished by this run or by the next; the manifest moves last.
 """
 
@@ -32,27 +28,17 @@ from impute_dask.threads import Mapper
 SECONDS = 90.0
 
 
-def _host() -> str:
-    """Names the space in which a process id means something; containers can share a host name."""
-    namespace = "/proc/self/ns/pid"
-    inode = os.stat(namespace).st_ino if os.path.exists(namespace) else 0
-    return f"{socket.gethostname()}/{inode}"
-
-
-def _is_dead(holder: dict[str, Any]) -> bool:
-    if holder["host"] != _host():
-        return False
-    try:
-        return psutil.Process(holder["pid"]).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 class Lease:
+    """A lock that its holder renews, and that others may take over once it expires.
+
+    Leases are numbered files that can be created only once, so of two processes that take over, one
+    wins. The holder is whoever has the highest number.
+    """
+
     def __init__(self, folder: Location, guarded: Location) -> None:
         self._folder, self._guarded = folder, guarded
-        self._me = {"host": _host(), "pid": os.getpid(), "token": uuid4().hex}
-        self._number = 0
+        self._identity = {"host": _host(), "pid": os.getpid(), "token": uuid4().hex}
+
         self._released = threading.Event()
         self._renewer = threading.Thread(target=self._renew, name="lease", daemon=True)
 
@@ -60,20 +46,19 @@ class Lease:
         number, holder = retried(self._holder)
         if holder and holder["until"] > time.time() and not _is_dead(holder):
             raise self._busy(holder)
-        self._number = number + 1
-        content = self._content()
-        if not retried(lambda: (self._folder / str(self._number)).create(content)):
+        self._file, content = self._folder / str(number + 1), self._content()
+        if not retried(lambda: self._file.create(content)):
             raise self._busy(retried(self._holder)[1])
-        if not self._is_mine():
-            (self._folder / str(self._number)).remove()
+        if not retried(self._is_held):
+            self._file.remove()
             raise self._busy(retried(self._holder)[1])
         for name in self._folder.files():
-            if name.isdigit() and int(name) < self._number:
+            if name.isdigit() and int(name) <= number:
                 (self._folder / name).remove()
         self._renewer.start()
 
     def confirm(self) -> None:
-        if not self._is_mine():
+        if not retried(self._is_held):
             raise ImputeError(
                 f"Another run took over {self._guarded} while this one was stalled. Nothing was "
                 "published by this one."
@@ -84,11 +69,11 @@ class Lease:
         self._renewer.join()
         # If the store is down, the lease lapses by itself.
         with suppress(Exception):
-            if (holder := self._holder()[1]) and holder["token"] == self._me["token"]:
-                (self._folder / str(self._number)).remove()
+            if self._is_held():
+                self._file.remove()
 
     def _content(self) -> bytes:
-        return json.dumps(self._me | {"until": time.time() + SECONDS}).encode()
+        return json.dumps(self._identity | {"until": time.time() + SECONDS}).encode()
 
     def _holder(self) -> tuple[int, dict[str, Any] | None]:
         number = max((int(name) for name in self._folder.files() if name.isdigit()), default=0)
@@ -97,16 +82,16 @@ class Lease:
         except (FileNotFoundError, ValueError):
             return number, None
 
-    def _is_mine(self) -> bool:
-        holder = retried(self._holder)[1]
-        return holder is not None and holder["token"] == self._me["token"]
+    def _is_held(self) -> bool:
+        holder = self._holder()[1]
+        return holder is not None and holder["token"] == self._identity["token"]
 
     def _renew(self) -> None:
         while not self._released.wait(SECONDS / 6):
-            # A renewal that fails is tried again in time; `confirm` has the last word.
+            # A renewal that fails is tried again in time; `confirm` checks before any commit.
             with suppress(Exception):
-                if (holder := self._holder()[1]) and holder["token"] == self._me["token"]:
-                    (self._folder / str(self._number)).write(self._content())
+                if self._is_held():
+                    self._file.write(self._content())
 
     def _busy(self, holder: dict[str, Any] | None) -> InputError:
         who = f" (process {holder['pid']} on {holder['host'].split('/')[0]})" if holder else ""
@@ -128,26 +113,24 @@ class Output:
         self.files: dict[str, Stamp] = {}
         self._inner: set[str] = set()
 
-    def refuse_overlap(self, found: Listing) -> None:
-        source, examples = (
-            found.source,
-            [f"data/{next(iter(found.files), 'a.parquet')}", "audit/a.parquet"],
-        )
+    def refuse_overlap(self, listing: Listing) -> None:
+        source = listing.source
+        examples = [f"data/{next(iter(listing.files), 'a.parquet')}", "audit/a.parquet"]
         if (
-            any(found.would_list(self.folder / path) for path in examples)
+            any(listing.would_list(self.folder / path) for path in examples)
             or self.folder.contains(source)
-            or self._holds_linked(found)
+            or self._contains_link_target(listing)
         ):
             raise InputError(
                 f"The output {self.folder} overlaps the input {source}, which is never written "
                 "to. Choose a folder outside it."
             )
 
-    def _holds_linked(self, found: Listing) -> bool:
-        if not isinstance(found.root, Local) or not self.folder.exists():
+    def _contains_link_target(self, listing: Listing) -> bool:
+        if not isinstance(listing.root, Local) or not self.folder.exists():
             return False
         inside = f"{self.folder.resolved()}/"
-        return any((found.root / path).resolved().startswith(inside) for path in found.files)
+        return any((listing.root / path).resolved().startswith(inside) for path in listing.files)
 
     def refuse_foreign(self) -> None:
         """Read the folder's state, and refuse it if it holds files that no run of ours wrote."""
@@ -162,14 +145,14 @@ class Output:
         if self.previous and self.previous.get("delta"):
             self._inner.add(manifest.DELTA)
         self.files = {p: s for p, s in self.files.items() if p.partition("/")[0] not in self._inner}
-        ours = {manifest.NAME, *manifest.inventory(self.previous)} if self.previous else set()
+        expected = {manifest.NAME, *manifest.inventory(self.previous)} if self.previous else set()
         if journal and (self.previous is None or self.unfinished()):
-            ours |= {*journal["moves"], *journal["keeps"]}
-        ours |= set(journal["deletes"] if journal else ())
-        if foreign := sorted(self.files.keys() - ours):
+            expected |= {*journal["moves"], *journal["keeps"]}
+        expected |= set(journal["deletes"] if journal else ())
+        if foreign := sorted(self.files.keys() - expected):
             raise InputError(
-                f"{self.folder} holds files that impute-dask did not write: {quoted_list(foreign)}. "
-                "Move them away, or give a new or empty folder."
+                f"{self.folder} holds files that impute-dask did not write: "
+                f"{quoted_list(foreign)}. Move them away, or give a new or empty folder."
             )
 
     def _last_manifest(self, journal: dict[str, Any] | None) -> Any:
@@ -196,14 +179,14 @@ class Output:
         return max(self._last_journal(), self.previous["commit"] if self.previous else 0) + 1
 
     def is_ours(self) -> bool:
-        """Whether a run wrote here. If so, files of others are refused."""
+        """Whether a run wrote here. If so, files that no run wrote are refused."""
         if not (retried(self.control.exists) or manifest.find_manifest(self.folder)):
             return False
         self.refuse_foreign()
         return True
 
     def visible_files(self) -> dict[str, Stamp]:
-        """Without our own bookkeeping, and without litter such as .DS_Store."""
+        """Without our own bookkeeping, and without hidden files such as .DS_Store."""
         return {
             path: stamp
             for path, stamp in retried(self.folder.files).items()
@@ -243,17 +226,17 @@ class Output:
             (self.control / "lease").prune(self.folder if existed else self.folder.parent)
 
     def refuse_replacing(self, kept_folders: Collection[str] = ()) -> None:
-        """Before something else takes the place of this output, or of its imputations."""
+        """Refuse to replace an incremental output, or imputations of which one is incremental."""
         inner = sorted(self._inner - {manifest.DELTA, *kept_folders})
-        found = [self.previous, *(manifest.find_manifest(self.folder / name) for name in inner)]
-        if any(document and document.get("incremental") for document in found):
+        manifests = [self.previous, *(manifest.find_manifest(self.folder / name) for name in inner)]
+        if any(document and document.get("incremental") for document in manifests):
             raise InputError(
                 f"{self.folder} was built up with --incremental, and may hold the only copy of "
                 "rows that have left the input. Choose another folder."
             )
 
     def staging(self, plan: str) -> Location:
-        """Where the work of this plan lies or will lie. That of any other plan is deleted."""
+        """The staging folder for this plan. Those of other plans are deleted."""
         area = self.control / "staging"
         self._lease.confirm()
         for other in {path.partition("/")[0] for path in retried(area.files)} - {plan}:
@@ -270,8 +253,10 @@ class Output:
         """Make `document` the manifest. `staged` holds those of its files that are new."""
         number = document["commit"] = self.next_commit
         encoded = json.dumps(document, separators=(",", ":")).encode()
-        described, copy = (area / f"{name}-{uuid4().hex}.json" for name in ("manifest", "copy"))
-        retried(lambda: described.write(encoded))
+        staged_manifest, copy = (
+            area / f"{name}-{uuid4().hex}.json" for name in ("manifest", "copy")
+        )
+        retried(lambda: staged_manifest.write(encoded))
         retried(lambda: copy.write(encoded))
         staged = {**staged, f"{CONTROL}/{manifest.NAME}": copy}
         wanted = manifest.inventory(document)
@@ -280,7 +265,7 @@ class Output:
             "manifest": bytes_written(encoded),
             "moves": {
                 path: location.url.removeprefix(f"{self.control.url}/")
-                for path, location in {**staged, manifest.NAME: described}.items()
+                for path, location in {**staged, manifest.NAME: staged_manifest}.items()
             },
             "deletes": sorted(self.files.keys() - wanted.keys() - {manifest.NAME}),
             "folders": sorted(self._inner - manifest.inner_folders(document)),
@@ -295,7 +280,7 @@ class Output:
             )
         # Such an output outlives its input, so a power failure could take the only copy of a row.
         is_only_copy = document.get("incremental")
-        flush_all([*staged.values(), described] if is_only_copy else [])
+        flush_all([*staged.values(), staged_manifest] if is_only_copy else [])
         content, record = json.dumps(journal).encode(), self._journals / f"{number}.json"
         created = retried(lambda: record.create(content))
         if not created or self._last_journal() != number:
@@ -303,8 +288,8 @@ class Output:
         flush_all([record] if is_only_copy else [])
         # A worker may act late, so it gets only files whose names no later run can use again.
         unique = staged.keys() & wanted.keys() - document["other_files"].keys()
-        litter = present - {location.url for location in (*staged.values(), described)}
-        self._roll_forward(journal, unique, [type(area)(url) for url in litter], mapper)
+        leftovers = present - {location.url for location in (*staged.values(), staged_manifest)}
+        self._roll_forward(journal, unique, [type(area)(url) for url in leftovers], mapper)
 
     def journal(self) -> dict[str, Any] | None:
         number = self._last_journal()
@@ -328,7 +313,7 @@ class Output:
         self,
         journal: dict[str, Any],
         for_workers: Collection[str] = (),
-        litter: Iterable[Location] = (),
+        leftovers: Iterable[Location] = (),
         mapper: Mapper | None = None,
     ) -> None:
         moves = {p: Move(self.control / s, self.folder / p) for p, s in journal["moves"].items()}
@@ -337,11 +322,11 @@ class Output:
         for folder in {location.parent for location in deleted}:
             folder.prune(self.folder)
         last, shared = moves.pop(manifest.NAME), [moves[path] for path in for_workers]
-        move_all([*shared, *(Move(location, None) for location in litter)], mapper)
-        # A worker takes a file that it cannot see for moved, so the driver looks for itself.
+        move_all([*shared, *(Move(location, None) for location in leftovers)], mapper)
+        # A worker assumes that a file which it cannot see was moved, so the driver checks.
         staging = self.control / "staging"
-        left = {staging / path for path in retried(staging.files)}
-        move_all([move for move in moves.values() if move.source in left])
+        remaining = {staging / path for path in retried(staging.files)}
+        move_all([move for move in moves.values() if move.source in remaining])
         for name in journal["folders"]:
             retried((self.folder / name).remove)
         move_all([last])
@@ -349,3 +334,19 @@ class Output:
         for number in self._journal_numbers():
             if number < journal["commit"]:
                 retried((self._journals / f"{number}.json").remove)
+
+
+def _host() -> str:
+    """Identifies the namespace of process ids, since containers can share a host name."""
+    namespace = "/proc/self/ns/pid"
+    inode = os.stat(namespace).st_ino if os.path.exists(namespace) else 0
+    return f"{socket.gethostname()}/{inode}"
+
+
+def _is_dead(holder: dict[str, Any]) -> bool:
+    if holder["host"] != _host():
+        return False
+    try:
+        return psutil.Process(holder["pid"]).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -1,4 +1,4 @@
-"""One schema for files whose schemas have drifted, and types for the keys in their paths."""
+"""Schema evolution: one schema for files whose schemas differ, and types for partition keys."""
 
 import datetime
 import re
@@ -13,14 +13,14 @@ from impute_dask.table.numbers import is_number
 
 
 def stored_form(type_: pa.DataType) -> pa.DataType:
-    """Types of one form differ only in Arrow's metadata, not in the Parquet file."""
+    """A canonical type. Types with the same one differ only in Arrow's metadata, not in Parquet."""
     if isinstance(type_, pa.BaseExtensionType) or types.is_float16(type_):
         return type_
     return working_type(type_)
 
 
 def stored_forms(schema: pa.Schema) -> dict[str, tuple[pa.DataType, bool]]:
-    """What a Parquet file fixes of each column: its form, and whether it may be null."""
+    """What a Parquet file fixes of each column: its canonical type, and whether it is nullable."""
     return {field.name: (stored_form(field.type), field.nullable) for field in schema}
 
 
@@ -60,60 +60,29 @@ def unify(schemas: Sequence[pa.Schema], examples: Sequence[object]) -> pa.Schema
     if len(schemas) == 1:
         return schemas[0]
     fields: dict[str, pa.Field] = {}
-    holders: dict[str, list[int]] = {}
+    seen_in: dict[str, list[int]] = {}
     for i, schema in enumerate(schemas):
         for field in schema:
             if (known := fields.setdefault(field.name, field)) != field:
                 if (wider := _widen(known, field)) is None:
                     raise InputError(
                         f"Column {field.name!r} is {field.type} in {examples[i]} but {known.type} "
-                        f"in {examples[holders[field.name][-1]]}, and no type holds both. Cast it "
+                        f"in {examples[seen_in[field.name][-1]]}, and no type holds both. Cast it "
                         "in one of them, or run on them apart."
                     )
                 fields[field.name] = wider
-            holders.setdefault(field.name, []).append(i)
-    _refuse_respelt(holders, examples)
+            seen_in.setdefault(field.name, []).append(i)
+    _refuse_case_variants(seen_in, examples)
     return pa.schema(
-        field if len(holders[name]) == len(schemas) else field.with_nullable(True)
+        field if len(seen_in[name]) == len(schemas) else field.with_nullable(True)
         for name, field in fields.items()
     )
 
 
-def _widen(a: pa.Field, b: pa.Field) -> pa.Field | None:
-    kinds = {(types.is_decimal(f.type), types.is_floating(f.type)) for f in (a, b)}
-    if kinds == {(True, False), (False, True)}:
-        return None  # Arrow would round the decimals to floats
-    if {a.type, b.type} & {pa.uint64()} and any(types.is_signed_integer(f.type) for f in (a, b)):
-        return a.with_type(pa.decimal128(20, 0)).with_nullable(a.nullable or b.nullable)
-    if types.is_integer(a.type) and types.is_decimal(b.type):
-        a = a.with_type(pa.decimal128(20, 0))
-    if types.is_integer(b.type) and types.is_decimal(a.type):
-        b = b.with_type(pa.decimal128(20, 0))
-    for pair in ((a, b), [field.with_type(stored_form(field.type)) for field in (a, b)]):
-        try:
-            return pa.unify_schemas([pa.schema([f]) for f in pair], promote_options="permissive")[0]
-        except (pa.ArrowTypeError, pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            continue
-    return None
-
-
-def _refuse_respelt(holders: Mapping[str, list[int]], examples: Sequence[object]) -> None:
-    """Spark would take `Age` and `age` for one column, and Arrow for two."""
-    first: dict[str, str] = {}
-    for name, files in holders.items():
-        other = first.setdefault(name.strip().casefold(), name)
-        if other != name and not set(files) & set(holders[other]):
-            raise InputError(
-                f"{examples[holders[other][0]]} has a column {other!r} where {examples[files[0]]} "
-                f"has {name!r}. Spell it one way, list one under `aliases` in the recipe, or "
-                "rename one if they are different columns."
-            )
-
-
 def output_schema(schema: pa.Schema, dropped: Sequence[str], added: Sequence[str]) -> pa.Schema:
     """The columns that a run keeps, and then the indicators that it adds."""
-    gone = set(dropped)
-    kept = [field for field in schema if field.name not in gone]
+    excluded = set(dropped)
+    kept = [field for field in schema if field.name not in excluded]
     return pa.schema([*kept, *(pa.field(name, pa.bool_(), False) for name in added)])
 
 
@@ -141,6 +110,37 @@ def key_type(texts: Iterable[str | None]) -> pa.DataType:
     if distinct and all(re.fullmatch(r"0?[0-9]|-?[1-9][0-9]{0,17}", text) for text in distinct):
         return pa.int64()
     return pa.date32() if distinct and all(map(_is_date, distinct)) else pa.string()
+
+
+def _widen(a: pa.Field, b: pa.Field) -> pa.Field | None:
+    kinds = {(types.is_decimal(f.type), types.is_floating(f.type)) for f in (a, b)}
+    if kinds == {(True, False), (False, True)}:
+        return None  # Arrow would round the decimals to floats
+    if {a.type, b.type} & {pa.uint64()} and any(types.is_signed_integer(f.type) for f in (a, b)):
+        return a.with_type(pa.decimal128(20, 0)).with_nullable(a.nullable or b.nullable)
+    if types.is_integer(a.type) and types.is_decimal(b.type):
+        a = a.with_type(pa.decimal128(20, 0))
+    if types.is_integer(b.type) and types.is_decimal(a.type):
+        b = b.with_type(pa.decimal128(20, 0))
+    for pair in ((a, b), [field.with_type(stored_form(field.type)) for field in (a, b)]):
+        try:
+            return pa.unify_schemas([pa.schema([f]) for f in pair], promote_options="permissive")[0]
+        except (pa.ArrowTypeError, pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            continue
+    return None
+
+
+def _refuse_case_variants(seen_in: Mapping[str, list[int]], examples: Sequence[object]) -> None:
+    """Spark would take `Age` and `age` for one column, and Arrow for two."""
+    first: dict[str, str] = {}
+    for name, files in seen_in.items():
+        other = first.setdefault(name.strip().casefold(), name)
+        if other != name and not set(files) & set(seen_in[other]):
+            raise InputError(
+                f"{examples[seen_in[other][0]]} has a column {other!r} where {examples[files[0]]} "
+                f"has {name!r}. Spell it one way, list one under `aliases` in the recipe, or "
+                "rename one if they are different columns."
+            )
 
 
 def _is_date(text: str) -> bool:

@@ -1,4 +1,4 @@
-"""What a worker needs to read any split of a dataset, and the batches that it then gets."""
+"""Splits, the units of work of a dataset, and the batches that a worker reads from them."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,19 +11,27 @@ from pyarrow import types
 
 from impute_dask import threads
 from impute_dask.errors import InputError
-from impute_dask.io.location import Location, Stamp, is_remote
+from impute_dask.io.location import Location, Stamp
 from impute_dask.io.schemas import widen
-from impute_dask.parquet.footer import Footer, open_reader
+from impute_dask.parquet.footer import Footer
 from impute_dask.parquet.format import DICTIONARY
 from impute_dask.parquet.physical import physical_footer
-from impute_dask.parquet.reader import Span, SpanReader, leaf_positions, reading
+from impute_dask.parquet.reader import (
+    Span,
+    SpanReader,
+    is_remote,
+    leaf_positions,
+    open_reader,
+    reading,
+)
 from impute_dask.table.arrays import repeat, value_type, working, working_type
 from impute_dask.table.hashing import seed_of
 from impute_dask.table.literals import parse
 from impute_dask.table.source import RawBatch
 
-_LONG_ROWS = 50_000
+_LONG_COLUMN_ROWS = 50_000
 _DICTIONARY_SLACK = 2 * 2**20
+"""A dictionary is small if its chunk has at most this, plus two bytes a row (a rule of thumb)."""
 
 
 @dataclass(frozen=True)
@@ -55,16 +63,18 @@ class Split:
 
 @dataclass(frozen=True)
 class Layout:
+    """What a worker needs to read any split of a dataset."""
+
     root: Location
     schemas: list[pa.Schema]
     schema: pa.Schema
     """The unified schema of the files."""
     keys: dict[str, pa.DataType]
-    """The partition keys that stand in paths only."""
+    """The partition keys that are only in paths."""
     templates: dict[str, bytes]
-    """For columns that drift, a footer that has the column in its unified type."""
+    """For each column whose type differs among files, a footer that has its unified type."""
     aliases: Mapping[str, str]
-    """The column that each of these names in a file stands for."""
+    """The column name for each alias."""
 
     @cached_property
     def types(self) -> dict[str, pa.DataType]:
@@ -109,8 +119,8 @@ class OpenSplit:
         self.layout, self.split, self.file = layout, split, file
         self.location = layout.location(split.file)
         self.leaves = layout.leaves[split.file.schema]
-        self.spellings = {n: alias for alias, n in layout.aliases.items() if alias in self.leaves}
-        """The columns that this file has under an alias."""
+        self.aliases = {n: alias for alias, n in layout.aliases.items() if alias in self.leaves}
+        """The alias under which this file has each column, where it uses one."""
         with reading(self.location):
             self.metadata = open_reader(file).metadata
 
@@ -143,26 +153,33 @@ class StoredBatch(RawBatch):
         self.source, self.span = source, span
         self.first, self.rows = source.split.file.first + span.start, span.rows
         self.types, self.path = source.layout.types, source.split.file.path
-        self._own: dict[str, pa.Array] = {}
+        self._decoded: dict[str, pa.Array] = {}
         self._unified: dict[str, pa.Array] = {}
         self._physical: dict[str, pa.Array] = {}
 
     def load(self, names: Iterable[str]) -> None:
-        wanted = [n for n in dict.fromkeys(names) if n in self.source.leaves and n not in self._own]
+        wanted = [
+            n for n in dict.fromkeys(names) if n in self.source.leaves and n not in self._decoded
+        ]
         if wanted:
             with reading(self.source.location):
-                self._own |= self.source.reader.read(self.span, wanted)
+                self._decoded |= self.source.reader.read(self.span, wanted)
 
     def check(self, names: Iterable[str]) -> None:
         """Decode the columns that nobody has read, only to find out whether they are corrupt."""
         for name in names:
-            if name in self.source.leaves and name not in self._own:
+            if name in self.source.leaves and name not in self._decoded:
                 with reading(self.source.location):
                     self.source.reader.decode(self.span, name)
 
     def passing(self, names: Iterable[str]) -> Callable[[str], RawBatch]:
-        """One long column at a time stays in the cache; threads and requests need several."""
-        if self.rows < _LONG_ROWS or threads.allowed.get() > 1 or is_remote(self.source.file):
+        """Read long columns one at a time and keep none, so that each stays in the CPU cache.
+        Threads and remote requests do better with several at once."""
+        if (
+            self.rows < _LONG_COLUMN_ROWS
+            or threads.allowed.get() > 1
+            or is_remote(self.source.file)
+        ):
             return super().passing(names)
         return lambda _: StoredBatch(self.source, self.span)
 
@@ -176,10 +193,10 @@ class StoredBatch(RawBatch):
             self._unified[name] = self._unify(name)
         return self._unified[name]
 
-    def own(self, name: str) -> pa.Array:
+    def in_file_type(self, name: str) -> pa.Array:
         """A column of the file, in the working type of the file's own type."""
         self.load([name])
-        return working(self._own[name])
+        return working(self._decoded[name])
 
     def physical(self, name: str) -> pa.Array:
         if name not in self._physical:
@@ -192,16 +209,14 @@ class StoredBatch(RawBatch):
         return positions + np.uint64(seed_of(self.source.split.file.path))
 
     def is_absent(self, name: str) -> bool:
-        source = self.source
-        return not (
-            name in source.leaves or name in source.spellings or name in source.split.file.partition
-        )
+        present = (self.source.leaves, self.source.aliases, self.source.split.file.partition)
+        return not any(name in names for names in present)
 
     def is_one_group(self, columns: Iterable[str]) -> bool:
         return self.source.split.file.partition.keys() >= set(columns)
 
     def null_count(self, name: str) -> int | None:
-        if name in self._own or name not in self.source.leaves:
+        if name in self._decoded or name not in self.source.leaves:
             return self[name].null_count
         leaf, nulls = self.source.leaves[name][0], 0
         for g in self.span.groups:
@@ -215,11 +230,11 @@ class StoredBatch(RawBatch):
 
     def _unify(self, name: str) -> pa.Array:
         layout, type_ = self.source.layout, self.types[name]
-        spelt = self.source.spellings.get(name, name)
-        if spelt not in self.source.leaves:
+        stored_name = self.source.aliases.get(name, name)
+        if stored_name not in self.source.leaves:
             value = layout.constant(self.source.split.file, name)
             return pa.nulls(self.rows, value.type) if value.null_count else repeat(value, self.rows)
-        array = self.own(spelt)
+        array = self.in_file_type(stored_name)
         if types.is_string(value_type(array.type)):
             with reading(f"{self.source.location}, column {name!r},"):
                 (array.dictionary if types.is_dictionary(array.type) else array).validate(full=True)
@@ -230,5 +245,5 @@ class StoredBatch(RawBatch):
         return widen(array, type_, name, self.source.location)
 
     def positions(self, rows: np.ndarray) -> np.ndarray:
-        """Where some rows of the batch stand in their file."""
+        """The positions in their file of some rows of the batch."""
         return rows + self.span.start

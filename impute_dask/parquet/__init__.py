@@ -1,1 +1,1 @@
-"""Parquet below the level of tables: footers, column chunks and their bytes."""
+"""The Parquet format below the level of tables: footers, column chunks and pages."""

@@ -1,16 +1,12 @@
-"""Column chunks: found in a file, or joined from pieces.
-
-Builds a Parquet file from column chunks, wherever their bytes lie.
-"""
+"""Builds a Parquet file by copying encoded column chunks from other files or from memory."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import pyarrow as pa
 
-from impute_dask.io.files import Sink
-from impute_dask.io.location import Location
 from impute_dask.parquet import statistics
 from impute_dask.parquet.footer import Footer, Leaf
 from impute_dask.parquet.format import (
@@ -25,6 +21,21 @@ from impute_dask.parquet.format import (
 _HEADER_START = 32
 """Enough bytes for a page header's type, two sizes and checksum."""
 
+_LONGEST_HEADER = 100
+_SHORT_SIZES = re.compile(rb"parquet-mr( version (0\.|1\.[01]\.|1\.2\.[0-8]\b)|$)")
+"""These writers left the dictionary page's header out of a chunk's size (PARQUET-816)."""
+
+
+class ByteSink(Protocol):
+    size: int
+
+    def write(self, block: bytes) -> int: ...
+    def copy(self, file: pa.NativeFile, start: int, length: int) -> None: ...
+
+
+class Openable(Protocol):
+    def open(self) -> pa.NativeFile: ...
+
 
 @dataclass(frozen=True)
 class Chunk:
@@ -36,23 +47,21 @@ class Chunk:
     """The start and length of each run of its bytes."""
 
     @classmethod
-    def within(cls, file: pa.NativeFile, column: ColumnChunk) -> "Chunk":
-        meta = column.meta
-        offsets = (meta.dictionary_page_offset, meta.data_page_offset)
-        return cls(
-            column, file, [(min((o for o in offsets if o), default=0), meta.compressed_size)]
-        )
+    def in_file(cls, file: pa.NativeFile, column: ColumnChunk) -> "Chunk":
+        offsets = (column.meta.dictionary_page_offset, column.meta.data_page_offset)
+        start = min(filter(None, offsets), default=0)
+        return cls(column, file, [(start, column.meta.compressed_size)])
 
     @property
     def has_checksums(self) -> bool:
         start = self.file.read_at(_HEADER_START, self.ranges[0][0])
-        return "checksum" in PageHeader.leading_numbers(start)
+        return "checksum" in PageHeader.leading_int_fields(start)
 
 
-def join(pieces: Sequence[Chunk], leaf: Leaf) -> Chunk:
+def join_chunks(pieces: Sequence[Chunk], leaf: Leaf) -> Chunk:
     """One chunk from consecutive pieces in one file, which have no dictionary and no index."""
     metas = [piece.column.meta for piece in pieces]
-    meta = metas[0].but(
+    meta = metas[0].replace(
         encodings=sorted({encoding for meta in metas for encoding in meta.encodings}),
         num_values=sum(meta.num_values for meta in metas),
         uncompressed_size=sum(meta.uncompressed_size for meta in metas),
@@ -63,22 +72,17 @@ def join(pieces: Sequence[Chunk], leaf: Leaf) -> Chunk:
         size_statistics=None,
     )
     ranges = [span for piece in pieces for span in piece.ranges]
-    return Chunk(ColumnChunk().but(file_offset=0, meta=meta), pieces[0].file, ranges)
-
-
-_LONGEST_HEADER = 100
-_SHORT_SIZES = re.compile(rb"parquet-mr( version (0\.|1\.[01]\.|1\.2\.[0-8]\b)|$)")
-"""These writers left the dictionary page's header out of a chunk's size (PARQUET-816)."""
+    return Chunk(ColumnChunk().replace(file_offset=0, meta=meta), pieces[0].file, ranges)
 
 
 class Assembler:
-    def __init__(self, sink: Sink, footer: Footer) -> None:
+    def __init__(self, sink: ByteSink, footer: Footer) -> None:
         """`footer` gives everything but the row groups."""
         self.groups: list[RowGroup] = []
         self._sink, self._footer = sink, footer
         self._column_indexes: list[tuple[ColumnChunk, bytes]] = []
         self._offset_indexes: list[tuple[ColumnChunk, bytes]] = []
-        self._slack = _LONGEST_HEADER if _SHORT_SIZES.match(footer.meta.created_by or b"") else 0
+        self._padding = _LONGEST_HEADER if _SHORT_SIZES.match(footer.meta.created_by or b"") else 0
 
     def add(self, chunks: Sequence[Chunk], rows: int, like: RowGroup | None = None) -> None:
         """Write a row group. It takes its other fields, such as its sort order, from `like`."""
@@ -89,7 +93,7 @@ class Assembler:
             self._copy_bloom_filter(chunk, column)
         like = like or RowGroup()
         has_ordinal = like.ordinal is not None and len(self.groups) < 2**15
-        group = like.but(
+        group = like.replace(
             columns=columns,
             num_rows=rows,
             file_offset=start,
@@ -100,7 +104,7 @@ class Assembler:
         self.groups.append(group)
 
     def copy(self, file: pa.NativeFile, group: RowGroup) -> None:
-        self.add([Chunk.within(file, column) for column in group.columns], group.num_rows, group)
+        self.add([Chunk.in_file(file, column) for column in group.columns], group.num_rows, group)
 
     def finish(self) -> None:
         self._begin()
@@ -111,9 +115,8 @@ class Assembler:
             column.offset_index_offset, column.offset_index_length = self._sink.size, len(index)
             self._sink.write(index)
         rows = sum(group.num_rows for group in self.groups)
-        self._sink.write(
-            Footer(self._footer.meta.but(row_groups=self.groups, num_rows=rows)).tail()
-        )
+        meta = self._footer.meta.replace(row_groups=self.groups, num_rows=rows)
+        self._sink.write(Footer(meta).tail())
 
     def _begin(self) -> None:
         if not self._sink.size:
@@ -124,18 +127,18 @@ class Assembler:
         shift = start - chunk.ranges[0][0]
         for offset, length in chunk.ranges:
             self._sink.copy(chunk.file, offset, length)
-        if self._slack:
-            self._sink.write(chunk.file.read_at(self._slack, sum(chunk.ranges[-1])))
+        if self._padding:
+            self._sink.write(chunk.file.read_at(self._padding, sum(chunk.ranges[-1])))
 
         def moved(offset: int | None) -> int | None:
             return offset + shift if offset else None
 
-        meta = old.meta.but(
+        meta = old.meta.replace(
             data_page_offset=moved(old.meta.data_page_offset) or start,
             dictionary_page_offset=moved(old.meta.dictionary_page_offset),
             index_page_offset=None,
         )
-        new = old.but(meta=meta, file_offset=0)  # the format has deprecated any other value
+        new = old.replace(meta=meta, file_offset=0)  # the format has deprecated any other value
         if old.column_index_offset and old.column_index_length:
             index = chunk.file.read_at(old.column_index_length, old.column_index_offset)
             self._column_indexes.append((new, index))
@@ -159,7 +162,7 @@ class Assembler:
         self._sink.copy(chunk.file, offset, length)
 
 
-def join_files(fragments: Sequence[Location], sink: Sink) -> None:
+def join_files(fragments: Sequence[Openable], sink: ByteSink) -> None:
     """One file with the row groups of several that have the same schema."""
     assembler = None
     for fragment in fragments:

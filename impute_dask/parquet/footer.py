@@ -1,4 +1,4 @@
-"""A file's footer, column by column."""
+"""A Parquet file's footer: the schema of each column, and the key-value metadata."""
 
 import base64
 import json
@@ -9,7 +9,6 @@ from functools import cached_property
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from impute_dask.io.location import is_remote
 from impute_dask.parquet.format import (
     MAGIC,
     ColumnOrder,
@@ -20,14 +19,12 @@ from impute_dask.parquet.format import (
     SchemaElement,
     Type,
 )
+from impute_dask.parquet.reader import open_reader
 
+SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 _ARROW_SCHEMA = b"ARROW:schema"
 # These repeat the schema, and their readers would trust them over a changed one.
-_FOREIGN_SCHEMAS = (
-    b"org.apache.spark.sql.parquet.row.metadata",
-    b"parquet.avro.schema",
-    b"avro.schema",
-)
+_FOREIGN_SCHEMAS = (SPARK_SCHEMA, b"parquet.avro.schema", b"avro.schema")
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +36,7 @@ class Leaf:
 
 @dataclass(frozen=True)
 class ColumnSchema:
-    """One top-level column: its schema elements, and where its leaves stand in its file."""
+    """One top-level column: its schema elements, and the index of its first leaf in the file."""
 
     elements: list[SchemaElement]
     first_leaf: int = 0
@@ -63,10 +60,8 @@ class ColumnSchema:
 
         def walk(elements: Iterator[SchemaElement], path: list[str], repeated: bool) -> list[Leaf]:
             element = next(elements)
-            path, repeated = (
-                [*path, element.name],
-                repeated or element.repetition == Repetition.REPEATED,
-            )
+            path = [*path, element.name]
+            repeated = repeated or element.repetition == Repetition.REPEATED
             if not element.num_children:
                 return [] if element.type is None else [Leaf(element, path, repeated)]
             return [f for _ in range(element.num_children) for f in walk(elements, path, repeated)]
@@ -78,7 +73,7 @@ class ColumnSchema:
         return range(self.first_leaf, self.first_leaf + len(self.leaves))
 
     def optional(self) -> "ColumnSchema":
-        top = self.elements[0].but(repetition=Repetition.OPTIONAL)
+        top = self.elements[0].replace(repetition=Repetition.OPTIONAL)
         return ColumnSchema([top, *self.elements[1:]], self.first_leaf)
 
 
@@ -117,36 +112,39 @@ class Footer:
     def for_pyarrow(self) -> pq.FileMetaData:
         return pq.read_metadata(pa.BufferReader(MAGIC + self.tail()))
 
+    def arrow_schema(self) -> pa.Schema:
+        return open_reader(pa.BufferReader(b""), self.for_pyarrow()).schema_arrow
+
     def with_columns(self, columns: Sequence[ColumnSchema]) -> "Footer":
         """The same writer and metadata over other columns, with no row groups."""
-        root = self.meta.schema[0].but(num_children=len(columns))
+        root = self.meta.schema[0].replace(num_children=len(columns))
         elements = [root, *(element for column in columns for element in column.elements)]
         orders = None
         if self.meta.column_orders:
             orders = []
             for column in columns:
-                own = self.columns.get(column.name)
-                if own is not None and own.elements == column.elements:
-                    orders += [self.meta.column_orders[leaf] for leaf in own.positions]
+                original = self.columns.get(column.name)
+                if original is not None and original.elements == column.elements:
+                    orders += [self.meta.column_orders[leaf] for leaf in original.positions]
                 else:
-                    orders += [ColumnOrder().but(by_type=Marker())] * len(column.leaves)
+                    orders += [ColumnOrder().replace(by_type=Marker())] * len(column.leaves)
         return Footer(
-            self.meta.but(schema=elements, column_orders=orders, row_groups=[], num_rows=0)
+            self.meta.replace(schema=elements, column_orders=orders, row_groups=[], num_rows=0)
         )
 
-    def describing(self, old: pa.Schema, new: pa.Schema) -> "Footer":
-        """Bring the metadata that repeats the schema up to date."""
+    def with_schema_metadata(self, old: pa.Schema, new: pa.Schema) -> "Footer":
+        """Update the key-value metadata that repeats the schema, for Arrow, pandas and Spark."""
         pairs = {pair.key: pair.value for pair in self.meta.key_value_metadata or []}
         had_arrow_schema = pairs.pop(_ARROW_SCHEMA, None) is not None
         pairs = {key: value for key, value in pairs.items() if key not in _FOREIGN_SCHEMAS}
-        if described := pairs.get(b"pandas"):
-            pairs[b"pandas"] = _pandas_metadata(described, old, new)
-        meta = self.meta.but(key_value_metadata=None)
-        if had_arrow_schema or not arrow_schema(Footer(meta).for_pyarrow()).equals(new):
+        if pandas := pairs.get(b"pandas"):
+            pairs[b"pandas"] = _pandas_metadata(pandas, old, new)
+        meta = self.meta.replace(key_value_metadata=None)
+        if had_arrow_schema or not Footer(meta).arrow_schema().equals(new):
             embedded = new.with_metadata({key: value or b"" for key, value in pairs.items()})
             pairs[_ARROW_SCHEMA] = base64.b64encode(embedded.serialize())
-        items = [KeyValue().but(key=key, value=value) for key, value in pairs.items()]
-        return Footer(meta.but(key_value_metadata=items or None))
+        items = [KeyValue().replace(key=key, value=value) for key, value in pairs.items()]
+        return Footer(meta.replace(key_value_metadata=items or None))
 
 
 def footer_bytes(file: pa.NativeFile) -> bytes:
@@ -155,40 +153,12 @@ def footer_bytes(file: pa.NativeFile) -> bytes:
     return file.read_at(length, end - length)
 
 
-def arrow_schema(metadata: pq.FileMetaData) -> pa.Schema:
-    return open_reader(pa.BufferReader(b""), metadata).schema_arrow
-
-
-def open_reader(
-    file: pa.NativeFile,
-    metadata: pq.FileMetaData | None = None,
-    dictionaries: Sequence[int] = (),
-    buffer_size: int = 0,
-) -> pq.ParquetReader:
-    """This reader takes leaves by position, so a dot in a name cannot be mistaken for nesting."""
-    reader = pq.ParquetReader()
-    reader.open(
-        file,
-        metadata=metadata,
-        read_dictionary=dictionaries,
-        buffer_size=buffer_size,
-        pre_buffer=is_remote(file) and not buffer_size,  # one request for neighbouring chunks
-        coerce_int96_timestamp_unit="us",  # nanoseconds would wrap around outside 1677-2262
-        page_checksum_verification=True,
-        arrow_extensions_enabled=True,
-        thrift_string_size_limit=2**30,
-        thrift_container_size_limit=2**26,
-    )
-    return reader
-
-
 def _pandas_metadata(encoded: bytes, old: pa.Schema, new: pa.Schema) -> bytes:
-    """Forget the columns that went or changed type; pandas infers those that it is not told of."""
+    """Remove the entries of dropped or retyped columns. pandas infers the types that it lacks."""
     types = dict(zip(new.names, new.types, strict=True))
-    described = json.loads(encoded)
-    indexes = [i for i in described["index_columns"] if not isinstance(i, str) or i in types]
-    same = {f.name for f in old if types.get(f.name) == f.type} | {
-        i for i in indexes if isinstance(i, str)
-    }
-    columns = [c for c in described["columns"] if c.get("field_name", c["name"]) in same]
-    return json.dumps(described | {"index_columns": indexes, "columns": columns}).encode()
+    metadata = json.loads(encoded)
+    indexes = [i for i in metadata["index_columns"] if not isinstance(i, str) or i in types]
+    kept = {f.name for f in old if types.get(f.name) == f.type}
+    kept |= {i for i in indexes if isinstance(i, str)}
+    columns = [c for c in metadata["columns"] if c.get("field_name", c["name"]) in kept]
+    return json.dumps(metadata | {"index_columns": indexes, "columns": columns}).encode()

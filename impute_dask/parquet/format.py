@@ -1,6 +1,6 @@
 """The parts of parquet.thrift that we read or change, and those that most files have.
 
-Other fields pass through unnamed, but a process must first learn them, which is slow.
+Undeclared fields are preserved too, but each process must first discover them, which is slow.
 """
 
 from enum import IntEnum

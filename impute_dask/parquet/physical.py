@@ -1,4 +1,4 @@
-"""Columns as Parquet stores them, without what their annotations mean.
+"""Columns in Parquet's physical types, without their logical type annotations.
 
 pyarrow cannot write back every logical type that it reads (INT96, variant, geometry, old lists).
 It can write any column's *physical* values with the same levels, though, and the file's own schema
@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from impute_dask.parquet.footer import ColumnSchema, Footer, arrow_schema
+from impute_dask.parquet.footer import ColumnSchema, Footer
 from impute_dask.parquet.format import Converted, FileMetaData, LogicalType, SchemaElement, Type
 from impute_dask.table import numbers
 from impute_dask.table.arrays import buffer_view, from_buffer, is_present
@@ -33,18 +33,8 @@ _PLAIN_TYPES = {
 }
 
 
-def _logical(element: SchemaElement) -> LogicalType:
-    return element.logical_type or LogicalType()
-
-
 def is_decimal(element: SchemaElement) -> bool:
     return element.converted_type == Converted.DECIMAL or _logical(element).decimal is not None
-
-
-def _is_unsigned(element: SchemaElement) -> bool:
-    integer = _logical(element).integer
-    is_wide = element.converted_type in (Converted.UINT_32, Converted.UINT_64)
-    return is_wide or (integer is not None and not integer.is_signed)
 
 
 def physical_type(element: SchemaElement) -> pa.DataType:
@@ -65,41 +55,27 @@ def round_trips(element: SchemaElement) -> bool:
     return element.type != Type.INT96 and not is_padded
 
 
-def _strip(element: SchemaElement) -> SchemaElement:
-    bare = element.but(converted_type=None, logical_type=None, scale=None, precision=None)
-    if element.type is None or element.num_children:
-        return bare
-    type_ = physical_type(element)
-    if element.type == Type.INT96:
-        return bare.but(type=Type.FIXED, type_length=12)
-    if types.is_decimal(type_):
-        return bare.but(converted_type=Converted.DECIMAL, scale=0, precision=type_.precision)
-    if types.is_unsigned_integer(type_):
-        return bare.but(
-            converted_type=Converted.UINT_32 if type_.bit_width == 32 else Converted.UINT_64
-        )
-    return element if types.is_float16(type_) else bare
-
-
 def physical_footer(footer: Footer) -> Footer:
     """A footer under which pyarrow reads the file's physical values."""
     groups = []
     for group in footer.meta.row_groups:
         chunks = [
-            chunk.but(meta=chunk.meta.but(type=Type.FIXED, statistics=None))
+            chunk.replace(meta=chunk.meta.replace(type=Type.FIXED, statistics=None))
             if chunk.meta.type == Type.INT96
             else chunk
             for chunk in group.columns
         ]
-        groups.append(group.but(columns=chunks))
-    schema = [_strip(element) for element in footer.meta.schema]
-    return Footer(footer.meta.but(schema=schema, row_groups=groups, key_value_metadata=None))
+        groups.append(group.replace(columns=chunks))
+    schema = [_without_annotations(element) for element in footer.meta.schema]
+    return Footer(footer.meta.replace(schema=schema, row_groups=groups, key_value_metadata=None))
 
 
 def physical_nulls(column: ColumnSchema, rows: int) -> pa.Array:
-    root = SchemaElement().but(name="schema", num_children=1)
-    meta = FileMetaData().but(version=2, schema=[root, *column.elements], num_rows=0, row_groups=[])
-    return pa.nulls(rows, arrow_schema(physical_footer(Footer(meta)).for_pyarrow()).types[0])
+    root = SchemaElement().replace(name="schema", num_children=1)
+    meta = FileMetaData().replace(
+        version=2, schema=[root, *column.elements], num_rows=0, row_groups=[]
+    )
+    return pa.nulls(rows, physical_footer(Footer(meta)).arrow_schema().types[0])
 
 
 def to_physical(array: pa.Array, element: SchemaElement) -> pa.Array:
@@ -115,23 +91,20 @@ def to_physical(array: pa.Array, element: SchemaElement) -> pa.Array:
         )
     if not numbers.is_quantity(array.type) or types.is_floating(array.type):
         return array.cast(type_)
-    ticks = numbers.raw(array.cast(pa.date32()) if types.is_date64(array.type) else array)
+    raw = numbers.raw(array.cast(pa.date32()) if types.is_date64(array.type) else array)
     present = is_present(array) if array.null_count else None
     if element.type == Type.INT96:
         cells = np.empty(len(array), INT96)
-        days, micros = np.divmod(ticks, _MICROS_PER_DAY)
+        days, micros = np.divmod(raw, _MICROS_PER_DAY)
         cells["day"], cells["nanos"] = days + _JULIAN_EPOCH, micros * 1000
         return from_buffer(cells, type_, present)
     if not numbers.is_number(type_):
-        sizes = [
-            element.type_length if element.type == Type.FIXED else int(t).bit_length() // 8 + 1
-            for t in ticks
-        ]
+        width = element.type_length if element.type == Type.FIXED else None
         encoded = [
-            int(t).to_bytes(n, "big", signed=True) for t, n in zip(ticks, sizes, strict=True)
+            n.to_bytes(width or n.bit_length() // 8 + 1, "big", signed=True) for n in map(int, raw)
         ]
         return pa.array(encoded, type_, mask=None if present is None else ~present)
-    values = numbers.from_raw(ticks, type_)
+    values = numbers.from_raw(raw, type_)
     return from_buffer(buffer_view(values, f"V{type_.byte_width}"), type_, present)
 
 
@@ -146,6 +119,31 @@ def sort_key(element: SchemaElement) -> Callable[[bytes], Any] | None:
         return lambda raw: np.frombuffer(raw, f"<f{len(raw)}")[0]
     if types.is_integer(type_):
         return lambda raw: int.from_bytes(raw, "little", signed=types.is_signed_integer(type_))
-    known = _logical(element)
-    is_bytewise = known.string or known.enum or known.json or known.bson or known.uuid
+    logical = _logical(element)
+    is_bytewise = logical.string or logical.enum or logical.json or logical.bson or logical.uuid
     return bytes if is_bytewise or element.logical_type is None else None
+
+
+def _logical(element: SchemaElement) -> LogicalType:
+    return element.logical_type or LogicalType()
+
+
+def _is_unsigned(element: SchemaElement) -> bool:
+    integer = _logical(element).integer
+    is_wide = element.converted_type in (Converted.UINT_32, Converted.UINT_64)
+    return is_wide or (integer is not None and not integer.is_signed)
+
+
+def _without_annotations(element: SchemaElement) -> SchemaElement:
+    bare = element.replace(converted_type=None, logical_type=None, scale=None, precision=None)
+    if element.type is None or element.num_children:
+        return bare
+    type_ = physical_type(element)
+    if element.type == Type.INT96:
+        return bare.replace(type=Type.FIXED, type_length=12)
+    if types.is_decimal(type_):
+        return bare.replace(converted_type=Converted.DECIMAL, scale=0, precision=type_.precision)
+    if types.is_unsigned_integer(type_):
+        unsigned = Converted.UINT_32 if type_.bit_width == 32 else Converted.UINT_64
+        return bare.replace(converted_type=unsigned)
+    return element if types.is_float16(type_) else bare

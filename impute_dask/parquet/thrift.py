@@ -1,4 +1,4 @@
-"""Thrift structs that keep the fields which we have never heard of.
+"""Thrift structs that preserve unknown fields when they are decoded and encoded again.
 
 Thrift's C codec is fast but skips fields that its specification lacks. So each decoding is encoded
 again; if the bytes differ, the slow pure-Python protocol walks them and adds what is new to the
@@ -19,23 +19,12 @@ BOOL, I8 = (TType.BOOL, None), (TType.BYTE, None)
 I16, I32, I64 = ((kind, None) for kind in (TType.I16, TType.I32, TType.I64))
 BYTES, TEXT = (TType.STRING, "BINARY"), (TType.STRING, "UTF8")
 
-_specifications = threading.RLock()
-
-
-class _Field(NamedTuple):
-    id: int
-    shape: Any
+_specification_lock = threading.RLock()
 
 
 def field(id_: int, shape: Any) -> Any:
     """Declare a field. A shape is one of the constants above, a Struct, or a list of one shape."""
     return _Field(id_, shape)
-
-
-def _specify(shape: Any) -> tuple[int, Any]:
-    if isinstance(shape, list):
-        return TType.LIST, (*_specify(shape[0]), False)
-    return shape if isinstance(shape, tuple) else (TType.STRUCT, shape.specification)
 
 
 class Struct:
@@ -49,37 +38,37 @@ class Struct:
             if isinstance(value, _Field):
                 cls._add(value.id, name, *_specify(value.shape))
 
-    def but(self, **fields: Any) -> Self:
+    def replace(self, **fields: Any) -> Self:
         """A shallow copy with some fields changed."""
         copy = type(self)()
         copy.__dict__ = self.__dict__ | fields
         return copy
 
     def encode(self) -> bytes:
-        with _specifications:
+        with _specification_lock:
             return fastbinary.encode_compact(self, self.specification)
 
     @classmethod
     def decode(cls, encoded: bytes) -> Self:
         """The struct at the start of the bytes."""
         try:
-            with _specifications:
+            with _specification_lock:
                 with suppress(TypeError):  # a list of another type than the specification's
                     if encoded.startswith((decoded := cls._decode(encoded)).encode()):
                         return decoded
-                _learn(TCompactProtocol(TMemoryBuffer(encoded)), TType.STRUCT, cls.specification)
+                _discover(TCompactProtocol(TMemoryBuffer(encoded)), TType.STRUCT, cls.specification)
                 return cls._decode(encoded)
         except (TException, EOFError, TypeError, ValueError, KeyError, OverflowError) as error:
             raise pa.ArrowInvalid(f"its {cls.__name__} cannot be decoded: {error}") from error
 
     @classmethod
     def decode_known(cls, encoded: bytes) -> Self:
-        """Faster, for sound bytes of which the declared fields are all that matters."""
-        with _specifications:
+        """A faster `decode` for trusted bytes, which drops unknown fields."""
+        with _specification_lock:
             return cls._decode(encoded)
 
     @classmethod
-    def leading_numbers(cls, start: bytes) -> list[str]:
+    def leading_int_fields(cls, start: bytes) -> list[str]:
         """The names of the 32-bit fields with which a struct begins, from its first bytes."""
         protocol, ids = TCompactProtocol(TMemoryBuffer(start)), []
         protocol.readStructBegin()
@@ -106,6 +95,17 @@ class Struct:
         cls.specification[1] = tuple(fields)
 
 
+class _Field(NamedTuple):
+    id: int
+    shape: Any
+
+
+def _specify(shape: Any) -> tuple[int, Any]:
+    if isinstance(shape, list):
+        return TType.LIST, (*_specify(shape[0]), False)
+    return shape if isinstance(shape, tuple) else (TType.STRUCT, shape.specification)
+
+
 def _unknown_struct() -> list[Any]:
     class Unknown(Struct):
         pass
@@ -113,7 +113,7 @@ def _unknown_struct() -> list[Any]:
     return Unknown.specification
 
 
-def _learn(protocol: TCompactProtocol, kind: int, details: Any) -> Any:
+def _discover(protocol: TCompactProtocol, kind: int, details: Any) -> Any:
     """Read one value, and return its part of the specification. `details` is what is known."""
     if kind == TType.STRUCT:
         details = details or _unknown_struct()
@@ -121,10 +121,12 @@ def _learn(protocol: TCompactProtocol, kind: int, details: Any) -> Any:
         while (header := protocol.readFieldBegin())[1] != TType.STOP:
             _, inner, id_ = header
             name, known = f"field_{id_}", details[1][id_] if 0 <= id_ < len(details[1]) else None
-            found = _learn(protocol, inner, known[3] if known and known[1] == inner else None)
+            discovered = _discover(
+                protocol, inner, known[3] if known and known[1] == inner else None
+            )
             # What we declared stays as declared. Parquet has no maps.
             if id_ >= 0 and inner != TType.MAP and (known is None or known[2] == name):
-                details[0]._add(id_, name, inner, found)
+                details[0]._add(id_, name, inner, discovered)
             protocol.readFieldEnd()
         protocol.readStructEnd()
         return details
@@ -132,7 +134,7 @@ def _learn(protocol: TCompactProtocol, kind: int, details: Any) -> Any:
         inner, size = protocol.readListBegin()
         element = details[1] if details and details[0] == inner else _placeholder(inner)
         for _ in range(size):
-            element = _learn(protocol, inner, element)
+            element = _discover(protocol, inner, element)
         protocol.readListEnd()
         return inner, element, False
     if kind == TType.STRING:
@@ -145,7 +147,7 @@ def _learn(protocol: TCompactProtocol, kind: int, details: Any) -> Any:
 
 
 def _placeholder(kind: int) -> Any:
-    """The details of a value of which nothing has been seen, as in an empty list."""
+    """The specification of a value whose content is unknown, as in an empty list."""
     if kind == TType.STRUCT:
         return _unknown_struct()
     return {TType.STRING: "BINARY", TType.LIST: (*I32, False), TType.SET: (*I32, False)}.get(kind)

@@ -34,7 +34,7 @@ def forge(output, folder, column, values):
 
 
 @pytest.mark.parametrize(
-    ("harm", "said"),
+    ("harm", "message"),
     [
         (lambda r: write(r.output / "data/part-0.parquet", {"x": [1]}), "checksum differs"),
         (lambda r: (r.output / "data/part-0.parquet").unlink(), "is missing"),
@@ -53,12 +53,12 @@ def forge(output, folder, column, values):
         (lambda r: forge(r.output, "audit", "row", [50]), "count different edits"),
     ],
 )
-def test_verify_finds(ran, harm, said):
+def test_verify_finds(ran, harm, message):
     assert imp.verify(ran.output)
     harm(ran)
     verdict = imp.verify(ran.output)
     assert not verdict.ok
-    assert said in " ".join(verdict.problems)
+    assert message in " ".join(verdict.problems)
 
 
 def test_an_output_and_its_input_may_move(ran, tmp_path):

@@ -15,6 +15,9 @@ from impute_dask.io.files import bytes_written
 from impute_dask.io.location import locate
 from impute_dask.io.manifest import encode_schema
 
+ALL = [1, 2, 3, 4, 5]
+"""The ids in `two_nights`."""
+
 
 class Lake:
     def __init__(self, place, **keys):
@@ -100,3 +103,16 @@ class Lake:
         for name in log.files():
             if name < latest:
                 (log / name).unlink()
+
+
+def two_nights(place):
+    lake = Lake(place, k=pa.string())
+    lake.put("k=a/1", [1, 2]).mirror()
+    lake.put("k=a/2", [3]).put("k=b/1", [4]).put("k=b/2", [5]).mirror()
+    return lake
+
+
+def with_features(*names, readers=()):
+    versions = {"minReaderVersion": 3, "minWriterVersion": 7}
+    features = {"readerFeatures": list(readers), "writerFeatures": [*names, *readers]}
+    return {"protocol": versions | features}

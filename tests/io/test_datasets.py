@@ -144,7 +144,7 @@ def test_drifting_schemas_are_widened_to_one_and_restored_as_they_were(run, tmp_
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "said"),
+    ("first", "second", "message"),
     [
         ({"x": [1]}, {"x": ["a"]}, r"'x' is string in .*part-1\.parquet but int64 in .*part-0"),
         ({"x": [2**53 + 1]}, {"x": [0.5]}, r"'x' is int64 in .*part-0\.parquet.*lose data"),
@@ -163,8 +163,8 @@ def test_drifting_schemas_are_widened_to_one_and_restored_as_they_were(run, tmp_
         (pa.table([[1], [2]], ["x", "x"]), {"x": [1]}, "several columns named 'x'"),
     ],
 )
-def test_what_cannot_be_reconciled_is_refused_by_name(run, tmp_path, first, second, said):
-    with pytest.raises(imp.InputError, match=said):
+def test_what_cannot_be_reconciled_is_refused_by_name(run, tmp_path, first, second, message):
+    with pytest.raises(imp.InputError, match=message):
         run(first, second, method="mean")
     assert not (tmp_path / "out1").exists()
 

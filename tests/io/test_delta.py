@@ -173,8 +173,8 @@ def test_a_binary_partition_column_is_refused():
 
 def test_an_input_without_rows_has_no_files_and_still_a_schema(source):
     DeltaTable(source).delete()
-    found = list_input(locate(source), may_be_empty=True)
-    assert (found.files, found.declared.names) == ({}, ["id", "x", "day", "city"])
+    listing = list_input(locate(source), may_be_empty=True)
+    assert (listing.files, listing.declared.names) == ({}, ["id", "x", "day", "city"])
 
 
 def test_verify_compares_the_table_with_the_data(source, tmp_path):

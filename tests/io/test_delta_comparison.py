@@ -21,7 +21,7 @@ def lake(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("harm", "said"),
+    ("harm", "message"),
     [
         (
             lambda lake: lake.append({"id": [3], "x": [1.5], "k": [1]}),
@@ -44,11 +44,11 @@ def lake(tmp_path):
     ],
 )
 @pytest.mark.parametrize("is_compacted", [False, True])
-def test_differences_are_named(lake, harm, said, is_compacted):
+def test_differences_are_named(lake, harm, message, is_compacted):
     harm(lake)
     if is_compacted:
         lake.table().optimize.compact()
-    assert said in " ".join(lake.problems())
+    assert message in " ".join(lake.problems())
 
 
 def test_only_compacted_files_are_decoded(lake, monkeypatch):

@@ -57,13 +57,13 @@ def test_one_writer_and_clear_errors_on_s3(s3, tmp_path, monkeypatch):
         imp.run(source, output.url, method="mean")
     held.release()
 
-    for arguments, said in (
+    for arguments, message in (
         ((f"{s3.url}/nothing", tmp_path / "o"), "does not exist"),
         ((source, "s3://no-such-bucket/out"), "bucket does not exist"),
         (("s3://me:hunter2@bucket/in", tmp_path / "o"), "holds credentials"),
     ):
         done = command("run", *arguments, "--method", "mean")
-        assert (done.returncode, said in done.stderr, "hunter2" in done.stderr) == (
+        assert (done.returncode, message in done.stderr, "hunter2" in done.stderr) == (
             2,
             True,
             False,

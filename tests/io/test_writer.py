@@ -14,12 +14,11 @@ from hypothesis import strategies as st
 
 import impute_dask as imp
 from impute_dask.io import rewriter
-from impute_dask.methods.drop_rows import DropRows
 from impute_dask.parquet.footer import Footer
 from impute_dask.parquet.format import OffsetIndex, PageHeader
-from impute_dask.table.edits import Edits
 from impute_dask.testing import tables
-from tests.support import OUTSIDE_DATA, needs_outside_data, write
+from tests.io.readers import READERS
+from tests.support import write
 
 DAY, NOON = datetime.date(2026, 1, 1), datetime.datetime(2026, 1, 1, 12)
 
@@ -145,8 +144,8 @@ def test_types_encodings_and_layouts(
     file, codec = pq.ParquetFile(written), next(chunks(source, 0))[0].compression
     for g, (chunk, _) in enumerate(chunks(written, 0)):
         pq.write_table(file.read_row_group(g, ["v"]), again := io.BytesIO(), **options)
-        wanted, found = pq.read_metadata(again).row_group(0).column(0).statistics, chunk.statistics
-        assert (found.min_raw, found.max_raw, found.null_count) == (
+        wanted, actual = pq.read_metadata(again).row_group(0).column(0).statistics, chunk.statistics
+        assert (actual.min_raw, actual.max_raw, actual.null_count) == (
             wanted.min_raw,
             wanted.max_raw,
             0,
@@ -222,8 +221,8 @@ def test_long_chunks_have_the_statistics_and_the_bits_that_pyarrow_writes(tmp_pa
 
     def statistics(path):
         (group,) = Footer.read(pa.BufferReader(path.read_bytes())).meta.row_groups
-        found = (column.meta.statistics for column in group.columns)
-        return [(s.min, s.max, s.old_min, s.old_max, s.null_count) for s in found]
+        actual = (column.meta.statistics for column in group.columns)
+        return [(s.min, s.max, s.old_min, s.old_max, s.null_count) for s in actual]
 
     assert statistics(written) == statistics(again)
     assert pq.read_table(written)[1:].equals(pq.read_table(source)[1:])
@@ -239,7 +238,7 @@ def test_a_bound_of_zero_is_not_called_exact(run):
 
 @pytest.mark.parametrize("digits", [1, 3, 6, 16])
 @pytest.mark.parametrize("dictionary", [False, True])
-def test_haste_costs_little_size(tmp_path, digits, dictionary):
+def test_fast_compression_costs_little_size(tmp_path, digits, dictionary):
     rng, options = np.random.default_rng(0), {"compression": "zstd", "use_dictionary": dictionary}
     x = pa.array(rng.normal(size=60_000).round(digits), mask=rng.random(60_000) < 0.1)
     imp.run(write(tmp_path / "a.parquet", {"x": x}, **options), tmp_path / "out", method="mean")
@@ -286,9 +285,9 @@ def test_a_giant_row_group_keeps_dictionaries_and_indexes_while_there_is_room(
     columns = {"n": pa.array(n, mask=gaps), "s": pa.array(n.astype(str), mask=gaps)}
     ran = run(write(tmp_path / "a.parquet", columns, write_page_index=True), method="locf")
     assert ran["n"] == list(map(int, ran["s"])) == np.where(gaps, (n - 1) % 7, n).tolist()
-    found = [next(chunks(ran.output / "data/a.parquet", leaf))[0] for leaf in (0, 1)]
+    actual = [next(chunks(ran.output / "data/a.parquet", leaf))[0] for leaf in (0, 1)]
     kept = [room > 50_000, room > 0]
-    assert [c.has_dictionary_page for c in found] == [c.has_offset_index for c in found] == kept
+    assert [c.has_dictionary_page for c in actual] == [c.has_offset_index for c in actual] == kept
 
 
 def test_small_row_groups_do_not_repeat_each_others_strings(run, tmp_path):
@@ -315,85 +314,6 @@ def test_a_file_without_gaps_is_copied_whole(run):
     assert (ran.output / "data/part-0.parquet").read_bytes() == (
         ran.source / "part-0.parquet"
     ).read_bytes()
-
-
-READERS = {
-    "pyarrow": lambda path: pq.ParquetFile(path, coerce_int96_timestamp_unit="us").read(),
-    "duckdb": lambda path: pa.table(duckdb.connect().sql(f"FROM '{path}'")),
-    "polars": lambda path: pl.read_parquet(path).to_arrow(),
-}
-
-
-def schema_bytes(path):
-    with pa.OSFile(str(path)) as file:
-        elements = [element.encode() for element in Footer.read(file).meta.schema]
-    return elements, str(pq.read_metadata(path).schema).partition("\n")[2]
-
-
-def cells(column):
-    if pa.types.is_struct(column.type):
-        return [
-            str(row) if v.is_valid else None
-            for v, *row in zip(column, *map(cells, column.flatten()), strict=True)
-        ]
-    if pa.types.is_temporal(column.type):
-        column = column.cast(pa.int64() if column.type.bit_width == 64 else pa.int32())
-    return [None if tables.is_missing(value) else repr(value) for value in column.to_pylist()]
-
-
-@needs_outside_data
-@pytest.mark.parametrize("steps", [["mode"], ["drop_rows"]], ids=["mode", "drop_rows"])
-@pytest.mark.parametrize(
-    "path", sorted(OUTSIDE_DATA.glob("parquet/*.parquet")), ids=lambda path: path.stem
-)
-def test_files_of_other_writers(run, path, steps, tmp_path):
-    ran = run(path, recipe={"steps": steps})
-    written = ran.output / "data" / path.name
-    imp.restore(ran.output, tmp_path / "back")
-    schemas = [schema_bytes(file) for file in (path, written, tmp_path / "back" / path.name)]
-    assert schemas[1] == schemas[2] == schemas[0]
-    assert pq.read_metadata(written).metadata == pq.read_metadata(path).metadata
-    assert imp.verify(ran.output).problems == []
-
-    dropped, readable = {record["row"] for record in ran.audit(action="dropped_row")}, 0
-    for read in READERS.values():
-        try:
-            before = read(path)
-        except (duckdb.Error, pl.exceptions.PolarsError, pl.exceptions.PanicException):
-            continue
-        if len(before) != ran.result.counts["rows_in"]:
-            continue  # this reader trusts a wrong count in the input's footer
-        after, restored, readable = read(written), read(tmp_path / "back" / path.name), readable + 1
-        for name in before.column_names:
-            old = cells(before[name])
-            assert cells(restored[name]) == old
-            kept = [value for row, value in enumerate(old) if row not in dropped]
-            assert [
-                new if was else None for was, new in zip(kept, cells(after[name]), strict=True)
-            ] == kept
-    assert readable
-
-
-@needs_outside_data
-@pytest.mark.parametrize(
-    "path", sorted(OUTSIDE_DATA.glob("parquet/*.parquet")), ids=lambda path: path.stem
-)
-def test_every_column_of_other_writers_survives_being_encoded_again(path, tmp_path, monkeypatch):
-    # Most of these files have no gap, so the first row is dropped regardless.
-    monkeypatch.setattr(DropRows, "rebalances", True)
-    monkeypatch.setattr(
-        DropRows,
-        "apply",
-        lambda _, __, batch, ___: Edits(dropped_rows=np.flatnonzero(batch.ordinals == 0)),
-    )
-    before = READERS["pyarrow"](path)
-    imp.run(path, tmp_path / "out", method="drop_rows", target=before.column_names[0])
-    after = READERS["pyarrow"](tmp_path / "out/data" / path.name)
-    assert after.schema.equals(before.schema, check_metadata=True)
-    assert [cells(column) for column in after.columns] == [
-        cells(column[1:]) for column in before.columns
-    ]
-    assert imp.verify(tmp_path / "out").problems == []
 
 
 def test_an_audit_file_names_only_the_files_of_its_own_donors(tmp_path):

@@ -65,7 +65,9 @@ def test_fields_that_we_do_not_know_survive_an_edit(unknown):
         count = field(1, I32)
 
     decoded = Known.decode(encode({1: (TType.I32, 5)} | unknown))
-    assert decoded.but(count=decoded.count + 1).encode() == encode({1: (TType.I32, 6)} | unknown)
+    assert decoded.replace(count=decoded.count + 1).encode() == encode(
+        {1: (TType.I32, 6)} | unknown
+    )
 
 
 def small_file():

@@ -1,7 +1,4 @@
-"""A digest of a file's rows that depends neither on their order nor on how they are stored.
-
-Proves that the table holds exactly the rows of data/.
-"""
+"""Verifies that the Delta table holds exactly the rows of data/."""
 
 import os
 from collections import Counter
@@ -15,16 +12,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
+from impute_dask.drawing.text import counted
 from impute_dask.errors import quoted_list
 from impute_dask.io.delta.history import erasure_id
-from impute_dask.io.delta.log import DamagedLog, Log, Snapshot
+from impute_dask.io.delta.log import DamagedLog, DeltaLog, Snapshot
 from impute_dask.io.delta.metadata import has_column_mapping
-from impute_dask.io.delta.target import DataFile, PartitionValues, TargetTable, bare
+from impute_dask.io.delta.target import DataFile, PartitionValues, TargetTable, without_metadata
 from impute_dask.io.files import checksum
-from impute_dask.io.location import REQUEST_BYTES, Local, Location, is_remote
+from impute_dask.io.location import Local, Location
 from impute_dask.io.manifest import DELTA, Manifest
-from impute_dask.parquet.footer import open_reader
-from impute_dask.parquet.reader import leaf_positions
+from impute_dask.parquet.reader import REQUEST_BYTES, is_remote, leaf_positions, open_reader
 from impute_dask.retry import is_transient, retried
 from impute_dask.table.arrays import decoded, from_buffer, is_present, working
 from impute_dask.table.hashing import hash_rows, mix
@@ -39,7 +36,8 @@ _MAX_ROWS = 2**16
 def digest(location: Location, columns: pa.Schema) -> tuple[int, int]:
     """The number of rows, and the sum of their hashes modulo `MODULUS`: a multiset hash.
 
-    The file is read as a Delta reader would: by name, with null for a column that it lacks.
+    It depends neither on the rows' order nor on their encoding. The file is read as a Delta reader
+    would: by name, with null for a column that it lacks.
     """
     rows = total = 0
     with location.open() as file:
@@ -63,10 +61,10 @@ def digest(location: Location, columns: pa.Schema) -> tuple[int, int]:
 
 
 def _hashes(arrays: list[pa.Array], rows: int) -> np.ndarray:
-    return hash_rows(list(map(_flat, arrays)), rows)
+    return hash_rows(list(map(_hashable, arrays)), rows)
 
 
-def _flat(array: pa.Array) -> pa.Array:
+def _hashable(array: pa.Array) -> pa.Array:
     """A column that `hash_rows` takes: nested values become their hashes, and NaNs one NaN."""
     type_ = array.type
     if types.is_floating(type_):
@@ -94,22 +92,22 @@ def problems(output: Location, manifest: Manifest, mapper: Mapper = _serially) -
     """Every way in which the table differs from the files of data/ that the manifest lists."""
     root = output / DELTA
     try:
-        table = Log(root).latest()
+        table = DeltaLog(root).latest()
     except DamagedLog as error:
         return [str(error)]
     if table.version < 0:
         return [f"{DELTA}/ holds no Delta table. Run the job again to write it."]
     target = TargetTable.of(output, manifest, table)
-    found = differences(root, table, target, mapper)
+    messages = differences(root, table, target, mapper)
 
     names = sorted(target.mapped(table))
     copies = [(root / name, target.files[name]) for name in names]
     for name, is_good in zip(names, mapper(is_intact, copies, "Verifying Delta"), strict=True):
         if not is_good:
-            found.append(f"{DELTA}/{name} is missing, or differs from its file in data/.")
+            messages.append(f"{DELTA}/{name} is missing, or differs from its file in data/.")
     if (erased := manifest.get("erased")) and erasure_id(erased) not in table.transactions:
-        found.append(f"The history of {DELTA}/ may still hold rows that run {erased} erased.")
-    return found
+        messages.append(f"The history of {DELTA}/ may still hold rows that run {erased} erased.")
+    return messages
 
 
 def is_intact(pair: tuple[Location, DataFile]) -> bool:
@@ -132,10 +130,10 @@ def is_intact(pair: tuple[Location, DataFile]) -> bool:
 def differences(
     root: Location, table: Snapshot, target: TargetTable, mapper: Mapper = _serially
 ) -> list[str]:
-    """How schema and rows differ. Files that map one to one are taken at their word; all others
-    are read, on both sides, and compared partition by partition."""
-    if found := list(_layout_differences(table, target)):
-        return found
+    """How schema and rows differ. Files that map one to one are not read. All others are read on
+    both sides, and their digests compared partition by partition."""
+    if messages := list(_layout_differences(table, target)):
+        return messages
     mapped = target.mapped(table)
     files = [
         (root / path, target.partition(add["partitionValues"]), 1)
@@ -144,16 +142,15 @@ def differences(
     ]
     files += [(f.location, f.partition, -1) for n, f in target.files.items() if n not in mapped]
     columns = pa.schema(field for field in target.arrow if field.name not in target.keys.names)
-    digests = mapper(partial(_digest, columns), [file[0] for file in files], "Comparing Delta")
-
-    surplus, sums, unread = (
-        Counter[PartitionValues](),
-        Counter[PartitionValues](),
-        set[PartitionValues](),
+    digests = mapper(
+        partial(_digest_if_readable, columns), [file[0] for file in files], "Comparing Delta"
     )
+
+    surplus, sums = Counter[PartitionValues](), Counter[PartitionValues]()
+    unread = set[PartitionValues]()
     for (location, partition, sign), result in zip(files, digests, strict=True):
         if result is None:
-            found.append(f"{location} is missing or cannot be read.")
+            messages.append(f"{location} is missing or cannot be read.")
             unread.add(partition)
         else:
             surplus[partition] += sign * result[0]
@@ -162,15 +159,15 @@ def differences(
         if partition in unread or not (rows or sums[partition] % MODULUS):
             continue
         where = "/".join(f"{key}={'NULL' if v is None else v}" for key, v in partition)
-        count = f"{abs(rows):,} {'row' if abs(rows) == 1 else 'rows'}"
+        count = counted(abs(rows), "row")
         what = "other values" if not rows else f"{count} {'more' if rows > 0 else 'fewer'}"
-        found.append(f"{DELTA}/ has {what} than data/{' in ' * bool(where)}{where}.")
-    return found
+        messages.append(f"{DELTA}/ has {what} than data/{' in ' * bool(where)}{where}.")
+    return messages
 
 
 def _layout_differences(table: Snapshot, target: TargetTable) -> Iterator[str]:
     """What makes readers see other rows than those in the files, or in other columns."""
-    ours, theirs = dict(bare(target.schema)), dict(bare(table.schema))
+    ours, theirs = dict(without_metadata(target.schema)), dict(without_metadata(table.schema))
     if differing := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
         yield f"{DELTA}/ and data/ have different schemas, in {quoted_list(differing)}."
     elif not target.has_layout_of(table):
@@ -181,7 +178,7 @@ def _layout_differences(table: Snapshot, target: TargetTable) -> Iterator[str]:
         yield f"{DELTA}/ has deletion vectors, which hide rows of its files."
 
 
-def _digest(columns: pa.Schema, location: Location) -> tuple[int, int] | None:
+def _digest_if_readable(columns: pa.Schema, location: Location) -> tuple[int, int] | None:
     try:
         return retried(lambda: digest(location, columns))
     except (OSError, pa.ArrowException) as error:

@@ -1,7 +1,4 @@
-"""Our last commit to a table, and what other writers have done since.
-
-Checkpoints, the expiry of old commits, and the deletion of a table's whole history.
-"""
+"""A Delta table's history: what other writers did since our last commit, checkpoints and purges."""
 
 import logging
 import os
@@ -9,60 +6,80 @@ from collections.abc import Collection, Container
 from dataclasses import dataclass, field, replace
 
 from impute_dask.errors import InputError
-from impute_dask.io.delta.log import FOLDER, LAST_CHECKPOINT, Json, Log, Snapshot
+from impute_dask.io.delta.log import FOLDER, LAST_CHECKPOINT, DeltaLog, Json, Snapshot
 from impute_dask.io.delta.metadata import Annotations, is_enabled
-from impute_dask.io.delta.target import TargetTable, bare
-from impute_dask.io.deltalake import library, open_table
+from impute_dask.io.delta.target import TargetTable, without_metadata
+from impute_dask.io.deltalake import import_deltalake, open_table
 from impute_dask.io.files import Move, move_all
 from impute_dask.io.location import Local
 
 _KEY = "imputeDask"
 
+_CHECKPOINT_INTERVAL = 10
+"""Spark's default."""
+
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
-class State:
-    """What the actions of the log do not tell. Each commit of ours has it in its `commitInfo`."""
+class CommitState:
+    """What the log's actions do not record. Each of our commits has it in its `commitInfo`."""
 
     foreign: list[str] = field(default_factory=list)
     """The table's files that another writer made, as OPTIMIZE does."""
     compacted: dict[str, Json] = field(default_factory=dict)
     """The files of ours whose rows those hold, with their partition values."""
     inherited: Annotations = field(default_factory=dict)
-    """What the input has passed on."""
+    """The annotations that were copied from the input."""
 
     @classmethod
-    def of(cls, info: Json) -> "State":
-        noted = info.get(_KEY, {})
-        return cls(noted.get("foreign", []), noted.get("compacted", {}), noted.get("inherited", {}))
+    def of(cls, info: Json) -> "CommitState":
+        recorded = info.get(_KEY, {})
+        return cls(
+            recorded.get("foreign", []),
+            recorded.get("compacted", {}),
+            recorded.get("inherited", {}),
+        )
 
     def info(self, run: str) -> Json:
-        noted = {"foreign": self.foreign, "compacted": self.compacted, "inherited": self.inherited}
-        return {"run": run, _KEY: noted}
+        recorded = {
+            "foreign": self.foreign,
+            "compacted": self.compacted,
+            "inherited": self.inherited,
+        }
+        return {"run": run, _KEY: recorded}
 
-    def verified(self, table: Snapshot, target: TargetTable) -> "State":
+    def verified(self, table: Snapshot, target: TargetTable) -> "CommitState":
         """The state of a table that was found to hold the target's rows."""
         mapped = target.mapped(table)
         compacted = {n: dict(f.partition) for n, f in target.files.items() if n not in mapped}
         return replace(self, foreign=sorted(table.files.keys() - mapped), compacted=compacted)
 
 
-def current_state(log: Log, table: Snapshot) -> tuple[State, str | None]:
+def current_state(log: DeltaLog, table: Snapshot) -> tuple[CommitState, str | None]:
     """The state now, and why the rows may differ from those of our last commit, if they may."""
     if table.version < 0:
-        return State(), None
+        return CommitState(), None
     versions = sorted(log.commits, reverse=True)
     # The commits of release 0.1.0 have only the key "run".
-    ours = next((v for key in (_KEY, "run") for v in versions if key in log.info(v)), None)
-    state = State() if ours is None else State.of(log.info(ours))
-    then = None if ours is None else table if ours == table.version else log.snapshot(ours)
-    if then is None:
-        return state, "its log no longer reaches back to the last run"
-    own = then.files.keys() - state.foreign
-    gone = {name: then.files[name]["partitionValues"] for name in own - table.files.keys()}
-    state = replace(
-        state, foreign=sorted(table.files.keys() - own), compacted=state.compacted | gone
+    our_version = next((v for key in (_KEY, "run") for v in versions if key in log.info(v)), None)
+    state = CommitState() if our_version is None else CommitState.of(log.info(our_version))
+    previous = (
+        None
+        if our_version is None
+        else table
+        if our_version == table.version
+        else log.snapshot(our_version)
     )
-    return state, _change(log, then, table)
+    if previous is None:
+        return state, "its log no longer reaches back to the last run"
+    our_files = previous.files.keys() - state.foreign
+    removed = {
+        name: previous.files[name]["partitionValues"] for name in our_files - table.files.keys()
+    }
+    foreign = sorted(table.files.keys() - our_files)
+    state = replace(state, foreign=foreign, compacted=state.compacted | removed)
+    return state, _describe_changes(log, previous, table)
 
 
 def erasure_id(run: str) -> str:
@@ -71,12 +88,40 @@ def erasure_id(run: str) -> str:
     return f"impute-dask.erased.{run}"
 
 
-def _change(log: Log, then: Snapshot, table: Snapshot) -> str | None:
+def checkpoint_if_due(log: DeltaLog, table: Snapshot, stored: Container[str]) -> None:
+    setting = table.properties.get("delta.checkpointInterval", "")
+    interval = int(setting) if setting.isdecimal() else _CHECKPOINT_INTERVAL
+    if table.version < max(log.checkpoints, default=0) + interval:
+        return
+    log.checkpoint(table, stored)
+    if is_enabled(table, "delta.enableExpiredLogCleanup", default=True):
+        try:
+            open_table(log.root).cleanup_metadata()
+        except (import_deltalake().exceptions.DeltaError, InputError, OSError) as error:
+            logger.warning("Expired commits of %s are left: %s", log.root, error)
+
+
+def truncate_history(log: DeltaLog, table: Snapshot, stored: Collection[str]) -> None:
+    """Make the latest version the only one. Its commit must name no file.
+
+    `stored` is a listing from before that commit, so it has nothing that was committed later.
+    Readers of the latest version start from its checkpoint, and need nothing that is deleted.
+    """
+    log.checkpoint(table, stored=())
+    kept = {*table.files, f"{FOLDER}/{LAST_CHECKPOINT}"}
+    move_all([Move(log.root / path, None) for path in sorted(stored) if path not in kept])
+    if isinstance(log.root, Local):
+        # The names of empty folders are partition values.
+        for folder, _, _ in os.walk(log.root.url, topdown=False):
+            Local(folder).prune(log.root)
+
+
+def _describe_changes(log: DeltaLog, previous: Snapshot, table: Snapshot) -> str | None:
     """The commits between two versions that changed rows or columns, unless they cancel out."""
-    if _content(then) == _content(table) and _layout(then) == _layout(table):
+    if _content(previous) == _content(table) and _layout(previous) == _layout(table):
         return None
-    changes, layout = [], _layout(then)
-    for version in range(then.version + 1, table.version + 1):
+    changes, layout = [], _layout(previous)
+    for version in range(previous.version + 1, table.version + 1):
         if version not in log.commits:
             return f"version {version} is missing from its log"
         # Only the operation is named: its parameters may hold values of the rows.
@@ -101,40 +146,4 @@ def _content(table: Snapshot) -> Json:
 
 
 def _layout(table: Snapshot) -> object:
-    return bare(table.schema), table.partition_columns
-
-
-_CHECKPOINT_INTERVAL = 10
-"""Spark's default."""
-
-logger = logging.getLogger(__name__)
-
-
-def checkpoint_if_due(log: Log, table: Snapshot, stored: Container[str]) -> None:
-    interval = table.properties.get("delta.checkpointInterval", "")
-    due = max(log.checkpoints, default=0) + (
-        int(interval) if interval.isdecimal() else _CHECKPOINT_INTERVAL
-    )
-    if table.version < due:
-        return
-    log.checkpoint(table, stored)
-    if is_enabled(table, "delta.enableExpiredLogCleanup", default=True):
-        try:
-            open_table(log.root).cleanup_metadata()
-        except (library().exceptions.DeltaError, InputError, OSError) as error:
-            logger.warning("Expired commits of %s are left: %s", log.root, error)
-
-
-def truncate_history(log: Log, table: Snapshot, stored: Collection[str]) -> None:
-    """Make the latest version the only one. Its commit must name no file.
-
-    `stored` is a listing from before that commit, so it has nothing that was committed later.
-    Readers of the latest version start from its checkpoint, and need nothing that is deleted.
-    """
-    log.checkpoint(table, stored=())
-    kept = {*table.files, f"{FOLDER}/{LAST_CHECKPOINT}"}
-    move_all([Move(log.root / path, None) for path in sorted(stored) if path not in kept])
-    if isinstance(log.root, Local):
-        # The names of empty folders are partition values.
-        for folder, _, _ in os.walk(log.root.url, topdown=False):
-            Local(folder).prune(log.root)
+    return without_metadata(table.schema), table.partition_columns

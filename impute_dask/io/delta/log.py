@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from impute_dask.errors import InputError
 from impute_dask.io.files import flush_all
 from impute_dask.io.location import Location
-from impute_dask.parquet.footer import open_reader
+from impute_dask.parquet.reader import open_reader
 from impute_dask.retry import retried
 
 FOLDER = "_delta_log"
@@ -66,10 +66,10 @@ _CHECKPOINT_COLUMNS = {
 
 
 class DamagedLog(InputError):
-    """The log does not add up to a table."""
+    """The log is unreadable or has commits missing."""
 
 
-class Conflict(Exception):
+class CommitConflict(Exception):
     """Another writer has committed the same version first."""
 
 
@@ -119,7 +119,7 @@ class Snapshot:
                     self.domains[domain["domain"]] = domain
 
 
-class Log:
+class DeltaLog:
     """The log of the table at `root`, as it was listed once, and what we have committed since."""
 
     def __init__(self, root: Location) -> None:
@@ -128,10 +128,10 @@ class Log:
         self._actions: dict[int, list[Action]] = {}
         parts: dict[tuple[int, int, str | None], list[str]] = {}
         for name in sorted(retried(self.folder.files)):
-            if found := _COMMIT.fullmatch(name):
-                self.commits.add(int(found[1]))
-            elif found := _CHECKPOINT.fullmatch(name):
-                parts.setdefault((int(found[1]), int(found[2] or 1), found[3]), []).append(name)
+            if match := _COMMIT.fullmatch(name):
+                self.commits.add(int(match[1]))
+            elif match := _CHECKPOINT.fullmatch(name):
+                parts.setdefault((int(match[1]), int(match[2] or 1), match[3]), []).append(name)
         self.checkpoints = {
             version: names for (version, count, _), names in parts.items() if len(names) == count
         }
@@ -160,9 +160,8 @@ class Log:
         if not self.commits.issuperset(versions):
             return None
         snapshot = Snapshot()
-        snapshot.apply(
-            start, (a for name in self.checkpoints.get(start, []) for a in self._read(name))
-        )
+        parts = self.checkpoints.get(start, [])
+        snapshot.apply(start, (action for name in parts for action in self._read(name)))
         for number in versions:
             snapshot.apply(number, self.actions(number))
         return snapshot
@@ -173,7 +172,7 @@ class Log:
         content = "".join(f"{json.dumps(action, separators=(',', ':'))}\n" for action in actions)
         file = self.folder / f"{version:020}.json"
         if not retried(lambda: file.create(content.encode())):
-            raise Conflict
+            raise CommitConflict
         flush_all([file])
         self.commits.add(version)
         self._actions[version] = actions

@@ -9,11 +9,12 @@ from uuid import uuid4
 import pyarrow as pa
 
 from impute_dask.errors import InputError, quoted_list
-from impute_dask.io.delta.log import DamagedLog, Json, Log, Snapshot
-from impute_dask.io.delta.target import Path, TargetTable, arrow_comments, has_type, walk
+from impute_dask.io.delta.log import DamagedLog, DeltaLog, Json, Snapshot
+from impute_dask.io.delta.target import FieldPath, TargetTable, arrow_comments, has_type, walk
 from impute_dask.io.location import Location
 from impute_dask.io.manifest import Manifest, decode_schema
-from impute_dask.parquet.footer import open_reader
+from impute_dask.parquet.footer import SPARK_SCHEMA
+from impute_dask.parquet.reader import open_reader
 from impute_dask.retry import retried
 
 Annotations = dict[str, str]
@@ -22,7 +23,6 @@ Each key is a JSON list: ["description"], ["property", NAME] or ["comment", *PAT
 
 APPEND_ONLY = "delta.appendOnly"
 
-_SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 _ENGINE_PREFIXES = ("delta.", "spark.", "databricks.", "pipelines.")
 _MAINTENANCE_PROPERTIES = {
     "delta.checkpointinterval", "delta.deletedfileretentionduration",
@@ -80,9 +80,8 @@ def protocol_for(table: Snapshot, target: TargetTable) -> Json:
     if "timestampNtz" in readers or not has_type(target.schema, "timestamp_ntz"):
         return protocol
     if writers is None:
-        writers = [
-            f for f, since in _LEGACY_FEATURES.items() if since <= protocol["minWriterVersion"]
-        ]
+        version = protocol["minWriterVersion"]
+        writers = [feature for feature, since in _LEGACY_FEATURES.items() if since <= version]
     if protocol["minReaderVersion"] == 2:
         readers = ["columnMapping"]
     return {
@@ -96,22 +95,22 @@ def protocol_for(table: Snapshot, target: TargetTable) -> Json:
 def input_annotations(
     source: Location | None, manifest: Manifest, target: TargetTable, before: Annotations
 ) -> Annotations:
-    """What the input passes on, given what it passed on `before`.
+    """The annotations to copy from the input, given those that were copied `before`.
 
-    A Delta table says all there is. Files may lose their comments when they are rewritten, so they
-    only add to what is known, and without the input they cannot overrule it.
+    A Delta input is authoritative. Plain files may lose their comments when they are rewritten, so
+    they only add to what is known, and without the input they cannot override it.
     """
     if (table := _delta_input(source)) is not None:
-        found = _annotations(table, carried_only=True)
+        annotations = _annotations(table, inherited_only=True)
     else:
         comments = arrow_comments(decode_schema(manifest["schema"]))
         for file in list(target.files.values())[-1:]:
             comments |= _spark_comments(file.location)
-        found = {_key("comment", *path): text for path, text in comments.items()}
-        found = found | before if source is None else before | found
+        annotations = {_key("comment", *path): text for path, text in comments.items()}
+        annotations = annotations | before if source is None else before | annotations
     # A column that has just arrived must get its comment, even if the input had it earlier.
     columns = {_key("comment", *path) for path, _ in walk(target.schema)}
-    return {k: v for k, v in found.items() if k in columns or json.loads(k)[0] != "comment"}
+    return {k: v for k, v in annotations.items() if k in columns or json.loads(k)[0] != "comment"}
 
 
 def metadata_for(
@@ -161,23 +160,23 @@ def _key(*parts: str) -> str:
     return json.dumps(parts)
 
 
-def _annotations(table: Snapshot, carried_only: bool = False) -> Annotations:
-    found = {_key("comment", *path): comment for path, comment in _comments(table.schema)}
+def _annotations(table: Snapshot, inherited_only: bool = False) -> Annotations:
+    annotations = {_key("comment", *path): comment for path, comment in _comments(table.schema)}
     for name, value in table.properties.items():
-        if not carried_only or _is_carried(name):
-            found[_key("property", name)] = value
+        if not inherited_only or _is_inherited(name):
+            annotations[_key("property", name)] = value
     if "description" in table.metadata:
-        found[_key("description")] = table.metadata["description"]
-    return found
+        annotations[_key("description")] = table.metadata["description"]
+    return annotations
 
 
-def _is_carried(name: str) -> bool:
+def _is_inherited(name: str) -> bool:
     """An engine's properties change how a table is read or written, or describe its files."""
     name = name.lower()
     return name in _MAINTENANCE_PROPERTIES or not name.startswith(_ENGINE_PREFIXES)
 
 
-def _comments(schema: Json) -> Iterator[tuple[Path, str]]:
+def _comments(schema: Json) -> Iterator[tuple[FieldPath, str]]:
     for path, field in walk(schema):
         if (comment := (field.get("metadata") or {}).get("comment")) is not None:
             yield path, comment
@@ -185,17 +184,17 @@ def _comments(schema: Json) -> Iterator[tuple[Path, str]]:
 
 def _delta_input(source: Location | None) -> Snapshot | None:
     with suppress(DamagedLog, OSError):
-        if source is not None and (table := Log(source).latest()).version >= 0:
+        if source is not None and (table := DeltaLog(source).latest()).version >= 0:
             return table
     return None
 
 
-def _spark_comments(location: Location) -> dict[Path, str]:
+def _spark_comments(location: Location) -> dict[FieldPath, str]:
     """Spark keeps comments in its own copy of the schema, which has the form of Delta's."""
 
     def read() -> bytes:
         with location.open(fetch=False) as file:
-            return (open_reader(file).metadata.metadata or {}).get(_SPARK_SCHEMA, b"{}")
+            return (open_reader(file).metadata.metadata or {}).get(SPARK_SCHEMA, b"{}")
 
     try:
         return dict(_comments(json.loads(retried(read))))

@@ -3,17 +3,17 @@
 import json
 import time
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from impute_dask.errors import CheckError, ImputeError, quoted_list
 from impute_dask.io.delta import history, metadata
 from impute_dask.io.delta.comparison import differences, is_intact
-from impute_dask.io.delta.history import State, current_state, erasure_id
-from impute_dask.io.delta.log import Action, Conflict, Json, Log, Snapshot
+from impute_dask.io.delta.history import CommitState, current_state, erasure_id
+from impute_dask.io.delta.log import Action, CommitConflict, DeltaLog, Json, Snapshot
 from impute_dask.io.delta.target import DataFile, TargetTable
-from impute_dask.io.files import flush_all
+from impute_dask.io.files import concurrently, flush_all
 from impute_dask.io.location import Location, Stamp
 from impute_dask.io.manifest import DELTA, Manifest
 from impute_dask.retry import retried
@@ -21,7 +21,6 @@ from impute_dask.version import __version__
 
 _ATTEMPTS = 5
 """How often to start again after losing a version to another writer."""
-_COPIES_AT_ONCE = 16
 
 
 def foreign_change(output: Location, manifest: Manifest | None) -> str | None:
@@ -32,17 +31,15 @@ def foreign_change(output: Location, manifest: Manifest | None) -> str | None:
     compare with.
     """
     for _ in range(_ATTEMPTS):
-        log = Log(output / DELTA)
+        log = DeltaLog(output / DELTA)
         table = log.latest()
         state, unverified = current_state(log, table)
         target = TargetTable.of(output, manifest, table) if unverified and manifest else None
         if (change := _foreign_change(log, table, unverified, target)) or not (target and manifest):
             return change
-        try:
+        with suppress(CommitConflict):
             _commit(log, table, "VERIFY", state.verified(table, target).info(manifest["run"]), [])
-        except Conflict:
-            continue
-        return None
+            return None
     raise _contended(output)
 
 
@@ -55,20 +52,18 @@ def mirror(
     `CheckError`, unless `force` undoes it. Returns whether anything was written.
     """
     for _ in range(_ATTEMPTS):
-        try:
+        with suppress(CommitConflict):
             return _mirror(output, manifest, source, force)
-        except Conflict:
-            continue
     raise _contended(output)
 
 
 def _mirror(output: Location, manifest: Manifest, source: Location | None, force: bool) -> bool:
-    log = Log(output / DELTA)
+    log = DeltaLog(output / DELTA)
     table, stored = log.latest(), retried(log.root.files)
     (state, unverified), target = current_state(log, table), TargetTable.of(output, manifest, table)
     if force:
         metadata.refuse_unsupported(log.root, table)
-        state = State(inherited=state.inherited)
+        state = CommitState(inherited=state.inherited)
     elif change := _foreign_change(log, table, unverified, target):
         raise _refusal(change)
     elif unverified:
@@ -110,16 +105,15 @@ def _mirror(output: Location, manifest: Manifest, source: Location | None, force
         everything = retried(log.root.files)
         _commit(log, table, "PURGE START", info, [])
         history.truncate_history(log, table, everything)
-        _commit(
-            log, table, "PURGE END", info, [{"txn": {"appId": erasure_id(erased), "version": 1}}]
-        )
+        transaction = {"appId": erasure_id(erased), "version": 1}
+        _commit(log, table, "PURGE END", info, [{"txn": transaction}])
     elif table.version != version:
         history.checkpoint_if_due(log, table, stored)
     return bool(absent) or table.version != version
 
 
 def _foreign_change(
-    log: Log, table: Snapshot, unverified: str | None, target: TargetTable | None
+    log: DeltaLog, table: Snapshot, unverified: str | None, target: TargetTable | None
 ) -> str | None:
     metadata.refuse_unsupported(log.root, table)
     if rules := metadata.rules(table):
@@ -130,15 +124,15 @@ def _foreign_change(
 
 
 def _reusable(
-    state: State, table: Snapshot, target: TargetTable, stored: Mapping[str, Stamp]
-) -> State:
+    state: CommitState, table: Snapshot, target: TargetTable, stored: Mapping[str, Stamp]
+) -> CommitState:
     """The state without the compacted files that cannot stay.
 
     OPTIMIZE mixes the rows of a partition's files. What it wrote stays while all of those are
     wanted; once one is not, or a file is lost, the partition goes back to files of ours.
     """
     if not target.has_layout_of(table):
-        return State(inherited=state.inherited)
+        return CommitState(inherited=state.inherited)
     foreign = {p: target.partition(table.files[p]["partitionValues"]) for p in state.foreign}
     compacted = {name: target.partition(values) for name, values in state.compacted.items()}
     usable = set(foreign.values()) & set(compacted.values())
@@ -167,8 +161,7 @@ def _duplicate(files: Mapping[str, DataFile], root: Location) -> None:
             )
         retried(partial(source.duplicate, root / name))
 
-    with ThreadPoolExecutor(_COPIES_AT_ONCE) as pool:
-        list(pool.map(duplicate, files))
+    concurrently(duplicate, files)
     flush_all([root / name for name in files])
 
 
@@ -188,15 +181,15 @@ def _removals(table: Snapshot, paths: list[str], added: set[str], now: int) -> I
     for path in paths:
         add = table.files[path]
         if path not in added or add.get("deletionVector"):
-            known = ("path", "partitionValues", "size", "deletionVector")
-            remove = {key: add[key] for key in known if add.get(key) is not None}
-            yield {
-                "remove": remove
-                | {"deletionTimestamp": now, "dataChange": True, "extendedFileMetadata": True}
-            }
+            copied = ("path", "partitionValues", "size", "deletionVector")
+            remove = {key: add[key] for key in copied if add.get(key) is not None}
+            remove |= {"deletionTimestamp": now, "dataChange": True, "extendedFileMetadata": True}
+            yield {"remove": remove}
 
 
-def _commit(log: Log, table: Snapshot, operation: str, info: Json, actions: list[Action]) -> None:
+def _commit(
+    log: DeltaLog, table: Snapshot, operation: str, info: Json, actions: list[Action]
+) -> None:
     now = _now()
     info = info | {
         "timestamp": now,

@@ -1,7 +1,4 @@
-"""Delta's types, and its schemas in their JSON form.
-
-The table that a manifest asks for: its schema, and a file for each file of data/.
-"""
+"""The Delta table that a manifest calls for: its schema, and one file for each file of data/."""
 
 import json
 from collections import Counter
@@ -17,7 +14,7 @@ from pyarrow import types
 
 from impute_dask.errors import InputError, quoted_list
 from impute_dask.io.delta.log import Json, Snapshot
-from impute_dask.io.deltalake import library
+from impute_dask.io.deltalake import import_deltalake
 from impute_dask.io.files import Written
 from impute_dask.io.location import Location
 from impute_dask.io.manifest import FileEntry, Manifest, decode_schema
@@ -27,7 +24,7 @@ from impute_dask.retry import retried
 from impute_dask.table.arrays import value_type, working_type
 from impute_dask.table.literals import as_text, parse
 
-Path = tuple[str, ...]
+FieldPath = tuple[str, ...]
 """The names that lead to a field. A list's or map's parts are named as in Delta's JSON."""
 
 _PARTS = ("elementType", "keyType", "valueType")
@@ -36,6 +33,9 @@ _SAME_IN_DELTA = (
     types.is_boolean, types.is_signed_integer, types.is_float32, types.is_float64,
     types.is_string, types.is_binary, types.is_date32, types.is_decimal128,
 )  # fmt: skip
+
+PartitionValues = tuple[tuple[str, str | None], ...]
+"""Partition columns and their values, each value in canonical form."""
 
 
 def table_schema(
@@ -51,7 +51,7 @@ def table_schema(
         if types.is_timestamp(type_) and type_.unit != "ns":
             return pa.timestamp("us", "UTC" if type_.tz or name in instants else None)
         if types.is_struct(type_):
-            _refuse_alike([f"{name}.{field.name}" for field in type_])
+            _refuse_case_variants([f"{name}.{field.name}" for field in type_])
             return pa.struct([pa.field(f.name, in_delta(f.type, name), f.nullable) for f in type_])
         if types.is_map(type_):
             return pa.map_(in_delta(type_.key_type, name), in_delta(type_.item_type, name))
@@ -63,26 +63,18 @@ def table_schema(
             f"Delta Lake has no type for column {name!r} ({type_}). Cast it, or add --no-delta."
         )
 
-    library()
+    import_deltalake()
     if binary := [name for name, type_ in keys.items() if types.is_binary(working_type(type_))]:
         raise InputError(
-            f"Delta Lake's readers disagree on binary partition values, as in {quoted_list(binary)}. "
-            "Cast the column to a string, or add --no-delta."
+            "Delta Lake's readers disagree on binary partition values, as in "
+            f"{quoted_list(binary)}. Cast the column to a string, or add --no-delta."
         )
     fields = [*columns, *(pa.field(name, type_) for name, type_ in keys.items())]
-    _refuse_alike([field.name for field in fields])
+    _refuse_case_variants([field.name for field in fields])
     return pa.schema(pa.field(f.name, in_delta(f.type, f.name), f.nullable) for f in fields)
 
 
-def _refuse_alike(names: list[str]) -> None:
-    spellings = Counter(map(str.lower, names))
-    if alike := [name for name in names if spellings[name.lower()] > 1]:
-        raise InputError(
-            f"Delta Lake cannot tell {quoted_list(alike)} apart. Rename one, or add --no-delta."
-        )
-
-
-def walk(type_: Any, path: Path = ()) -> Iterator[tuple[Path, Json]]:
+def walk(type_: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, Json]]:
     """Every field of a schema, nested ones too."""
     if isinstance(type_, str):
         return
@@ -93,13 +85,13 @@ def walk(type_: Any, path: Path = ()) -> Iterator[tuple[Path, Json]]:
         yield from walk(type_.get(part, ""), (*path, part))
 
 
-def bare(type_: Any) -> Any:
-    """Names, order and types alone: what decides how a file is read."""
+def without_metadata(type_: Any) -> Any:
+    """A type reduced to its fields' names, order and types, which decide how a file is read."""
     if isinstance(type_, str):
         return type_
     if "fields" in type_:
-        return [(field["name"], bare(field["type"])) for field in type_["fields"]]
-    return {part: bare(type_[part]) for part in _PARTS if part in type_}
+        return [(field["name"], without_metadata(field["type"])) for field in type_["fields"]]
+    return {part: without_metadata(type_[part]) for part in _PARTS if part in type_}
 
 
 def has_type(type_: Any, name: str) -> bool:
@@ -110,10 +102,10 @@ def has_type(type_: Any, name: str) -> bool:
     return any(has_type(t, name) for t in [*inner, *(type_.get(part, "") for part in _PARTS)])
 
 
-def arrow_comments(schema: pa.Schema) -> dict[Path, str]:
+def arrow_comments(schema: pa.Schema) -> dict[FieldPath, str]:
     """The comments in the metadata of Arrow's fields."""
 
-    def within(type_: pa.DataType, path: Path) -> Iterator[tuple[Path, str]]:
+    def within(type_: pa.DataType, path: FieldPath) -> Iterator[tuple[FieldPath, str]]:
         type_ = value_type(type_)
         if types.is_struct(type_):
             for field in type_:
@@ -127,10 +119,6 @@ def arrow_comments(schema: pa.Schema) -> dict[Path, str]:
             yield from within(type_.value_type, (*path, "elementType"))
 
     return dict(within(pa.struct(schema), ()))
-
-
-PartitionValues = tuple[tuple[str, str | None], ...]
-"""Partition columns and their values, each value in one spelling."""
 
 
 @dataclass(frozen=True)
@@ -153,16 +141,13 @@ class TargetTable:
     @classmethod
     def of(cls, output: Location, manifest: Manifest, table: Snapshot) -> "TargetTable":
         keys, entries = decode_schema(manifest["keys"]), manifest["files"]
-        columns = output_schema(
-            decode_schema(manifest["schema"]),
-            manifest["dropped_columns"],
-            manifest["added_columns"],
-        )
+        schema = decode_schema(manifest["schema"])
+        columns = output_schema(schema, manifest["dropped_columns"], manifest["added_columns"])
         first = output / _data_path(entries[0]) if entries else None
         key_types = dict(zip(keys.names, keys.types, strict=True))
-        arrow = table_schema(columns, key_types, _instants(first, table))
+        arrow = table_schema(columns, key_types, _utc_columns(first, table))
 
-        # A name stands for all that the file's `add` action says, so that a file never changes
+        # A name is a hash of all that the file's `add` action says, so that a file never changes
         # under a reader, and a commit never both adds and removes one path.
         shape = xxhash.xxh3_64_hexdigest(f"{_as_json(arrow)} {keys.names}".encode())
         files = {}
@@ -180,7 +165,10 @@ class TargetTable:
         return json.loads(_as_json(self.arrow))
 
     def has_layout_of(self, table: Snapshot) -> bool:
-        return (bare(table.schema), table.partition_columns) == (bare(self.schema), self.keys.names)
+        return (without_metadata(table.schema), table.partition_columns) == (
+            without_metadata(self.schema),
+            self.keys.names,
+        )
 
     def partition(self, values: Mapping[str, str | None]) -> PartitionValues:
         return _partition(values, self.keys)
@@ -197,15 +185,23 @@ class TargetTable:
         }
 
 
+def _refuse_case_variants(names: list[str]) -> None:
+    counts = Counter(map(str.lower, names))
+    if clashing := [name for name in names if counts[name.lower()] > 1]:
+        raise InputError(
+            f"Delta Lake cannot tell {quoted_list(clashing)} apart. Rename one, or add --no-delta."
+        )
+
+
 def _data_path(entry: FileEntry) -> str:
     return next(path for path in entry["outputs"] if path.startswith("data/"))
 
 
 def _as_json(schema: pa.Schema) -> str:
-    return library().Schema.from_arrow(schema).to_json()
+    return import_deltalake().Schema.from_arrow(schema).to_json()
 
 
-def _instants(file: Location | None, table: Snapshot) -> set[str]:
+def _utc_columns(file: Location | None, table: Snapshot) -> set[str]:
     """Spark stores instants as INT96, which Arrow reads as if they had no time zone."""
     with suppress(FileNotFoundError, pa.ArrowInvalid):
         if file is not None:
@@ -231,6 +227,6 @@ def _partition_value(text: str | None, type_: pa.DataType) -> str | None:
         value = parse(text, type_)
     except ValueError:
         return text
-    spelt = as_text(value)[0].as_py()
+    formatted = as_text(value)[0].as_py()
     # With a time zone, Delta asks for ISO 8601.
-    return spelt.replace(" ", "T") if types.is_timestamp(type_) and type_.tz else spelt
+    return formatted.replace(" ", "T") if types.is_timestamp(type_) and type_.tz else formatted

@@ -18,7 +18,7 @@ def test_any_column_names_a_row_even_after_rows_were_dropped(run):
     assert (record["row"], record["column"], record["value_float"]) == (2, "income", 30)
 
 
-def test_a_partition_key_narrows_the_question(run, tmp_path):
+def test_a_partition_key_narrows_the_query(run, tmp_path):
     for day in (1, 2):
         write(tmp_path / "in" / f"day={day}" / "a.parquet", LOANS)
     ran = run(tmp_path / "in", method="mean")
@@ -34,7 +34,7 @@ def test_a_partition_key_narrows_the_question(run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("question", "said"),
+    ("query", "message"),
     [
         (AuditQuery(key=["Loan ID=99"]), "The output has no row with Loan ID=99."),
         (AuditQuery(row=4), "There is no row 4: positions in a file run from 0 to 3."),
@@ -42,9 +42,9 @@ def test_a_partition_key_narrows_the_question(run, tmp_path):
         (AuditQuery("income", [8]), "Nothing was edited there: it is as in the input."),
     ],
 )
-def test_an_empty_answer_says_why(run, question, said):
+def test_an_empty_result_is_explained(run, query, message):
     ran = run(LOANS, recipe={"key": "Loan ID", "steps": ["mean"]})
-    assert why_none(ran.output, question) == said
+    assert why_none(ran.output, query) == message
 
 
 def test_the_command_shows_a_fill_with_its_uncertainty_and_donors(run):
