@@ -103,8 +103,8 @@ def _rows_with(
     cells = {name: text for name, text in values.items() if name not in keys}
     for entry in manifest["files"]:
         if all(
-            (text := entry["partition"].get(name)) is not None
-            and parse(text, type_) == parse(values[name], type_)
+            (stored := entry["partition"].get(name)) is not None
+            and parse(stored, type_) == parse(values[name], type_)
             for name, type_ in keys.items()
         ):
             rows = _matching_rows(output / f"data/{entry['path']}", cells) if cells else None

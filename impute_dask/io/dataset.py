@@ -202,16 +202,14 @@ def _check_chunks(location: Location, footer: Footer, size: int) -> None:
 
 def _lies_within(chunk: ColumnChunk, size: int) -> bool:
     meta = chunk.meta
-    for offset, length in (
+    ranges = (
         (meta.data_page_offset, 0),
         (meta.dictionary_page_offset or meta.data_page_offset, meta.compressed_size),
         (meta.bloom_filter_offset, meta.bloom_filter_length),
         (chunk.column_index_offset, chunk.column_index_length),
         (chunk.offset_index_offset, chunk.offset_index_length),
-    ):
-        if not 0 <= (offset or 0) <= (offset or 0) + (length or 0) <= size:
-            return False
-    return True
+    )
+    return all(0 <= (at or 0) <= (at or 0) + (length or 0) <= size for at, length in ranges)
 
 
 def _encrypted(location: Location) -> InputError:

@@ -109,7 +109,7 @@ class Output:
         self.previous: Any = None
         """The manifest of the last commit."""
         self.is_recovered = False
-        """Whether that is our own copy, because the one in the folder was damaged."""
+        """Whether that came from the backup copy, because the one in the folder was damaged."""
         self.files: dict[str, Stamp] = {}
         self._inner: set[str] = set()
 

@@ -62,7 +62,7 @@ class TimeType(Struct):
 
 
 class VariantType(Struct):
-    pass
+    """Not a `Marker`, which would be given the fields that are discovered here."""
 
 
 class LogicalType(Struct):

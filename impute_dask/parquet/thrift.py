@@ -108,7 +108,7 @@ def _specify(shape: Any) -> tuple[int, Any]:
 
 def _unknown_struct() -> list[Any]:
     class Unknown(Struct):
-        pass
+        """A new class each time, since discovered fields are added to it."""
 
     return Unknown.specification
 

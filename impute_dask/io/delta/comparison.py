@@ -56,12 +56,8 @@ def digest(location: Location, columns: pa.Schema) -> tuple[int, int]:
                     for f in columns
                 ]
                 rows += len(batch)
-                total += int(_hashes(arrays, len(batch)).sum())
+                total += int(hash_rows(list(map(_hashable, arrays)), len(batch)).sum())
     return rows, total % MODULUS
-
-
-def _hashes(arrays: list[pa.Array], rows: int) -> np.ndarray:
-    return hash_rows(list(map(_hashable, arrays)), rows)
 
 
 def _hashable(array: pa.Array) -> pa.Array:
@@ -70,14 +66,14 @@ def _hashable(array: pa.Array) -> pa.Array:
     if types.is_floating(type_):
         return pc.if_else(pc.is_nan(array), pa.scalar(np.nan, type_), array)
     if types.is_struct(type_):
-        hashes = _hashes(array.flatten(), len(array))
+        hashes = hash_rows(list(map(_hashable, array.flatten())), len(array))
     elif types.is_nested(type_):
         offsets = np.asarray(array.offsets, np.int64)
         items = array.values[offsets[0] : offsets[-1]]
         offsets = offsets - offsets[0]
         positions = np.arange(len(items)) - np.repeat(offsets[:-1], np.diff(offsets))
         sums = np.zeros(len(items) + 1, np.uint64)
-        np.cumsum(mix(_hashes([items], len(items)) ^ mix(positions)), out=sums[1:])
+        np.cumsum(mix(hash_rows([_hashable(items)], len(items)) ^ mix(positions)), out=sums[1:])
         hashes = np.diff(sums[offsets])
     else:
         return array

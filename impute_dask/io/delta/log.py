@@ -207,10 +207,13 @@ class DeltaLog:
     def _read(self, name: str) -> Iterator[Action]:
         try:
             content = retried((self.folder / name).read)
-            actions = _from_json(content) if name.endswith(".json") else _from_parquet(content)
+            if name.endswith(".json"):
+                rows = list(map(json.loads, content.strip().split(b"\n")))
+            else:
+                rows = _checkpoint_rows(content)
         except (ValueError, FileNotFoundError, pa.ArrowException) as error:
             raise self._damaged(f"{name} cannot be read") from error
-        for action in actions:
+        for action in map(_without_nulls, rows):
             if "sidecar" in action:
                 yield from self._read(f"_sidecars/{action['sidecar']['path'].rpartition('/')[2]}")
             else:
@@ -223,20 +226,14 @@ class DeltaLog:
         )
 
 
-def _from_json(content: bytes) -> list[Action]:
-    lines = content.strip().split(b"\n")
-    return [_without_nulls(json.loads(line)) for line in lines]
-
-
-def _from_parquet(content: bytes) -> list[Action]:
+def _checkpoint_rows(content: bytes) -> list[Action]:
     reader = open_reader(pa.BufferReader(content))
     leaves = [
         i
         for i, path in enumerate(reader.column_paths)
         if path[0] in (*_CHECKPOINT_COLUMNS, "sidecar") and not path[1].endswith("_parsed")
     ]
-    rows = reader.read_all(leaves, use_threads=False).to_pylist(maps_as_pydicts="lossy")
-    return list(map(_without_nulls, rows))
+    return reader.read_all(leaves, use_threads=False).to_pylist(maps_as_pydicts="lossy")
 
 
 def _without_nulls(values: Json) -> Json:

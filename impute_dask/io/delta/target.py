@@ -17,7 +17,7 @@ from impute_dask.io.delta.log import Json, Snapshot
 from impute_dask.io.deltalake import import_deltalake
 from impute_dask.io.files import Written
 from impute_dask.io.location import Location
-from impute_dask.io.manifest import FileEntry, Manifest, decode_schema
+from impute_dask.io.manifest import Manifest, decode_schema
 from impute_dask.io.schemas import output_schema
 from impute_dask.parquet.footer import Footer
 from impute_dask.retry import retried
@@ -143,7 +143,8 @@ class TargetTable:
         keys, entries = decode_schema(manifest["keys"]), manifest["files"]
         schema = decode_schema(manifest["schema"])
         columns = output_schema(schema, manifest["dropped_columns"], manifest["added_columns"])
-        first = output / _data_path(entries[0]) if entries else None
+        paths = [next(p for p in entry["outputs"] if p.startswith("data/")) for entry in entries]
+        first = output / paths[0] if paths else None
         key_types = dict(zip(keys.names, keys.types, strict=True))
         arrow = table_schema(columns, key_types, _utc_columns(first, table))
 
@@ -151,8 +152,7 @@ class TargetTable:
         # under a reader, and a commit never both adds and removes one path.
         shape = xxhash.xxh3_64_hexdigest(f"{_as_json(arrow)} {keys.names}".encode())
         files = {}
-        for entry in entries:
-            path = _data_path(entry)
+        for path, entry in zip(paths, entries, strict=True):
             written = entry["outputs"][path]
             identity = f"{path} {written['checksum']} {entry['partition']} {shape}"
             name = f"{xxhash.xxh3_128_hexdigest(identity.encode())}.parquet"
@@ -174,7 +174,7 @@ class TargetTable:
         return _partition(values, self.keys)
 
     def mapped(self, table: Snapshot) -> set[str]:
-        """The table's files that each stand for a whole file of data/, in its partition."""
+        """The table's files that are a link to, or a copy of, a whole file of data/."""
         return {
             name
             for name, file in self.files.items()
@@ -191,10 +191,6 @@ def _refuse_case_variants(names: list[str]) -> None:
         raise InputError(
             f"Delta Lake cannot tell {quoted_list(clashing)} apart. Rename one, or add --no-delta."
         )
-
-
-def _data_path(entry: FileEntry) -> str:
-    return next(path for path in entry["outputs"] if path.startswith("data/"))
 
 
 def _as_json(schema: pa.Schema) -> str:
