@@ -49,7 +49,7 @@ __all__ = [
 ]
 
 # Imported on first use, so that `impute-dask --help` loads no heavy library.
-_HOMES = {
+_MODULES = {
     "history": "incremental.history",
     "impute": "frames.impute",
     "Imputer": "frames.imputer",
@@ -66,4 +66,4 @@ def __dir__() -> list[str]:
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'api')}"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES.get(name, 'api')}"), name)

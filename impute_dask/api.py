@@ -1,26 +1,27 @@
 """The Python interface. Each function does what the command of its name does."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import pyarrow as pa
 
 from impute_dask.auditing import query
-from impute_dask.auditing import restore as restoring
-from impute_dask.auditing import verify as verifying
+from impute_dask.auditing.restore import Restored
+from impute_dask.auditing.restore import restore as restore_input
+from impute_dask.auditing.verify import Verification
+from impute_dask.auditing.verify import verify as verify_output
 from impute_dask.engine import EngineOptions
-from impute_dask.errors import InputError
 from impute_dask.io.location import Place
+from impute_dask.options import STALL_TIMEOUT
 from impute_dask.pipeline import run as pipeline
 from impute_dask.pipeline.dry_run import plan
-from impute_dask.pipeline.forget import erase as forgetting
+from impute_dask.pipeline.forget import erase
 from impute_dask.pipeline.forget.selection import Selector
-from impute_dask.pipeline.job import Job, MethodSpec, RecipeLike, Reprocess
+from impute_dask.pipeline.job import Job, MethodSpec, RecipeLike
 from impute_dask.pipeline.result import FitResult, Result
 from impute_dask.pipeline.run import run_job
 from impute_dask.progress import ProgressCallback
-from impute_dask.table.literals import as_list, as_literal
+from impute_dask.table.literals import as_list
 
 if TYPE_CHECKING:
     from impute_dask.evaluation.evaluate import Evaluation
@@ -47,19 +48,16 @@ def run(
     workers: int | None = None,
     memory_limit: str | int | None = None,
     scheduler: str | None = None,
-    stall_timeout: float = 300,
+    stall_timeout: float = STALL_TIMEOUT,
     **options: Any,
 ) -> Any:
     """Fill the gaps of a Parquet dataset, and write data, audit, model and manifest to `output`.
 
     Give a `method` with its options as keywords, or a `recipe` (a YAML file, a dictionary or a
     `Recipe`), or a saved `model`. Returns a `Result`; with `imputations` a sequence of them; with
-    `dry_run` a `Plan`. Bad input raises `InputError`, and a failed check `CheckError`.
+    `dry_run` a `DryRun`. Bad input raises `InputError`, and a failed check `CheckError`.
     """
-    _refuse_all_but_places(input, output)
-    choice = MethodSpec(method, options, recipe, model, target, seed, imputations)
-    engine = EngineOptions(workers, memory_limit, scheduler, stall_timeout)
-    job = Job(input, output, choice, engine, overwrite, incremental, as_list(accept), delta)
+    job = Job.from_options(locals())
     return (plan if dry_run else run_job)(job, ProgressCallback())
 
 
@@ -79,12 +77,7 @@ def reprocess(
     scheduler: str | None = None,
 ) -> Result:
     """Write the partitions from `start` to `end` again, under the output's model or a new one."""
-    _refuse_all_but_places(input, output)
-    choice = MethodSpec(recipe=recipe, model=model)
-    engine = EngineOptions(workers, memory_limit, scheduler)
-    wanted = Reprocess(as_literal(start), as_literal(end), refit, as_literal(fit_from))
-    job = Job(input, output, choice, engine, accept=as_list(accept), reprocess=wanted)
-    return pipeline.run(job, ProgressCallback())
+    return pipeline.run(Job.from_options(locals(), reprocess=True), ProgressCallback())
 
 
 def forget(
@@ -97,16 +90,15 @@ def forget(
     workers: int | None = None,
     memory_limit: str | int | None = None,
     scheduler: str | None = None,
-) -> forgetting.Forgotten:
+) -> erase.Forgotten:
     """Erase rows that have left the input from `output`, with whatever was made from them.
 
     `where` gives columns' values, such as `{"customer_id": [1042, 1043]}`.
     """
-    selector = Selector(
-        where if isinstance(where, Mapping) else as_list(where), as_list(partition), run
-    )
+    where = where if isinstance(where, Mapping) else as_list(where)
+    selector = Selector(where, as_list(partition), run)
     engine = EngineOptions(workers, memory_limit, scheduler)
-    return forgetting.forget(output, selector, dry_run, engine, ProgressCallback())
+    return erase.forget(output, selector, dry_run, engine, ProgressCallback())
 
 
 def fit(
@@ -121,14 +113,11 @@ def fit(
     workers: int | None = None,
     memory_limit: str | int | None = None,
     scheduler: str | None = None,
-    stall_timeout: float = 300,
+    stall_timeout: float = STALL_TIMEOUT,
     **options: Any,
 ) -> FitResult:
     """Fit a model and save it in `folder`, for `run(..., model=folder)`."""
-    _refuse_all_but_places(input, folder)
-    choice = MethodSpec(method, options, recipe, None, target, seed)
-    engine = EngineOptions(workers, memory_limit, scheduler, stall_timeout)
-    return pipeline.fit(Job(input, folder, choice, engine, overwrite), ProgressCallback())
+    return pipeline.fit(Job.from_options({**locals(), "output": folder}), ProgressCallback())
 
 
 def audit(
@@ -148,9 +137,8 @@ def audit(
     """
     if not isinstance(key, Mapping | tuple | list):
         key = () if key is None else (key,)
-    return query.find_records(
-        output, query.AuditQuery(column, key, file, row, action, method), limit
-    )
+    filters = query.AuditQuery(column, key, file, row, action, method)
+    return query.find_records(output, filters, limit)
 
 
 def verify(
@@ -160,19 +148,18 @@ def verify(
     with_input: bool = True,
     workers: int | None = None,
     scheduler: str | None = None,
-) -> verifying.Verification:
+) -> Verification:
     """Check that data, audit and manifest agree, and match the input. See `.ok` and `.problems`."""
     engine = EngineOptions(workers, scheduler=scheduler)
-    return verifying.verify(output, input, with_input, engine, ProgressCallback())
+    return verify_output(output, input, with_input, engine, ProgressCallback())
 
 
 def restore(
     output: Place, folder: Place, *, workers: int | None = None, scheduler: str | None = None
-) -> restoring.Restored:
+) -> Restored:
     """Write the input's values, order and schema to `folder`, from `output` alone."""
-    return restoring.restore(
-        output, folder, EngineOptions(workers, scheduler=scheduler), ProgressCallback()
-    )
+    engine = EngineOptions(workers, scheduler=scheduler)
+    return restore_input(output, folder, engine, ProgressCallback())
 
 
 def profile(
@@ -195,10 +182,10 @@ def profile(
     """
     from impute_dask.profiling import profile as profiling
 
-    choice = MethodSpec(recipe=recipe, target=target, seed=seed)
+    spec = MethodSpec(recipe=recipe, target=target, seed=seed)
     saving = profiling.Saving(html, write_recipe, overwrite)
     engine = EngineOptions(workers, memory_limit, scheduler)
-    return profiling.profile(input, choice, saving, engine, ProgressCallback())
+    return profiling.profile(input, spec, saving, engine, ProgressCallback())
 
 
 def evaluate(
@@ -224,16 +211,8 @@ def evaluate(
     from impute_dask.evaluation import evaluate as evaluation
 
     candidates = [*as_list(methods), *as_list(method)], [*as_list(recipes), *as_list(recipe)]
-    trial = evaluation.EvaluationSettings(*candidates, target, hide, share, rows, downstream, seed)
-    return evaluation.evaluate(
-        input, trial, EngineOptions(workers, scheduler=scheduler), ProgressCallback()
+    settings = evaluation.EvaluationSettings(
+        *candidates, target, hide, share, rows, downstream, seed
     )
-
-
-def _refuse_all_but_places(*places: Any) -> None:
-    for place in places:
-        if not isinstance(place, str | os.PathLike):
-            raise InputError(
-                f"Expected a path or a URL, and found a {type(place).__name__}. Name several files "
-                "by a folder or a glob. For a data frame, use `impute` or `Imputer`."
-            )
+    engine = EngineOptions(workers, scheduler=scheduler)
+    return evaluation.evaluate(input, settings, engine, ProgressCallback())

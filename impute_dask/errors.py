@@ -35,8 +35,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest of the choices, or else lists them."""
     folded = {choice.casefold(): choice for choice in choices}
     word = word.casefold().strip()
-    holding = sorted((choice for choice in folded if len(word) > 2 and word in choice), key=len)
-    if near := get_close_matches(word, folded, n=1) or holding:
+    containing = sorted((choice for choice in folded if len(word) > 2 and word in choice), key=len)
+    if near := get_close_matches(word, folded, n=1) or containing:
         return f"Did you mean {folded[near[0]]!r}?"
     return f"Choose from {quoted_list(folded.values(), most=12)}."
 

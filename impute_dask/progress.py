@@ -1,4 +1,4 @@
-"""How a front follows a run: the command line draws bars, and the flows make Prefect tasks."""
+"""The progress callback of a run: the command line draws bars, and flows make Prefect tasks."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 class ProgressCallback:
-    """Follows nothing. Fronts override what they show."""
+    """Does nothing. Subclasses override what they display."""
 
     def stage(self, name: str, work: Callable[[], T]) -> T:
         return work()
@@ -19,7 +19,7 @@ class ProgressCallback:
         pass
 
     def checked(self, findings: "Sequence[Finding]") -> None:
-        """Told what the checks found, before anything is published."""
+        """Called with the findings of the checks, before anything is published."""
 
     def dashboard(self, url: str) -> None:
         pass

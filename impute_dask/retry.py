@@ -1,4 +1,4 @@
-"""Tells a passing failure from a terminal one, and retries the former."""
+"""Tells a transient failure from a terminal one, and retries it with exponential backoff."""
 
 import errno
 import logging
@@ -12,10 +12,12 @@ T = TypeVar("T")
 
 WAITS = (0.5, 1, 2, 4, 8, 16)
 
-_PASSING_ERRNOS = {errno.EAGAIN, errno.EBUSY, errno.EIO, errno.ESTALE, errno.EINTR, errno.EPIPE}
-_PASSING_ERRNOS |= {getattr(errno, "EREMOTEIO", errno.EIO), errno.ENETDOWN, errno.EHOSTUNREACH}
+_TRANSIENT_ERRNOS = {
+    errno.EAGAIN, errno.EBUSY, errno.EIO, errno.ESTALE, errno.EINTR, errno.EPIPE, errno.ENETDOWN,
+    errno.EHOSTUNREACH, getattr(errno, "EREMOTEIO", errno.EIO),
+}  # fmt: skip
 # By name, so that no HTTP client has to be installed or imported to recognise its errors.
-_PASSING_CLASSES = {
+_TRANSIENT_CLASSES = {
     "ConnectionError", "TimeoutError", "HTTPClientError", "IncompleteReadError",
     "ClientConnectionError", "ClientPayloadError",
 }  # fmt: skip
@@ -26,9 +28,9 @@ logger = logging.getLogger(__name__)
 def is_transient(error: BaseException) -> bool:
     if isinstance(error, ImputeError):
         return False
-    if isinstance(error, OSError) and error.errno in _PASSING_ERRNOS:
+    if isinstance(error, OSError) and error.errno in _TRANSIENT_ERRNOS:
         return True
-    if any(cls.__name__ in _PASSING_CLASSES for cls in type(error).__mro__):
+    if any(cls.__name__ in _TRANSIENT_CLASSES for cls in type(error).__mro__):
         return True
     return error.__cause__ is not None and is_transient(error.__cause__)
 

@@ -14,7 +14,7 @@ Mapper = Callable[[Callable[[Any], Any], Sequence[Any], str], list[Any]]
 allowed: ContextVar[int] = ContextVar("threads", default=1)
 """How many threads the current task may run. The engine sets it."""
 
-_SHARES_PER_THREAD = 8
+_CHUNKS_PER_THREAD = 8
 
 
 def thread_map(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
@@ -22,10 +22,10 @@ def thread_map(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
     work = list(items)
     if allowed.get() == 1 or len(work) < 2:
         return [function(item) for item in work]
-    shares = blocks(len(work), max(len(work) // (_SHARES_PER_THREAD * allowed.get()), 1))
+    chunks = blocks(len(work), max(len(work) // (_CHUNKS_PER_THREAD * allowed.get()), 1))
     with ThreadPoolExecutor(allowed.get()) as pool:
         futures: list[Future[list[R]]] = [
-            pool.submit(list, map(function, work[share])) for share in shares
+            pool.submit(list, map(function, work[chunk])) for chunk in chunks
         ]
         return [result for future in futures for result in future.result()]
 
@@ -44,15 +44,15 @@ def bundles(
 def bundled(
     items: Iterable[T], size: Callable[[T], int], most_size: int, most_items: int | None = None
 ) -> Iterator[list[T]]:
-    """Consecutive items, in runs within both limits. An item over the size stands alone."""
-    run: list[T] = []
+    """Consecutive items, in bundles within both limits. An item over the size stands alone."""
+    bundle: list[T] = []
     total = 0
     for item in items:
-        own = size(item)
-        if run and (total + own > most_size or len(run) == most_items):
-            yield run
-            run, total = [], 0
-        run.append(item)
-        total += own
-    if run:
-        yield run
+        item_size = size(item)
+        if bundle and (total + item_size > most_size or len(bundle) == most_items):
+            yield bundle
+            bundle, total = [], 0
+        bundle.append(item)
+        total += item_size
+    if bundle:
+        yield bundle

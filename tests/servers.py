@@ -39,9 +39,9 @@ def answers(url):
 def bound_model(name):
     """A program on PATH, or one that `.ci/run` installed. Only outside CI may it be absent."""
     path = os.pathsep.join([str(ROOT / ".tools" / "bin"), os.environ["PATH"]])
-    if (found := shutil.which(name, path=path)) is None:
+    if (program := shutil.which(name, path=path)) is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
-    return found
+    return program
 
 
 class Processes(ExitStack):
@@ -106,15 +106,9 @@ class S3Server(Processes):
         return self
 
     def boot(self):
+        minio = bound_model("minio")
         self.process = self.start(
-            *(
-                bound_model("minio"),
-                "server",
-                "--quiet",
-                "--address",
-                f"127.0.0.1:{self.port}",
-                "data",
-            ),
+            *(minio, "server", "--quiet", "--address", f"127.0.0.1:{self.port}", "data"),
             MINIO_ROOT_USER=self.environment["AWS_ACCESS_KEY_ID"],
             MINIO_ROOT_PASSWORD=self.environment["AWS_SECRET_ACCESS_KEY"],
             MINIO_BROWSER="off",

@@ -1,17 +1,21 @@
 """The command line. Commands import what they need when they run, so that help is instant."""
 
+import ctypes
 import errno
 import gc
 import io
+import os
 import sys
 from typing import Annotated
 
 import typer
 
-from impute_dask.cli import commands, evaluating, flows, forgetting, inspecting, profiling, startup
+from impute_dask.cli import commands
 from impute_dask.errors import ImputeError
 from impute_dask.retry import is_transient
 from impute_dask.version import __version__
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 app = typer.Typer(
     name="impute-dask",
@@ -20,22 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    flows.demo,
-    profiling.profile,
-    evaluating.evaluate,
-    commands.run,
-    commands.fit,
-    commands.reprocess,
-    flows.serve,
-    inspecting.history,
-    forgetting.forget,
-    inspecting.audit,
-    inspecting.verify,
-    inspecting.restore,
-    inspecting.methods,
-    inspecting.schema,
-):
+for command in commands.COMMANDS:
     app.command()(command)
 
 
@@ -55,7 +44,7 @@ def _options(
 
 
 def main() -> None:
-    startup.tune()
+    _tune_process()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -72,7 +61,7 @@ def main() -> None:
 
 
 def _explain(error: Exception) -> tuple[str, int] | None:
-    """A message and an exit code for what users can mend. Anything else is a bug of ours."""
+    """A message and an exit code for an error that users can fix. Anything else is a bug."""
     if isinstance(error, ImputeError):
         return str(error), error.exit_code
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -82,7 +71,18 @@ def _explain(error: Exception) -> tuple[str, int] | None:
     if isinstance(error, FileNotFoundError | NotADirectoryError | FileExistsError):
         return f"{error}. Check the path.", 2
     if isinstance(error, OSError) or is_transient(error):
-        return f"Storage failed: {error}. Run again to resume once it is mended.", 1
+        return f"Storage failed: {error}. Run again to resume once it is fixed.", 1
     if isinstance(error, MemoryError):
         return "Out of memory. Run again with fewer --workers to resume.", 1
     return None
+
+
+def _tune_process() -> None:
+    """Call before any heavy library is imported. Only a command may: it owns its process."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # tasks are the parallelism
+    gc.set_threshold(100_000, 20, 20)  # footers are many small objects that hold no cycles
+    # Each batch needs the memory that the last one freed, and fresh pages cost a fault each.
+    os.environ.setdefault("MIMALLOC_PURGE_DELAY", "5000")  # Arrow's allocator, in milliseconds
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)

@@ -1,70 +1,48 @@
-"""The options that several commands share."""
+"""Typer parameters for the options that several commands share."""
 
-from typing import Annotated
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
 
 from typer import Argument, Option
 
-_HOW, _WHERE = "How to fill", "Where to run"
+from impute_dask.options import ENGINE_OPTIONS, METHOD_OPTIONS, OPTIONS, flag_of
 
-Input = Annotated[
-    str, Argument(metavar="INPUT", help="A Parquet file, folder, glob or URL, or a Delta table.")
-]
-Output = Annotated[str, Argument(metavar="OUTPUT", help="The output folder of a run.")]
-Method = Annotated[
-    str | None,
-    Option(metavar="NAME", help="See `impute-dask methods`. Default: auto.", rich_help_panel=_HOW),
-]
-Settings = Annotated[
-    list[str] | None,
-    Option("--set", metavar="OPTION=VALUE", help="An option of the method.", rich_help_panel=_HOW),
-]
-Recipe = Annotated[
-    str | None, Option(metavar="FILE", help="A YAML recipe of steps.", rich_help_panel=_HOW)
-]
-Model = Annotated[
-    str | None,
-    Option(
-        metavar="FOLDER",
-        help="Apply a saved model, or one that OUTPUT keeps, by its id.",
-        rich_help_panel=_HOW,
-    ),
-]
-Target = Annotated[
-    str | None,
-    Option(
-        metavar="COLUMN", help="The label: never filled, and no predictor.", rich_help_panel=_HOW
-    ),
-]
-Seed = Annotated[
-    int | None, Option(metavar="N", help="Decides every sample. Default: 0.", rich_help_panel=_HOW)
-]
-Workers = Annotated[
-    int | None,
-    Option(metavar="N", help="Local workers. Default: one for each core.", rich_help_panel=_WHERE),
-]
-MemoryLimit = Annotated[
-    str | None, Option(metavar="SIZE", help="For each worker, such as 2GB.", rich_help_panel=_WHERE)
-]
-Scheduler = Annotated[
-    str | None,
-    Option(metavar="ADDRESS", help="Use an existing Dask cluster.", rich_help_panel=_WHERE),
-]
-StallTimeout = Annotated[
-    float,
-    Option(
-        metavar="SECONDS",
-        min=1,
-        help="Give up on a cluster that does no work for so long.",
-        rich_help_panel=_WHERE,
-    ),
-]
-Prefect = Annotated[
+F = TypeVar("F", bound=Callable[..., None])
+
+_HOW, _WHERE = "How to fill", "Where to run"
+_PANELS = dict.fromkeys(METHOD_OPTIONS, _HOW) | dict.fromkeys(ENGINE_OPTIONS, _WHERE)
+
+InputArgument = Annotated[str, Argument(metavar="INPUT", help=OPTIONS["input"].help)]
+OutputArgument = Annotated[str, Argument(metavar="OUTPUT", help="The output folder of a run.")]
+JsonFlag = Annotated[bool, Option("--json", help="Print one JSON document, and nothing else.")]
+DryRunFlag = Annotated[bool, Option("--dry-run", help="Show the plan, and write nothing.")]
+PrefectFlag = Annotated[
     bool, Option("--prefect", help="Run as a Prefect flow.", rich_help_panel=_WHERE)
 ]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace the result of another recipe.")]
-Json = Annotated[bool, Option("--json", help="Print one JSON document, and nothing else.")]
-DryRun = Annotated[bool, Option("--dry-run", help="Show the plan, and write nothing.")]
-Accept = Annotated[
-    list[str] | None,
-    Option(metavar="PARTITION", help="Publish it although it fails a check, on the record."),
-]
+
+
+def run_options(*names: str) -> Callable[[F], F]:
+    """Give a command these `OPTIONS`. It receives them in its `**values`."""
+
+    def decorate(command: Any) -> Any:
+        *declared, _ = inspect.signature(command).parameters.values()
+        arguments = [p for p in declared if p.default is p.empty]
+        options = [p.replace(kind=p.KEYWORD_ONLY) for p in declared[len(arguments) :]]
+        parameters = [*arguments, *map(_parameter, names), *options]
+        command.__signature__ = inspect.Signature(parameters)
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return decorate
+
+
+def _parameter(name: str) -> inspect.Parameter:
+    spec, flag = OPTIONS[name], flag_of(name)
+    if spec.type is bool and spec.default is None:
+        flag += f"/--no-{flag[2:]}"
+    option = Option(flag, metavar=spec.metavar, help=spec.help, rich_help_panel=_PANELS.get(name))
+    type_: Any = list[str] if spec.type is list else spec.type
+    annotation = Annotated[type_ | None, option]
+    kind = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(name, kind, default=spec.default, annotation=annotation)

@@ -1,9 +1,10 @@
-"""What a run, a fit or a dry run did, for the terminal."""
+"""Terminal summaries of a run, a fit, a dry run, `forget` and the demo."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Group, RenderableType
+from rich.text import Text
 
 from impute_dask.cli.terminal import line, table, text, without_gaps
 from impute_dask.drawing.text import counted
@@ -18,6 +19,7 @@ from impute_dask.report.pictures import step_title
 
 if TYPE_CHECKING:
     from impute_dask.pipeline.dry_run import DryRun
+    from impute_dask.pipeline.forget.erase import Forgotten
 
 _MAX_ROWS = 100
 _MAX_PROBLEMS = 30
@@ -41,7 +43,7 @@ def of_run(result: Result | Imputations) -> RenderableType:
     else:
         notes = (text(note, "yellow") for note in manifest["notes"])
         paragraphs += [
-            _columns(manifest) if is_whole else _own_columns(manifest, record),
+            _columns_of_output(manifest) if is_whole else _columns_of_run(manifest, record),
             *(_steps(manifest) if is_whole or record["fitted"] else ()),
             [*notes, *_advice(manifest, record), *_checks(manifest)],
         ]
@@ -54,71 +56,6 @@ def of_run(result: Result | Imputations) -> RenderableType:
     paragraphs += [_holds(result), closing]
     lines = [part for parts in map(list, paragraphs) if parts for part in ("", *parts)]
     return Group(*lines[1:])
-
-
-def _own_columns(manifest: Manifest, record: RunRecord) -> Iterator[RenderableType]:
-    headings, rows, numbers = summary.columns(manifest, record)
-    if rows:
-        yield table(headings, rows[:_MAX_ROWS], numbers)
-    if len(rows) > _MAX_ROWS:
-        yield f"{len(rows) - _MAX_ROWS:,} more columns with gaps are in manifest.json."
-
-
-def _columns(manifest: Manifest) -> Iterator[RenderableType]:
-    holed = [(name, column) for name, column in manifest["columns"].items() if column["missing"]]
-    if holed:
-        yield from (table(*summary.fills(dict(holed[:_MAX_ROWS]))), "")
-    if len(holed) > _MAX_ROWS:
-        yield f"{len(holed) - _MAX_ROWS:,} more columns with gaps are in manifest.json."
-    yield from without_gaps({n: c for n, c in manifest["columns"].items() if not c["missing"]})
-    for title, names in summary.changed_columns(manifest).items():
-        yield text(f"{title}: {quoted_list(names, 12)}")
-
-
-def _steps(manifest: Manifest) -> Iterator[list[RenderableType]]:
-    """Paragraphs on the fit."""
-    yield [
-        f"{step_title(step)}: {sum(column['converged'] for column in columns.values())} of "
-        f"{counted(len(columns), 'column')} converged in {counted(step['sweeps'], 'sweep')}."
-        for step in manifest["steps"]
-        if (columns := step.get("convergence"))
-    ]
-    for headings, rows, numbers in (
-        summary.held_out(manifest),
-        summary.shifts(manifest, _MAX_SHIFTS),
-    ):
-        if rows:
-            yield [table(headings, rows[:_MAX_ROWS], numbers)]
-
-
-def _advice(manifest: Manifest, record: RunRecord) -> Iterator[RenderableType]:
-    left = (name for name, cells in record["columns"].items() if cells["filled"] < cells["missing"])
-    if steps := [step for name in left if (step := manifest["columns"][name]["advice"])]:
-        yield "To fill what was left, add to the recipe's steps:"
-        yield from (line(f"  - {step}") for step in steps[:_MAX_PROBLEMS])
-
-
-def _checks(manifest: Manifest) -> Iterator[RenderableType]:
-    findings = findings_without_hold(manifest)
-    for found in findings[:_MAX_PROBLEMS]:
-        where = f" in {found['partition']}" if found["partition"] else ""
-        style = "red" if found["status"] == "failed" else "yellow"
-        yield text(f"{found['status'].capitalize()}{where}: {found['message']}", style)
-    if (more := len(findings) - _MAX_PROBLEMS) > 0:
-        yield text(f"{more:,} more findings are in manifest.json.")
-
-
-def _holds(result: Result) -> Iterator[RenderableType]:
-    holds = summary.holds(result.manifest, result.this_run, result.output)
-    for hold in holds[:_MAX_HOLDS]:
-        yield text(hold.title, "bold red")
-        yield from (text(f"  {reason}", "red") for reason in hold.reasons[:_MAX_REASONS])
-        for remedy in hold.remedies:
-            yield text(f"  {remedy.said}")
-            if remedy.command:
-                yield line(f"    {remedy.command.line()}")
-    if others := [hold.partition for hold in holds[_MAX_HOLDS:]]:
-        yield text(f"Also holding back {summary.named(others, _MAX_NAMED)}", "bold red")
 
 
 def of_fit(result: FitResult) -> RenderableType:
@@ -138,6 +75,7 @@ def of_plan(plan: "DryRun") -> RenderableType:
         for name, c in plan.columns.items()
     )
     fewest, most = plan.passes
+    changes = ("Write", plan.write), ("Remove", plan.remove), ("Hold", plan.hold)
     return Group(
         table(["column", "kind", "missing", "steps"], rows, numbers=["missing"]),
         "",
@@ -146,14 +84,114 @@ def of_plan(plan: "DryRun") -> RenderableType:
         f"Passes: {fewest if fewest == most else f'{fewest} to {most}'} over the data",
         f"Memory: about {format_size(plan.memory_needed)} for each of {plan.workers} workers; "
         f"the limit is {format_size(plan.memory_limit)}",
-        *(
-            text(f"{title}: {quoted_list(names, _MAX_NAMED)}")
-            for title, names in (
-                ("Write", plan.write),
-                ("Remove", plan.remove),
-                ("Hold", plan.hold),
-            )
-            if names
-        ),
+        *(text(f"{verb}: {quoted_list(names, _MAX_NAMED)}") for verb, names in changes if names),
         "Nothing was written.",
     )
+
+
+def of_forget(result: "Forgotten") -> RenderableType:
+    return text("\n".join(_forget_sentences(result)))
+
+
+def before_and_after(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> RenderableType:
+    def cell(was: Any, now: Any) -> Text:
+        formatted = "-" if now is None else f"{now:.1f}" if isinstance(now, float) else now
+        return text(formatted, "bold green" if was is None and now is not None else "")
+
+    names, parts = list(before[0]), list[RenderableType]()
+    for title, rows in (("Before", before), ("After", after)):
+        pairs = zip(before, rows, strict=True)
+        cells = ([cell(old[name], row[name]) for name in row] for old, row in pairs)
+        parts += [text(title, "bold"), table(names, cells, numbers=names[2:]), ""]
+    return Group(*parts)
+
+
+def _columns_of_run(manifest: Manifest, record: RunRecord) -> Iterator[RenderableType]:
+    headings, rows, numbers = summary.columns(manifest, record)
+    if rows:
+        yield table(headings, rows[:_MAX_ROWS], numbers)
+    if len(rows) > _MAX_ROWS:
+        yield f"{len(rows) - _MAX_ROWS:,} more columns with gaps are in manifest.json."
+
+
+def _columns_of_output(manifest: Manifest) -> Iterator[RenderableType]:
+    incomplete = [
+        (name, column) for name, column in manifest["columns"].items() if column["missing"]
+    ]
+    if incomplete:
+        yield from (table(*summary.fills(dict(incomplete[:_MAX_ROWS]))), "")
+    if len(incomplete) > _MAX_ROWS:
+        yield f"{len(incomplete) - _MAX_ROWS:,} more columns with gaps are in manifest.json."
+    yield from without_gaps({n: c for n, c in manifest["columns"].items() if not c["missing"]})
+    for title, names in summary.changed_columns(manifest).items():
+        yield text(f"{title}: {quoted_list(names, 12)}")
+
+
+def _steps(manifest: Manifest) -> Iterator[list[RenderableType]]:
+    """Paragraphs on the fit."""
+    yield [
+        f"{step_title(step)}: {sum(column['converged'] for column in columns.values())} of "
+        f"{counted(len(columns), 'column')} converged in {counted(step['sweeps'], 'sweep')}."
+        for step in manifest["steps"]
+        if (columns := step.get("convergence"))
+    ]
+    tables = summary.held_out(manifest), summary.shifts(manifest, _MAX_SHIFTS)
+    for headings, rows, numbers in tables:
+        if rows:
+            yield [table(headings, rows[:_MAX_ROWS], numbers)]
+
+
+def _advice(manifest: Manifest, record: RunRecord) -> Iterator[RenderableType]:
+    left = (name for name, cells in record["columns"].items() if cells["filled"] < cells["missing"])
+    if steps := [step for name in left if (step := manifest["columns"][name]["advice"])]:
+        yield "To fill what was left, add to the recipe's steps:"
+        yield from (line(f"  - {step}") for step in steps[:_MAX_PROBLEMS])
+
+
+def _checks(manifest: Manifest) -> Iterator[RenderableType]:
+    findings = findings_without_hold(manifest)
+    for finding in findings[:_MAX_PROBLEMS]:
+        where = f" in {finding['partition']}" if finding["partition"] else ""
+        style = "red" if finding["status"] == "failed" else "yellow"
+        yield text(f"{finding['status'].capitalize()}{where}: {finding['message']}", style)
+    if (more := len(findings) - _MAX_PROBLEMS) > 0:
+        yield text(f"{more:,} more findings are in manifest.json.")
+
+
+def _holds(result: Result) -> Iterator[RenderableType]:
+    holds = summary.holds(result.manifest, result.this_run, result.output)
+    for hold in holds[:_MAX_HOLDS]:
+        yield text(hold.title, "bold red")
+        yield from (text(f"  {reason}", "red") for reason in hold.reasons[:_MAX_REASONS])
+        for remedy in hold.remedies:
+            yield text(f"  {remedy.said}")
+            if remedy.command:
+                yield line(f"    {remedy.command.line()}")
+    if others := [hold.partition for hold in holds[_MAX_HOLDS:]]:
+        yield text(f"Also holding back {summary.named(others, _MAX_NAMED)}", "bold red")
+
+
+def _forget_sentences(result: "Forgotten") -> Iterator[str]:
+    def verb(past: str, infinitive: str) -> str:
+        return f"Would {infinitive}" if result.dry_run else past
+
+    if result.rows:
+        rows = f"{counted(result.rows, 'row')} of {quoted_list(result.partitions)}"
+        yield f"{verb('Erased', 'erase')} {rows} from the data, the audit and removed/."
+    elif not result.held_files:
+        traces = " Rows that earlier runs removed may have left traces." * result.changed
+        yield f"No row of the output matches.{traces}"
+    deleted = verb("Deleted", "delete")
+    if result.held_files:
+        yield f"{deleted} the copies of held files: {quoted_list(result.held_files)}."
+    if result.models:
+        yield f"{deleted} the models that may hold them: {quoted_list(result.models)}."
+    if result.refitted:
+        yield f"{verb('Fitted', 'fit')} a new model on the rows that stay."
+    if result.refilled:
+        files = counted(len(result.refilled), "other file")
+        yield f"{verb('Refilled', 'refill')} {files} whose fills may have come from them."
+    if result.delta:
+        yield f"{deleted} the earlier versions of the Delta table."
+    if result.dry_run or not result.changed:
+        yield "Nothing was changed."

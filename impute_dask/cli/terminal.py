@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from rich import box
@@ -13,7 +14,6 @@ from rich.console import Console, RenderableType
 from rich.table import Column, Table
 from rich.text import Text
 
-from impute_dask.cli.startup import spare_pandas
 from impute_dask.drawing.text import format_cell
 from impute_dask.errors import quoted_list
 from impute_dask.progress import ProgressCallback
@@ -33,7 +33,7 @@ err = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 
 def text(value: object, style: str = "") -> Text:
-    """Users' names and values as plain text: neither markup nor escape codes take effect."""
+    """Plain text, so that markup and escape codes in users' names and values have no effect."""
     return Text(str(value).translate(_CONTROLS), style)
 
 
@@ -50,15 +50,15 @@ def table(
     return grid
 
 
-def line(said: str, style: str = "") -> Text:
-    """Never wrapped, so that a path or a recipe line can be copied."""
-    shown = text(said, style)
+def line(value: str, style: str = "") -> Text:
+    """Text that is never wrapped, so that a path or a recipe line can be copied."""
+    shown = text(value, style)
     shown.no_wrap, shown.overflow = True, "ignore"
     return shown
 
 
 def without_gaps(columns: Mapping[str, Any]) -> list[Text]:
-    """The names of these columns, by their kind."""
+    """List complete columns, grouped by kind."""
     kinds: dict[str, list[str]] = {}
     for name, column in columns.items():
         kinds.setdefault(column["kind"], []).append(name)
@@ -73,6 +73,10 @@ def say_error(message: str) -> None:
     err.print(Text("Error: ", "bold red") + text(message), soft_wrap=True)
 
 
+def print_line(message: str) -> None:
+    out.print(text(message), soft_wrap=True)
+
+
 def print_json(document: Any, indent: int | None = 2) -> None:
     print(json.dumps(document, indent=indent, default=str))
 
@@ -84,12 +88,24 @@ def show(result: Any, render: Callable[[Any], RenderableType], as_json: bool) ->
         out.print(render(result), crop=False)
 
 
-class _Log(logging.Handler):
+@contextmanager
+def progress_display() -> Iterator[ProgressCallback]:
+    """Show the package's logs and progress on stderr."""
+    _avoid_pandas_import()
+    logger, handler = logging.getLogger("impute_dask"), _LogHandler()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    with ExitStack() as stack:
+        stack.callback(logger.removeHandler, handler)
+        yield _ProgressBars(stack)
+
+
+class _LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(record.getMessage())
 
 
-class _Bars(ProgressCallback):
+class _ProgressBars(ProgressCallback):
     """Draws bars once work has taken a while; without a terminal, logs a line now and then."""
 
     def __init__(self, stack: ExitStack) -> None:
@@ -124,12 +140,24 @@ class _Bars(ProgressCallback):
         return self._bars
 
 
-@contextmanager
-def watching() -> Iterator[ProgressCallback]:
-    spare_pandas()
-    logger, handler = logging.getLogger("impute_dask"), _Log()
-    logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    with ExitStack() as stack:
-        stack.callback(logger.removeHandler, handler)
-        yield _Bars(stack)
+@cache
+def _avoid_pandas_import() -> None:
+    """pyarrow imports pandas on its first array, only to ask whether the values are a Series.
+
+    That is a quarter of a small run. Told once that pandas is absent, it asks no more, and still
+    imports it for any call that needs it.
+    """
+    import pyarrow as pa
+
+    sys.meta_path.insert(0, _NoPandas)
+    try:
+        pa.array([])
+    finally:
+        sys.meta_path.remove(_NoPandas)
+
+
+class _NoPandas:
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)

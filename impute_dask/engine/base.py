@@ -1,9 +1,4 @@
-"""Memory sizes and budgets.
-
-The two shapes of graph that the pipeline needs: a map, and a map with a tree of combines.
-
-What the pipeline asks of any place where tasks run.
-"""
+"""The `Engine` interface, its task graphs (a map, or a tree reduction) and its memory budget."""
 
 import re
 from abc import ABC, abstractmethod
@@ -20,6 +15,20 @@ from impute_dask import threads
 from impute_dask.engine.serialization import Serialized, Shared, deserialize, serialize
 from impute_dask.errors import InputError
 from impute_dask.retry import retried
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+Progress = Callable[[str, int, int], None]
+"""Called with the label of the work, the number of finished tasks, and the total."""
+
+TASKS_PER_WORKER, FEW_TASKS = 64, 1_024
+"""Above both limits, items share a task, as a scheduler spends milliseconds on each in turn."""
+
+
+FAN_IN = 8
+_LAST_KEY = 999_999
+
 
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -45,22 +54,6 @@ def machine_memory() -> int:
     return min(total, int(allowed)) if allowed.isdigit() else total
 
 
-def check_memory(need: int, budget: int) -> None:
-    if need > budget:
-        raise InputError(
-            f"This run needs about {format_size(need)} of memory for each worker, and the budget "
-            f"is {format_size(budget)}. Raise --memory-limit, use fewer workers or threads, or "
-            "choose a lighter method; --dry-run shows the plan."
-        )
-
-
-T = TypeVar("T")
-R = TypeVar("R")
-
-FAN_IN = 8
-_LAST_KEY = 999_999
-
-
 @dataclass(frozen=True)
 class TaskSpec:
     """What all the tasks of one graph share. A cluster gets it once for each worker."""
@@ -68,21 +61,21 @@ class TaskSpec:
     function: Callable[[Any], Any]
     combine: Callable[[list[Any]], Any] | None
     threads: int
-    give_up: Callable[[], None] | None = None
-    """Called before each item. It raises if nobody waits for the task any more."""
+    check_cancelled: Callable[[], None] | None = None
+    """Called before each item. It raises if the task has been cancelled."""
 
 
 def tree(items: Sequence[T], leaf: Callable[[T], R], join: Callable[[list[R]], R]) -> R:
-    """The shape depends on the number of items alone, so sums round alike on any workers."""
+    """A tree reduction. Its shape depends only on `len(items)`, so sums always round alike."""
     if len(items) == 1:
         return leaf(items[0])
     return join([tree(branch, leaf, join) for branch in branches(items, FAN_IN)])
 
 
-def branches(items: Sequence[T], most: int) -> list[Sequence[T]]:
-    """At most so many runs of the items, each of which is a whole subtree of their `tree`."""
+def branches(items: Sequence[T], limit: int) -> list[Sequence[T]]:
+    """At most `limit` consecutive chunks of the items, each a whole subtree of their `tree`."""
     size = 1
-    while size * most < len(items):
+    while size * limit < len(items):
         size *= FAN_IN
     return [items[part] for part in threads.blocks(len(items), size)]
 
@@ -91,8 +84,8 @@ def perform(work: TaskSpec, items: Sequence[Any]) -> list[Any]:
     """One task: a result for each item, or the one result of combining them."""
 
     def result(item: Any) -> Any:
-        if work.give_up:
-            work.give_up()
+        if work.check_cancelled:
+            work.check_cancelled()
         return retried(partial(work.function, item))
 
     token = threads.allowed.set(work.threads)
@@ -107,11 +100,11 @@ def merge(work: TaskSpec, *parts: list[Any]) -> list[Any]:
     return [work.combine([result for (result,) in parts])]
 
 
-def perform_sealed(work: Shared[TaskSpec], items: Sequence[Any]) -> Serialized:
+def perform_serialized(work: Shared[TaskSpec], items: Sequence[Any]) -> Serialized:
     return serialize(perform(work.get(), items))
 
 
-def merge_sealed(work: Shared[TaskSpec], *parts: Serialized) -> Serialized:
+def merge_serialized(work: Shared[TaskSpec], *parts: Serialized) -> Serialized:
     return serialize(merge(work.get(), *map(deserialize, parts)))
 
 
@@ -125,17 +118,17 @@ class Graph:
 
     @classmethod
     def build(
-        cls, label: str, runs: Sequence[Sequence[Any]], reduces: bool, sealed: bool
+        cls, label: str, chunks: Sequence[Sequence[Any]], reduces: bool, serialized: bool
     ) -> "Graph":
-        """In a `sealed` graph, which may span processes, work is `Shared` and results `Serialized`."""
+        """A `serialized` graph may span processes: work is `Shared`, and results `Serialized`."""
         from dask.task_spec import Task, TaskRef
 
-        leaf, node = (perform_sealed, merge_sealed) if sealed else (perform, merge)
+        leaf, node = (perform_serialized, merge_serialized) if serialized else (perform, merge)
         name = f"{label.replace(' ', '_')}-{uuid4().hex}"
         work = TaskRef(f"work-{name}")
         # Of equal tasks, Dask starts the one whose key is last in alphabetical order.
-        leaves: list[Any] = [(name, _LAST_KEY - i) for i in range(len(runs))]
-        tasks = {k: Task(k, leaf, work, run) for k, run in zip(leaves, runs, strict=True)}
+        leaves: list[Any] = [(name, _LAST_KEY - i) for i in range(len(chunks))]
+        tasks = {k: Task(k, leaf, work, chunk) for k, chunk in zip(leaves, chunks, strict=True)}
 
         def join(below: list[Any]) -> Any:
             key = f"combine-{name}", len(tasks)
@@ -144,13 +137,6 @@ class Graph:
 
         results = [tree(leaves, lambda key: key, join)] if reduces else leaves
         return cls(tasks, str(work.key), leaves, results)
-
-
-Progress = Callable[[str, int, int], None]
-"""Told the label of the work, how many of its tasks are done, and how many there are."""
-
-TASKS_PER_WORKER, FEW_TASKS = 64, 1_024
-"""Past both, items share a task. A scheduler spends milliseconds on each, one after another."""
 
 
 class Engine(ABC):
@@ -179,18 +165,18 @@ class Engine(ABC):
         items: Sequence[Any],
         label: str,
     ) -> list[Any]:
-        runs = self.runs(items)
-        work = TaskSpec(function, combine, self._threads_for(len(runs)))
-        return [result for results in self._run(work, runs, label) for result in results]
+        chunks = self.runs(items)
+        work = TaskSpec(function, combine, self._threads_for(len(chunks)))
+        return [result for results in self._run(work, chunks, label) for result in results]
 
     @abstractmethod
     def _run(
-        self, work: TaskSpec, runs: Sequence[Sequence[Any]], label: str
+        self, work: TaskSpec, chunks: Sequence[Sequence[Any]], label: str
     ) -> Sequence[list[Any]]:
-        """`perform` each run, and `merge` the results as a `tree` if the work combines."""
+        """`perform` each chunk, and `merge` the results as a `tree` if the work combines."""
 
     def runs(self, items: Sequence[Any]) -> list[Sequence[Any]]:
-        """The items, cut into a run for each task."""
+        """The items, cut into a chunk for each task."""
         return branches(items, max(TASKS_PER_WORKER * self.workers, FEW_TASKS))
 
     def _threads_for(self, tasks: int) -> int:
@@ -202,8 +188,14 @@ class Engine(ABC):
         """A worker's memory for work of `shared` bytes in a process and `each` for a task."""
 
     def expect(self, files: int, size: int) -> None:
-        """Told how many files the work is about, and their bytes."""
+        """A hint of how many files the work will read, and their total bytes."""
         return
 
     def admit(self, shared: int, each: int) -> None:
-        check_memory(self.need(shared, each), self.memory_limit)
+        """Refuse work that exceeds a worker's memory limit."""
+        if (need := self.need(shared, each)) > self.memory_limit:
+            raise InputError(
+                f"This run needs about {format_size(need)} of memory for each worker, and the "
+                f"budget is {format_size(self.memory_limit)}. Raise --memory-limit, use fewer "
+                "workers or threads, or choose a lighter method; --dry-run shows the plan."
+            )

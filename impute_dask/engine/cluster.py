@@ -1,7 +1,4 @@
-"""A Dask cluster that is already running.
-
-A cluster inside this process, which gives a local run Dask's dashboard.
-"""
+"""Engines on `distributed`: an existing cluster, or one in this process for its dashboard."""
 
 import logging
 import operator
@@ -30,7 +27,18 @@ from impute_dask.version import __version__
 
 _BUSY_CPU_PERCENT = 25
 _CONNECT_SECONDS = 15
-_LOOK_SECONDS = 1
+_POLL_SECONDS = 1
+
+_LOOPBACK = "127.0.0.1"
+# The pages that are left out show logs and stacks, or proxy requests, without authentication.
+_CHARTS_ONLY = {
+    "distributed.scheduler.http.routes": ["distributed.http.statics"],
+    "distributed.worker.http.routes": [],
+    # With no origins listed, Bokeh feeds only its own pages, which it knows as localhost.
+    "distributed.scheduler.dashboard.bokeh-application.allow_websocket_origin": [],
+    "distributed.dashboard.link": "{scheme}://localhost:{port}/status",
+}
+
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +59,29 @@ def connect(
         engine.await_workers()
         engine.check_versions()
         yield engine
+
+
+@contextmanager
+def in_process(local: LocalEngine, stall_timeout: float) -> Iterator["ClusterEngine"]:
+    """Scheduler and worker talk through memory, so no socket accepts work."""
+    # Dask would otherwise name this process by looking up a route to a public address.
+    inproc.global_manager._ip = inproc.global_manager._ip or _LOOPBACK
+    with (
+        _silenced(),
+        dask.config.set(_CHARTS_ONLY),
+        LocalCluster(
+            n_workers=1,
+            threads_per_worker=local.workers,
+            processes=False,
+            protocol="inproc://",
+            dashboard_address=f"{_LOOPBACK}:0",
+            worker_dashboard_address=f"{_LOOPBACK}:0",
+            memory_limit=0,
+            silence_logs=False,
+        ) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield _InProcess(client, cluster.workers[0], local, stall_timeout)
 
 
 class ClusterEngine(Engine):
@@ -75,7 +106,7 @@ class ClusterEngine(Engine):
         self._threads = max(worker["nthreads"] for worker in workers)
 
     def check_versions(self) -> None:
-        """Refuse any worker, not asked before, that lacks this version of the package."""
+        """Refuse any new worker that lacks this version of the package."""
 
         # Nested, so that it travels by value and runs on a worker that lacks this package.
         def installed() -> str | None:
@@ -87,11 +118,11 @@ class ClusterEngine(Engine):
                 return None
 
         if new := list(self.client.nthreads().keys() - self._checked):
-            found = self.client.run(installed, workers=new, on_error="ignore")
-            for worker, version in found.items():
+            versions = self.client.run(installed, workers=new, on_error="ignore")
+            for worker, version in versions.items():
                 if version != __version__:
-                    raise _other_version(f"Worker {worker}", version, __version__)
-            self._checked.update(found)
+                    raise _version_mismatch(f"Worker {worker}", version, __version__)
+            self._checked.update(versions)
 
     def need(self, shared: int, each: int) -> int:
         return shared + each * self._threads
@@ -101,11 +132,11 @@ class ClusterEngine(Engine):
         return 1
 
     def _run(
-        self, work: TaskSpec, runs: Sequence[Sequence[Any]], label: str
+        self, work: TaskSpec, chunks: Sequence[Sequence[Any]], label: str
     ) -> Sequence[list[Any]]:
-        graph = Graph.build(label, runs, reduces=work.combine is not None, sealed=True)
-        guarded = partial(_on_version, __version__, work.function)
-        tasks = _portable(graph, replace(work, function=guarded, give_up=_give_up))
+        graph = Graph.build(label, chunks, reduces=work.combine is not None, serialized=True)
+        guarded = partial(_call_if_version, __version__, work.function)
+        tasks = _portable(graph, replace(work, function=guarded, check_cancelled=_check_cancelled))
         keys = list(dict.fromkeys([*graph.leaves, *graph.results]))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
@@ -136,24 +167,24 @@ class ClusterEngine(Engine):
         ended: SimpleQueue[Future] = SimpleQueue()
         for future in futures.values():
             future.add_done_callback(ended.put)
-        results, total, alive = set(graph.results), len(graph.leaves), time.monotonic()
+        results, total, last_active = set(graph.results), len(graph.leaves), time.monotonic()
         self.progress(label, 0, total)
         for done in range(1, len(futures) + 1):
             while True:
                 try:
-                    future = ended.get(timeout=_LOOK_SECONDS)
+                    future = ended.get(timeout=_POLL_SECONDS)
                     break
                 except Empty:
-                    # Told again, so that a front can stop the run while a long task is running.
+                    # Reported again, so that the callback can cancel during a long task.
                     self.progress(label, (done - 1) * total // len(futures), total)
-                    alive = time.monotonic() if self._is_busy() else alive
-                    if time.monotonic() - alive > self._stall_timeout:
+                    last_active = time.monotonic() if self._is_busy() else last_active
+                    if time.monotonic() - last_active > self._stall_timeout:
                         raise self._stalled() from None
             if future.status not in ("finished", "lost", "pending"):
                 future.result()
             if future.key not in results:
                 future.release()
-            alive = time.monotonic()
+            last_active = time.monotonic()
             self.progress(label, done * total // len(futures), total)
 
     def _workers(self) -> list[dict[str, Any]]:
@@ -172,7 +203,7 @@ class ClusterEngine(Engine):
         return ImputeError(
             f"The cluster has done no work for {self._stall_timeout:g} s: it has {len(states)} "
             f"workers, of which {states.count('paused')} are paused for lack of memory. Nothing "
-            "was published. Mend or add workers and run again to resume, or raise --stall-timeout."
+            "was published. Fix or add workers and run again to resume, or raise --stall-timeout."
         )
 
 
@@ -196,65 +227,31 @@ def _unpickling(value: Any, key: Any = None) -> Any:
     return Task(key, pickle.loads, dumps(value))
 
 
-def _on_version(wanted: str, function: Callable[[Any], Any], item: Any) -> Any:
+def _call_if_version(wanted: str, function: Callable[[Any], Any], item: Any) -> Any:
     """A worker can join, and be given a task, before the driver hears of it."""
     if __version__ != wanted:
-        raise _other_version("A worker", __version__, wanted)
+        raise _version_mismatch("A worker", __version__, wanted)
     return function(item)
 
 
-def _give_up() -> None:
+def _check_cancelled() -> None:
     """Dask lets a cancelled task run on. Should it be wanted after all, it starts again."""
     worker = get_worker()
     if worker.state.tasks[worker.get_current_task()].state == "cancelled":
         raise Reschedule
 
 
-def _other_version(worker: str, found: str | None, wanted: str) -> InputError:
-    has = f"impute-dask {found}" if found else "no impute-dask"
+def _version_mismatch(worker: str, installed: str | None, wanted: str) -> InputError:
+    has = f"impute-dask {installed}" if installed else "no impute-dask"
     return InputError(
         f"{worker} has {has}, and this driver has {wanted}. Install impute-dask {wanted} on "
         "every worker, or start them all from the driver's image."
     )
 
 
-_LOOPBACK = "127.0.0.1"
-# The pages that are left out show logs and stacks, or proxy requests, and none asks who is there.
-_CHARTS_ONLY = {
-    "distributed.scheduler.http.routes": ["distributed.http.statics"],
-    "distributed.worker.http.routes": [],
-    # With no origins listed, Bokeh feeds only its own pages, which it knows as localhost.
-    "distributed.scheduler.dashboard.bokeh-application.allow_websocket_origin": [],
-    "distributed.dashboard.link": "{scheme}://localhost:{port}/status",
-}
-
-
-@contextmanager
-def in_process(local: LocalEngine, stall_timeout: float) -> Iterator[ClusterEngine]:
-    """Scheduler and worker talk through memory, so no socket takes work."""
-    # Dask would otherwise name this process by looking up a route to a public address.
-    inproc.global_manager._ip = inproc.global_manager._ip or _LOOPBACK
-    with (
-        _silenced(),
-        dask.config.set(_CHARTS_ONLY),
-        LocalCluster(
-            n_workers=1,
-            threads_per_worker=local.workers,
-            processes=False,
-            protocol="inproc://",
-            dashboard_address=f"{_LOOPBACK}:0",
-            worker_dashboard_address=f"{_LOOPBACK}:0",
-            memory_limit=0,
-            silence_logs=False,
-        ) as cluster,
-        Client(cluster, set_as_default=False) as client,
-    ):
-        yield _InProcess(client, cluster.workers[0], local, stall_timeout)
-
-
 @contextmanager
 def _silenced() -> Iterator[None]:
-    """Dask's logs tell of its own start, and of errors that the run reports itself."""
+    """Mute Dask's logs of its start-up, and of errors that the run reports itself."""
     logger = logging.getLogger("distributed")
     level = logger.level
     logger.setLevel(logging.CRITICAL)

@@ -8,7 +8,14 @@ from uuid import uuid4
 import dask
 from dask.delayed import delayed
 
-from impute_dask.engine.base import Engine, TaskSpec, branches, merge_sealed, perform_sealed, tree
+from impute_dask.engine.base import (
+    Engine,
+    TaskSpec,
+    branches,
+    merge_serialized,
+    perform_serialized,
+    tree,
+)
 from impute_dask.engine.serialization import Shared, deserialize
 
 
@@ -25,11 +32,15 @@ class CollectionEngine(Engine):
         return shared + each
 
     def _run(
-        self, work: TaskSpec, runs: Sequence[Sequence[Any]], label: str
+        self, work: TaskSpec, chunks: Sequence[Sequence[Any]], label: str
     ) -> Sequence[list[Any]]:
         shared = _once(work)
-        leaf, node = (partial(delayed(task), shared) for task in (perform_sealed, merge_sealed))
-        tasks = [tree(runs, leaf, lambda parts: node(*parts))] if work.combine else map(leaf, runs)
+        leaf, node = (
+            partial(delayed(task), shared) for task in (perform_serialized, merge_serialized)
+        )
+        tasks = (
+            [tree(chunks, leaf, lambda parts: node(*parts))] if work.combine else map(leaf, chunks)
+        )
         return [deserialize(result) for result in dask.compute(*tasks)]
 
 

@@ -15,6 +15,7 @@ from impute_dask.engine.base import Engine, Graph, Progress, TaskSpec, machine_m
 from impute_dask.engine.serialization import Shared, deserialize
 from impute_dask.errors import ImputeError
 
+# A rule of thumb: with this many files, of less than this mean size, processes are faster.
 _MANY_FILES = 1_500
 _SMALL_FILE = 256 * 2**10
 _IDLE_SECONDS = 5
@@ -43,28 +44,28 @@ class LocalEngine(Engine):
         return shared // (1 if self._uses_processes else self.workers) + each
 
     def _run(
-        self, work: TaskSpec, runs: Sequence[Sequence[Any]], label: str
+        self, work: TaskSpec, chunks: Sequence[Sequence[Any]], label: str
     ) -> Sequence[list[Any]]:
-        self.progress(label, 0, len(runs))
-        if len(runs) == 1:
-            results = [perform(work, runs[0])]
+        self.progress(label, 0, len(chunks))
+        if len(chunks) == 1:
+            results = [perform(work, chunks[0])]
             self.progress(label, 1, 1)
             return results
 
         from dask.local import get_async
         from dask.task_spec import DataNode
 
-        sealed = self._uses_processes
-        graph = Graph.build(label, runs, reduces=work.combine is not None, sealed=sealed)
+        serialized = self._uses_processes
+        graph = Graph.build(label, chunks, reduces=work.combine is not None, serialized=serialized)
         waiting = set(graph.leaves)
 
         def finished(key: Any, *_: Any) -> None:
             if key in waiting:
                 waiting.remove(key)
-                self.progress(label, len(runs) - len(waiting), len(runs))
+                self.progress(label, len(chunks) - len(waiting), len(chunks))
 
         with self._pool(work) as (pool, shared):
-            found = get_async(
+            outputs = get_async(
                 pool.submit,
                 self.workers,
                 graph.tasks | {graph.work: DataNode(graph.work, shared)},
@@ -72,7 +73,7 @@ class LocalEngine(Engine):
                 callbacks=[(None, None, None, finished, None)],
                 chunksize=1,
             )
-        return [deserialize(result) if sealed else result for result in found]
+        return [deserialize(result) if serialized else result for result in outputs]
 
     @contextmanager
     def _pool(self, work: TaskSpec) -> Iterator[tuple[Executor, TaskSpec | Shared[TaskSpec]]]:
@@ -80,13 +81,13 @@ class LocalEngine(Engine):
         if not self._uses_processes:
             ended = Event()
 
-            def give_up() -> None:
+            def check_cancelled() -> None:
                 if ended.is_set():
                     raise CancelledError
 
             with ThreadPoolExecutor(self.workers, "impute-dask") as threads:
                 try:
-                    yield threads, replace(work, give_up=give_up)
+                    yield threads, replace(work, check_cancelled=check_cancelled)
                 finally:
                     ended.set()
             return

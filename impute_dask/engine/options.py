@@ -1,4 +1,4 @@
-"""Where the work runs."""
+"""Chooses and opens the engine: local threads, a cluster, or a local run with a dashboard."""
 
 import os
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 from impute_dask import threads
 from impute_dask.engine.base import Engine, Progress, parse_size
 from impute_dask.engine.local import LocalEngine
-from impute_dask.errors import InputError
+from impute_dask.options import STALL_TIMEOUT, check_options
 
 
 @dataclass(frozen=True)
@@ -19,15 +19,12 @@ class EngineOptions:
     workers: int | None = None
     memory_limit: str | int | None = None
     scheduler: str | None = None
-    stall_timeout: float = 300.0
+    stall_timeout: float = STALL_TIMEOUT
     dashboard: bool = False
     """Give a local run a Dask dashboard, on loopback."""
 
     def __post_init__(self) -> None:
-        if self.workers is not None and not 1 <= self.workers <= 1024:
-            raise InputError(f"--workers {self.workers}: give a number from 1 to 1024.")
-        if self.scheduler and self.workers:
-            raise InputError("--workers is for local runs; a cluster has its own. Leave it out.")
+        check_options(vars(self))
         if self.memory_limit is not None:
             parse_size(self.memory_limit)
 
@@ -49,12 +46,11 @@ def open_engine(options: EngineOptions, progress: Progress) -> Iterator[Engine]:
                 yield local
                 return
             from impute_dask.engine import cluster
-            from impute_dask.engine import cluster as dashboard
 
             if options.scheduler:
                 opened = cluster.connect(options.scheduler, limit, options.stall_timeout, progress)
             else:
-                opened = dashboard.in_process(local, options.stall_timeout)
+                opened = cluster.in_process(local, options.stall_timeout)
             with opened as engine:
                 yield engine
     finally:

@@ -1,4 +1,4 @@
-"""What Dask holds and moves for us: pickles, never live objects.
+"""Serialization of tasks and results: Dask holds and moves pickles, never live objects.
 
 A worker pickles what it holds whenever another asks for it, while its own threads run tasks. Tasks
 fill caches, such as cached properties, and pickling an object fails if one is filled meanwhile.
@@ -15,7 +15,7 @@ T = TypeVar("T")
 _COPIED_BYTES = 64 * 2**10
 """Up to this size, copying an array costs less than sending it as a frame of its own."""
 _ATTEMPTS = 100
-"""A cache is filled once, so an object that interrupts this many picklings will never rest."""
+"""A cache is filled once, so an object that interrupts this many picklings keeps changing."""
 
 
 Serialized = tuple[bytes, *tuple[Any, ...]]
@@ -27,10 +27,10 @@ passes through its scheduler is pickled with protocol 4.
 
 
 def serialize(value: Any) -> Serialized:
-    """The value as it is now.
+    """Pickle a snapshot of the value.
 
-    Its large arrays are not copied, here or by `deserialize`, so no task may write into an array that
-    it was given. They are not marked read-only, because Numba would compile each kernel again.
+    Its large arrays are not copied, here or by `deserialize`, so no task may write into an array
+    that it was given. They are not marked read-only, because Numba would compile each kernel again.
     """
     for _ in range(1, _ATTEMPTS):
         try:
@@ -42,32 +42,32 @@ def serialize(value: Any) -> Serialized:
     return _dump(value)
 
 
-def deserialize(sealed: Serialized) -> Any:
-    return pickle.loads(sealed[0], buffers=sealed[1:])
+def deserialize(serialized: Serialized) -> Any:
+    return pickle.loads(serialized[0], buffers=serialized[1:])
 
 
 class Shared(Generic[T]):
-    """A value for all the tasks of a process. It is sealed once, and unsealed once a process.
+    """A value for all the tasks of a process. It is pickled once, and loaded once per process.
 
     It reports no size, so that Dask does not keep tasks on the workers that have it already.
     """
 
-    def __init__(self, value: T | None, sealed: Serialized | None = None) -> None:
-        self._value, self._sealed = value, sealed
-        # Two locks, so that a worker can pass the value on while a task is still unsealing it.
-        self._sealing, self._unsealing = threading.Lock(), threading.Lock()
+    def __init__(self, value: T | None, serialized: Serialized | None = None) -> None:
+        self._value, self._serialized = value, serialized
+        # Two locks, so that a worker can pass the value on while a task is still loading it.
+        self._dump_lock, self._load_lock = threading.Lock(), threading.Lock()
 
     def get(self) -> T:
-        with self._unsealing:
+        with self._load_lock:
             if self._value is None:
-                assert self._sealed is not None
-                self._value = deserialize(self._sealed)
+                assert self._serialized is not None
+                self._value = deserialize(self._serialized)
             return self._value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        with self._sealing:
-            self._sealed = self._sealed or serialize(self._value)
-            return Shared, (None, self._sealed)
+        with self._dump_lock:
+            self._serialized = self._serialized or serialize(self._value)
+            return Shared, (None, self._serialized)
 
 
 def _dump(value: Any) -> Serialized:

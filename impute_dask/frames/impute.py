@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from impute_dask.errors import quoted_list
-from impute_dask.frames import revision
-from impute_dask.frames.source import Frame, frame_source
+from impute_dask.frames.source import Frame, check_recipe, frame_source
 from impute_dask.io.location import Place, locate
 from impute_dask.pipeline.check.data_quality import data_quality_warnings
 from impute_dask.pipeline.fill.summary import left_alone
+from impute_dask.pipeline.fit import steps
+from impute_dask.pipeline.fit.survey import check_key, survey
 from impute_dask.pipeline.job import MethodSpec, RecipeLike
 from impute_dask.pipeline.model import BoundModel, Model, SavedModel
+from impute_dask.progress import ProgressCallback
 
 logger = logging.getLogger(__name__)
 
@@ -32,65 +34,67 @@ def impute(
     Takes a `method` with its options, a `recipe` or a saved `model`, as `run` does. Returns a new
     object of the same kind, or with `imputations=M` a list of M that hold draws.
     """
-    choice = MethodSpec(method, options, recipe, model, target, seed, imputations)
-    chains = [choice] if imputations is None else choice.chains()
+    spec = MethodSpec(method, options, recipe, model, target, seed, imputations)
+    chains = [spec] if imputations is None else spec.chains()
     filled = [_fill(frame, chain, is_quiet=number > 0) for number, chain in enumerate(chains)]
     return filled[0] if imputations is None else filled
 
 
-def _fill(frame: Any, choice: MethodSpec, is_quiet: bool) -> Any:
-    if choice.model is None:
-        held, bound_model = _fitted(frame, choice)
+def fit(frame: Any, spec: MethodSpec) -> Model:
+    return _fit(frame, spec)[1].model
+
+
+def fit_and_fill(frame: Any, spec: MethodSpec) -> tuple[Model, Any]:
+    wrapped, bound_model = _fit(frame, spec)
+    return bound_model.model, wrapped.filled(bound_model)
+
+
+def apply(model: Model, frame: Any) -> Any:
+    wrapped, bound_model = _bind(model, frame)
+    return wrapped.filled(bound_model)
+
+
+def _fill(frame: Any, spec: MethodSpec, is_quiet: bool) -> Any:
+    if spec.model is None:
+        wrapped, bound_model = _fit(frame, spec)
     else:
-        held, bound_model = _bound(SavedModel.load(locate(choice.model)).model, frame)
-    filled = held.filled(bound_model)
+        wrapped, bound_model = _bind(SavedModel.load(locate(spec.model)).model, frame)
+    filled = wrapped.filled(bound_model)
     if not is_quiet:
-        _warn(bound_model, held.left)
+        _warn(bound_model, wrapped.left)
     return filled
 
 
 def _warn(bound_model: BoundModel, left: Mapping[str, str | None]) -> None:
-    """A frame has no summary and no audit, so the log tells what nobody asked for."""
+    """A frame has no summary and no audit, so log its data-quality warnings and remaining gaps."""
     model, recipe = bound_model.model, bound_model.model.recipe
-    for said in (
-        data_quality_warnings(model)
-        if bound_model.is_surveyed and recipe.checks.doubts == "warn"
-        else ()
-    ):
-        logger.warning("%s", said)
-    is_sweeping = any(step.fills and step.columns is None for step in recipe.steps)
+    if bound_model.is_surveyed and recipe.checks.doubts == "warn":
+        for warning in data_quality_warnings(model):
+            logger.warning("%s", warning)
+    fills_all = any(step.fills and step.columns is None for step in recipe.steps)
     by_reason: dict[str | None, list[str]] = {}
     for name, reason in left.items():
-        is_meant = name == recipe.target or recipe.rule(name).fill is False
-        if reason or (is_sweeping and not is_meant):
+        is_excluded = name == recipe.target or recipe.rule(name).fill is False
+        if reason or (fills_all and not is_excluded):
             by_reason.setdefault(reason or left_alone(model, name), []).append(name)
     if by_reason:
         parts = (f"{quoted_list(names)} ({reason})" for reason, names in by_reason.items())
         logger.warning("Gaps are left in %s.", "; ".join(parts))
 
 
-def _fitted(frame: Any, choice: MethodSpec) -> tuple[Frame, BoundModel]:
-    draft = choice.draft()
-    held = frame_source(frame, wanted=draft[0].mentioned())
-    with held.engine() as engine:
-        return held, revision.fit(held.source, draft, choice.seed or 0, engine)
+def _fit(frame: Any, spec: MethodSpec) -> tuple[Frame, BoundModel]:
+    recipe, errors = draft = spec.draft()
+    wrapped = frame_source(frame, wanted=recipe.mentioned())
+    with wrapped.engine() as engine:
+        check_recipe(wrapped.source, draft)
+        view = survey(wrapped.source, recipe, spec.seed or 0, engine, None)
+        if recipe.key:
+            check_key(view, recipe.key)
+        return wrapped, steps.fit(view, ProgressCallback(), errors.origin)
 
 
-def _bound(model: Model, frame: Any) -> tuple[Frame, BoundModel]:
-    held = frame_source(frame, {name: column.type for name, column in model.columns.items()})
-    with held.engine() as engine:
-        return held, revision.bind(held.source, model, engine)
-
-
-def fit(frame: Any, choice: MethodSpec) -> Model:
-    return _fitted(frame, choice)[1].model
-
-
-def fit_and_fill(frame: Any, choice: MethodSpec) -> tuple[Model, Any]:
-    held, bound_model = _fitted(frame, choice)
-    return bound_model.model, held.filled(bound_model)
-
-
-def apply(model: Model, frame: Any) -> Any:
-    held, bound_model = _bound(model, frame)
-    return held.filled(bound_model)
+def _bind(model: Model, frame: Any) -> tuple[Frame, BoundModel]:
+    wrapped = frame_source(frame, {name: column.type for name, column in model.columns.items()})
+    with wrapped.engine() as engine:
+        steps.check_model(model, wrapped.source.layout)
+        return wrapped, steps.bind(steps.view_of(wrapped.source, model, engine, None), model)

@@ -42,22 +42,21 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         return dict(super().get_params(deep)) | self._options
 
     def set_params(self, **params: Any) -> Self:
-        own = {name: params.pop(name) for name in super().get_params(False) if name in params}
+        declared = {name: params.pop(name) for name in super().get_params(False) if name in params}
         self._options = self._options | params
-        super().set_params(**own)
+        super().set_params(**declared)
         return self
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        is_seed = isinstance(self.random_state, int | np.integer)
-        seed = (
-            self.random_state if is_seed else check_random_state(self.random_state).randint(2**31)
-        )
-        choice = MethodSpec(self.method, self._options, self.recipe, seed=int(seed))
-        if changing := [step.name for step in choice.draft()[0].steps if step.changes_rows]:
+        seed = self.random_state
+        if not isinstance(seed, int | np.integer):
+            seed = check_random_state(seed).randint(2**31)
+        spec = MethodSpec(self.method, self._options, self.recipe, seed=int(seed))
+        if changing := [step.name for step in spec.draft()[0].steps if step.changes_rows]:
             raise InputError(
                 f"{changing[0]} changes rows, which a transformer may not. Use `impute` for it."
             )
-        model = impute.fit(self._checked(X, reset=True), choice)
+        model = impute.fit(self._checked(X, reset=True), spec)
         self.model_ = replace(model, structural_gaps=[]) if self.recipe is None else model
         summaries = model.summaries.items()
         if empty := [n for n, s in summaries if not s.observed and n not in model.filled_columns]:

@@ -1,18 +1,28 @@
-"""What a run leaves in the UI: its report, holds, checks and fills, and how well the models did.
+"""The Prefect artifacts of a run (report, holds, checks, fills, model quality), and their keys.
 
 Users' names and values go into table cells, which the UI shows as plain text, into pictures and
-into escaped HTML. Descriptions are Markdown, and hold nothing but our words and numbers.
+into escaped HTML. Descriptions are Markdown, and hold only our own words and numbers.
 """
 
+import os
+import re
 from base64 import b64encode
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from hashlib import sha256
 from itertools import starmap
 from typing import Any, NamedTuple
+
+from prefect import get_client
+from prefect.client.schemas.filters import ArtifactFilter
+from prefect.client.schemas.sorting import ArtifactSort
+from prefect.exceptions import ObjectNotFound
 
 from impute_dask.drawing import page
 from impute_dask.drawing.page import as_markdown, join, tag
 from impute_dask.drawing.text import counted
+from impute_dask.errors import InputError
 from impute_dask.incremental.remedies import Wording
 from impute_dask.io.location import locate
 from impute_dask.io.manifest import Finding, Head, Manifest
@@ -27,7 +37,7 @@ _MAX_ROWS = 1_000
 
 class Artifact(NamedTuple):
     kind: str
-    """The end of its key."""
+    """The suffix of its key."""
     content: Rows | str
     """A table, or Markdown."""
     description: str
@@ -36,32 +46,55 @@ class Artifact(NamedTuple):
 def of_run(
     result: Result | FitResult | None, findings: Sequence[Finding] | None, wording: Wording
 ) -> list[Artifact]:
-    """Those that have something to show, the most important first."""
-    found = [*_of_output(result, wording)] if isinstance(result, Result) else []
+    """The artifacts that are not empty, the most important first."""
+    artifacts = [*_of_output(result, wording)] if isinstance(result, Result) else []
     held = result.held if isinstance(result, Result) else {}
     if findings is not None or held:
         new = findings or []
         older = [f for hold in held.values() for f in hold["checks"] if f not in new]
-        found.append(_table("checks", _checks(new, older, wording), _verdict(new, len(held))))
+        artifacts.append(_table("checks", _checks(new, older, wording), _verdict(new, len(held))))
     if isinstance(result, Result) and result.changed:
         pictures = "\n\n".join(starmap(_picture, result.pictures()))
-        found += [
+        artifacts += [
             _table("fills", _fills(result.manifest), _headline(result)),
             Artifact("pictures", pictures, "The main pictures of the report"),
         ]
     if isinstance(result, FitResult) or (result and result.changed):
         errors = summary.held_out(result.manifest).records()
-        found += [
-            _table(
-                "convergence", [*_convergence(result.manifest)], "Did each column's fit settle?"
-            ),
+        convergence = list(_convergence(result.manifest))
+        artifacts += [
+            _table("convergence", convergence, "Did each column's fit converge?"),
             _table("held-out-error", errors, "Error on cells hidden from the fit"),
         ]
-    return [artifact for artifact in found if artifact.content]
+    return [artifact for artifact in artifacts if artifact.content]
+
+
+def key_prefix(output: str) -> str:
+    """The prefix of the artifact keys of all runs into one output, so the UI groups versions.
+
+    It is the name of the output's folder, unless another output already uses those keys.
+    """
+    short = _slug(output_name(output))
+    try:
+        url = locate(output).url
+    except InputError:  # the run is about to say so
+        return short
+    parent = output_name(url.rpartition("/")[0])
+    long = f"{_slug(parent)}-{short}-{sha256(os.fsencode(url)).hexdigest()[:6]}".lstrip("-")
+    return long if _output_using(long) or _output_using(short) not in (None, url) else short
+
+
+def artifact_key(prefix: str, kind: str) -> str:
+    return f"{prefix}-{kind}".lstrip("-")
+
+
+def output_name(output: str) -> str:
+    """The last part of a path or URL, without a query or credentials."""
+    return output.rstrip("/").rpartition("/")[2].partition("?")[0].rpartition("@")[2]
 
 
 def _of_output(result: Result, wording: Wording) -> Iterator[Artifact]:
-    """What every night shows, also an idle one."""
+    """What every run shows, even one that changed nothing."""
     report = Report(result.manifest, locate(result.output), result.changed, wording)
     place = page.remark(join("The report as a file: ", tag("code", report.place)))
     body = report.body() if result.changed else report.top()
@@ -77,8 +110,8 @@ def _of_output(result: Result, wording: Wording) -> Iterator[Artifact]:
     ]
     yield _table("holds", rows, f"Holding back {counted(len(rows), 'partition')}.")
     if report.trend:
-        about = "Each column's missing share over the runs, the worst movers first"
-        yield Artifact("trend", as_markdown(report.trend), about)
+        description = "Each column's missing share over the runs, the largest changes first"
+        yield Artifact("trend", as_markdown(report.trend), description)
 
 
 def _headline(result: Result) -> str:
@@ -115,7 +148,7 @@ def _fills(manifest: Manifest) -> Rows:
 
 
 def _verdict(findings: Sequence[Finding], held: int) -> str:
-    counts = Counter(found["status"] for found in findings)
+    counts = Counter(finding["status"] for finding in findings)
     numbers = {
         "Failed": counts["failed"],
         "Held back": held,
@@ -126,17 +159,17 @@ def _verdict(findings: Sequence[Finding], held: int) -> str:
 
 
 def _checks(findings: Sequence[Finding], older: Sequence[Finding], wording: Wording) -> Rows:
-    worst_first = sorted(findings, key=lambda found: found["status"] != "failed")
-    rows = [(found["status"], found) for found in worst_first]
-    rows += [("still held", found) for found in older]
+    worst_first = sorted(findings, key=lambda finding: finding["status"] != "failed")
+    rows = [(finding["status"], finding) for finding in worst_first]
+    rows += [("still held", finding) for finding in older]
     return [
         {
             "status": status,
-            "check": found["check"],
-            "partition": found["partition"] or "all",
-            "finding": wording.text(found["message"]),
+            "check": finding["check"],
+            "partition": finding["partition"] or "all",
+            "finding": wording.text(finding["message"]),
         }
-        for status, found in rows
+        for status, finding in rows
     ] or [{"status": "passed", "check": "all"}]
 
 
@@ -150,3 +183,19 @@ def _convergence(manifest: Head) -> Iterator[dict[str, Any]]:
                 "sweeps": len(column["change"]),
                 "last changes": ", ".join(f"{change:.2g}" for change in column["change"][-6:]),
             }
+
+
+def _output_using(prefix: str) -> str | None:
+    """The output of the last run that had these keys. Each run begins with a progress bar."""
+    wanted = ArtifactFilter.model_validate({"key": {"any_": [artifact_key(prefix, "progress")]}})
+    with suppress(ObjectNotFound, InputError, KeyError), get_client(sync_client=True) as client:
+        latest = client.read_artifacts(
+            artifact_filter=wanted, sort=ArtifactSort.CREATED_DESC, limit=1
+        )
+        if latest and latest[0].flow_run_id:
+            return locate(client.read_flow_run(latest[0].flow_run_id).parameters["output"]).url
+    return None
+
+
+def _slug(name: str) -> str:
+    return re.sub("[^a-z0-9]+", "-", name.lower())[:40]

@@ -28,7 +28,7 @@ def main(has_ui: bool, ports: list[str]) -> None:
     os.environ["PREFECT_SERVER_API_PORT"] = str(bound)
     os.environ["PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS"] = f"http://127.0.0.1:{bound}"
 
-    gc.disable()  # a third of the start would go into searching objects that all stay
+    gc.disable()  # a third of start-up would go into scanning objects that are never freed
     import uvicorn
     from prefect.server.api.server import create_app
 

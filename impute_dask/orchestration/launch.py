@@ -1,9 +1,7 @@
-"""Runs a job of the command line as a flow, here and now."""
+"""Runs a job from the command line as a flow, in this process."""
 
 import logging
-import os
 from collections.abc import Mapping
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -11,47 +9,40 @@ import httpx
 from prefect import Flow
 
 from impute_dask.errors import ImputeError
-from impute_dask.io.location import Place, locate, refuse_credentials
-from impute_dask.orchestration import conducting, flows, server
-from impute_dask.orchestration.parameters import recipe_text
+from impute_dask.io.location import locate, refuse_credentials
+from impute_dask.orchestration import flows, runner, server
 from impute_dask.pipeline.job import Job
 from impute_dask.pipeline.result import FitResult, Imputations, Result
+from impute_dask.recipe import Recipe
 
 
 def run(job: Job) -> Result | Imputations:
-    flow = flows.reprocess if job.reprocess else flows.nightly if job.incremental else flows.impute
-    return _launch(flow, job)
+    return _launch(flow_of(job), job)
 
 
 def fit(job: Job) -> FitResult:
     return _launch(flows.fit, job)
 
 
+def flow_of(job: Job) -> Flow[..., Any]:
+    return flows.reprocess if job.reprocess else flows.nightly if job.incremental else flows.impute
+
+
 def parameters(flow: Flow[..., Any], job: Job) -> dict[str, Any]:
-    """Prefect stores and shows parameters, so any that holds credentials is refused here."""
-    choice = job.choice
+    """A job as a flow's parameters. Prefect stores and shows them, so credentials are refused."""
     refuse_credentials(job.engine.scheduler or "")
-    recipe: Any = choice.recipe
-    if isinstance(recipe, str | os.PathLike):
-        recipe = _url(recipe)  # the flow reads the file, and so knows the line of each mistake
-    elif recipe is not None:
-        recipe = recipe_text(recipe if isinstance(recipe, Mapping) else recipe.document())
-    given = {
-        "input": _url(job.input),
-        "output": _url(job.output),
-        "method": choice.method,
-        "options": list(choice.options) or None,
-        "recipe": recipe,
-        "model": _url(choice.model),
-        "target": choice.target,
-        "seed": choice.seed,
-        "imputations": choice.imputations,
-        "accept": list(job.accept) or None,
-        "delta": job.delta,
-        "overwrite": job.overwrite,
-        "engine": {name: v for name, v in asdict(job.engine).items() if v is not None},
-        **(asdict(job.reprocess) if job.reprocess else {}),
-    }
+    given = vars(job) | vars(job.choice) | (vars(job.reprocess) if job.reprocess else {})
+    given["engine"] = {name: value for name, value in vars(job.engine).items() if value is not None}
+    for name in ("options", "accept"):
+        given[name] = list(given[name]) or None
+    # A recipe file is left for the flow to read, which then knows the line of each error.
+    for name in ("input", "output", "recipe", "model"):
+        if isinstance(value := given[name], Recipe | Mapping):
+            given[name] = flows.recipe_text(
+                value.document() if isinstance(value, Recipe) else value
+            )
+        elif value is not None:
+            given[name] = locate(value).url
     return {
         name: value
         for name, value in given.items()
@@ -59,12 +50,8 @@ def parameters(flow: Flow[..., Any], job: Job) -> dict[str, Any]:
     }
 
 
-def _url(place: Place | None) -> str | None:
-    return None if place is None else locate(place).url
-
-
 def _is_printed(record: logging.LogRecord, has_ui: bool) -> bool:
-    """The command line tells of a failure itself, once, and shows no link that leads nowhere."""
+    """Drop failures, which the command line reports itself, and links if there is no UI."""
     if record.name not in ("prefect.flow_runs", "prefect.task_runs"):
         return True
     unwanted = ("Finished in state Failed", *([] if has_ui else ["View at"]))
@@ -77,23 +64,23 @@ def _launch(flow: Flow[..., Any], job: Job) -> Any:
         for handler in logging.getLogger().handlers:
             handler.addFilter(partial(_is_printed, has_ui=connection.ui is not None))
         given["engine"]["dashboard"] = connection.ui is not None
-        ended: list[Any] = []
-        token = conducting.outcomes.set(ended)
+        outcomes: list[Any] = []
+        token = runner.outcomes.set(outcomes)
         try:
             state = flow(**given, return_state=True)
         except httpx.HTTPError as error:
-            return _without_server(ended, error)
+            return _without_server(outcomes, error)
         finally:
-            conducting.outcomes.reset(token)
+            runner.outcomes.reset(token)
         if state.is_cancelled():
             raise ImputeError("The run was cancelled in Prefect. Run it again to go on.")
         return state.result()
 
 
-def _without_server(ended: list[Any], error: httpx.HTTPError) -> Any:
+def _without_server(outcomes: list[Any], error: httpx.HTTPError) -> Any:
     """A run whose work is done ends as it would have with the server."""
-    if not ended:
+    if not outcomes:
         raise ImputeError(f"The Prefect server failed: {error!r}. Run again to resume.") from None
-    if isinstance(ended[0], Exception):
-        raise ended[0] from None
-    return ended[0]
+    if isinstance(outcomes[0], Exception):
+        raise outcomes[0] from None
+    return outcomes[0]

@@ -18,7 +18,7 @@ from prefect.settings import get_current_settings, temporary_settings
 from impute_dask.errors import ImputeError, InputError
 from impute_dask.orchestration import NO_TELEMETRY, hosting
 
-_USUAL_PORT = 4200
+_DEFAULT_PORT = 4200
 _START_SECONDS = 300
 _STOP_SECONDS = 20
 _SETTINGS = NO_TELEMETRY | {
@@ -49,14 +49,14 @@ def connected(with_ui: bool = False, port: int | None = None) -> Iterator[Server
         return
 
     file = None
-    if chosen := settings.server.api.auth_string:
-        password = chosen.get_secret_value()
+    if configured := settings.server.api.auth_string:
+        password = configured.get_secret_value()
     elif with_ui:
         file = settings.home / "impute-dask-password"
-        password = _kept_password(file)
+        password = _saved_password(file)
     else:
         password = _new_password()
-    ports = [port] if port is not None else [_USUAL_PORT, 0] if with_ui else [0]
+    ports = [port] if port is not None else [_DEFAULT_PORT, 0] if with_ui else [0]
     environment = {
         # Prefect would unpack its UI inside its own package, which may be read-only.
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(settings.home / "ui"),
@@ -66,10 +66,10 @@ def connected(with_ui: bool = False, port: int | None = None) -> Iterator[Server
         "PREFECT_SERVER_API_AUTH_STRING": password,
     }
     # A proxy must not be handed the password, nor be asked for this machine's loopback.
-    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    os.environ["no_proxy"] = ",".join(filter(None, [direct, "127.0.0.1"]))
+    unproxied = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    os.environ["no_proxy"] = ",".join(filter(None, [unproxied, "127.0.0.1"]))
     with (
-        _hosted(with_ui, ports, environment) as address,
+        _server_process(with_ui, ports, environment) as address,
         temporary_settings(
             {"api.url": f"{address}/api", "api.auth_string": password, "ui_url": address}
         ),
@@ -82,7 +82,7 @@ def connected(with_ui: bool = False, port: int | None = None) -> Iterator[Server
 
 
 @contextmanager
-def _hosted(with_ui: bool, ports: list[int], environment: dict[str, str]) -> Iterator[str]:
+def _server_process(with_ui: bool, ports: list[int], environment: dict[str, str]) -> Iterator[str]:
     # In a session of its own, so that after Ctrl-C it still records how the runs ended.
     with subprocess.Popen(
         [sys.executable, "-P", hosting.__file__, "ui" if with_ui else "bare", *map(str, ports)],
@@ -115,7 +115,7 @@ def _new_password() -> str:
     return f"admin:{secrets.token_urlsafe(24)}"
 
 
-def _kept_password(file: Path) -> str:
+def _saved_password(file: Path) -> str:
     """The same at every start, so that a browser stays signed in."""
     file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     file.touch(mode=0o600)

@@ -1,4 +1,4 @@
-"""Words messages for the UI, where options are the fields of a form and commands are flows."""
+"""Rewords messages for the UI, where options are the fields of a form and commands are flows."""
 
 import re
 import shlex
@@ -6,9 +6,9 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 from impute_dask.incremental.remedies import Command, Wording
-from impute_dask.recipe.jobfile import EngineSettings, Reprocessing
+from impute_dask.options import REPROCESS_OPTIONS, option_of
+from impute_dask.recipe.jobfile import EngineSettings
 
-_RENAMED = {"from": "start", "to": "end", "set": "options"}
 _SWITCHES = ("incremental", "overwrite", "refit", "delta", "no-delta", "dry-run", "json", "prefect")
 _FLOWS = {"run": "impute", "reprocess": "reprocess", "fit": "fit"}
 
@@ -29,8 +29,8 @@ class FormWording(Wording):
     fields: Container[str]
     """The parameters of the flow that is running."""
 
-    def text(self, said: str) -> str:
-        return _PARTS.sub(self._reworded, said)
+    def text(self, message: str) -> str:
+        return _PARTS.sub(self._reworded, message)
 
     def command(self, command: Command) -> str:
         if command.name not in _FLOWS:
@@ -61,13 +61,13 @@ class FormWording(Wording):
             return f"`{_field(flag[3:])}: false`"
         if name.partition(".")[0] in self.fields:
             return f"`{name}`"
-        if name in Reprocessing.model_fields:
+        if name in REPROCESS_OPTIONS:
             return f"the reprocess flow's `{name}`"
         return f"the command line's --{flag}"
 
 
 def _field(flag: str) -> str:
-    name = _RENAMED.get(flag, flag).replace("-", "_")
+    name = option_of(f"--{flag}")
     return f"engine.{name}" if name in EngineSettings.model_fields else name
 
 

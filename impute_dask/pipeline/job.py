@@ -1,9 +1,11 @@
-"""What a front asks the pipeline to do."""
+"""A job: what the command line, the Python API or a flow asks the pipeline to do."""
 
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from impute_dask import recipe as recipes
 from impute_dask.engine import EngineOptions
@@ -11,15 +13,16 @@ from impute_dask.errors import InputError, quoted_list
 from impute_dask.io.location import Location, Place, locate
 from impute_dask.io.manifest import imputation_folder
 from impute_dask.methods import DEFAULT
+from impute_dask.options import check_options, from_options
 from impute_dask.recipe import Recipe
 from impute_dask.recipe.reading import ParsedRecipe
 from impute_dask.table.hashing import seed_of
+from impute_dask.table.literals import as_list, as_literal
 
 RecipeLike = Place | Mapping[str, Any] | Recipe
 
-MAX_IMPUTATIONS = 1_000
-_DRAWS = "mice"
-"""The method of draws, when none is named."""
+_DRAWING_METHOD = "mice"
+"""The default method when random draws are asked for."""
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,7 @@ class MethodSpec:
     imputations: int | None = None
 
     def __post_init__(self) -> None:
-        has_method = self.method is not None or bool(self.options)
-        if has_method + (self.recipe is not None) + (self.model is not None) > 1:
-            raise InputError("Give only one of --method (with its --set), --recipe and --model.")
-        if self.model is not None and (self.target is not None or self.seed is not None):
-            raise InputError("A saved model has its own target and seed. Leave these options out.")
-        if self.imputations is not None and not 1 <= self.imputations <= MAX_IMPUTATIONS:
-            raise InputError(f"--imputations: give a number from 1 to {MAX_IMPUTATIONS:,}.")
+        check_options(vars(self))
 
     @property
     def is_open(self) -> bool:
@@ -50,7 +47,7 @@ class MethodSpec:
         return replace(self, options=tuple(self.options)) == MethodSpec()
 
     def chains(self) -> list["MethodSpec"]:
-        """One choice for each imputation: the recipe with its draws on, under a seed of its own."""
+        """One spec for each imputation: the recipe with draws turned on, under its own seed."""
         numbers = range(1, (self.imputations or 1) + 1)
         if self.model is not None:
             folders = [locate(self.model) / imputation_folder(number) for number in numbers]
@@ -65,30 +62,49 @@ class MethodSpec:
         steps = [step.drawing() for step in recipe.steps]
         if len(numbers) > 1 and not any(step.is_random() for step in steps):
             raise InputError(
-                f"Nothing in {quoted_list(step.name for step in steps)} is random, so all imputations "
-                f"would be the same. Use a method that draws, such as {_DRAWS}."
+                f"Nothing in {quoted_list(step.name for step in steps)} is random, so all "
+                "imputations would be the same. Use a method that draws, such as "
+                f"{_DRAWING_METHOD}."
             )
         drawing = recipe.model_copy(update={"steps": steps})
         return [MethodSpec(recipe=drawing, seed=seed_of(self.seed or 0, n) >> 12) for n in numbers]
 
     def draft(self) -> ParsedRecipe:
-        named = (str(option).partition("=")[0].strip() for option in self.options)
-        method = self.method or (_DRAWS if self.imputations or "draw" in named else DEFAULT)
+        """Parse the recipe, or make a one-step recipe of the method and its options."""
         if isinstance(self.recipe, str | os.PathLike):
             location = locate(self.recipe)
             recipe, errors = recipes.from_yaml(read_settings(location, "recipe"), location.name)
         elif self.recipe is not None:
             recipe, errors = recipes.from_document(self.recipe)
-        elif isinstance(self.options, Mapping):
-            step = {"method": method, **self.options}
-            recipe, errors = recipes.from_document({"steps": [step]})
         else:
-            recipe, errors = recipes.from_settings(method, self.options)
+            method, options = (self.method, self.options) if self.method else self._default_method()
+            if isinstance(options, Mapping):
+                recipe, errors = recipes.from_document({"steps": [{"method": method, **options}]})
+            else:
+                recipe, errors = recipes.from_settings(method, options)
         if self.target is not None:
             if recipe.target not in (None, self.target):
                 errors.add(["target"], f"--target says {self.target!r}. Give it in one place.")
             recipe = recipe.model_copy(update={"target": self.target})
         return recipe, errors
+
+    def _default_method(self) -> tuple[str, Mapping[str, Any] | Sequence[str]]:
+        """The method when none is named, and its options. A false `draw` asks for nothing."""
+        others: Mapping[str, Any] | Sequence[str]
+        if isinstance(self.options, Mapping):
+            draw = self.options.get("draw")
+            others = {name: value for name, value in self.options.items() if name != "draw"}
+        else:
+            draws = [text for text in self.options if text.partition("=")[0].strip() == "draw"]
+            draw = draws[-1].partition("=")[2] if draws else None
+            others = [text for text in self.options if text not in draws]
+        try:
+            wants_draws = draw is not None and TypeAdapter(bool).validate_python(draw)
+        except ValidationError:
+            wants_draws = True  # so that a method that has the option reports the bad value
+        if wants_draws or self.imputations:
+            return _DRAWING_METHOD, self.options
+        return DEFAULT, others
 
 
 @dataclass(frozen=True)
@@ -97,11 +113,11 @@ class Reprocess:
 
     start: str | None = None
     end: str | None = None
-    """The first and the last partition, such as day=2026-03-01. Default: all."""
     refit: bool = False
-    """Fit a new model instead of using the output's."""
     fit_from: str | None = None
-    """The first partition that the new model learns from. Default: all."""
+
+    def __post_init__(self) -> None:
+        check_options(vars(self))
 
 
 @dataclass(frozen=True)
@@ -113,7 +129,6 @@ class Job:
     overwrite: bool = False
     incremental: bool = False
     accept: Sequence[str] = ()
-    """Partitions to publish although they fail a check."""
     delta: bool | None = None
     """Also keep OUTPUT/delta. Default: if the input is a Delta table, or the output has one."""
     reprocess: Reprocess | None = None
@@ -123,11 +138,28 @@ class Job:
             raise InputError("A run is incremental or reprocesses partitions, not both.")
         if self.reprocess and self.reprocess.refit and self.choice.model is not None:
             raise InputError("Give --refit or --model, not both.")
-        if self.reprocess and self.reprocess.fit_from is not None and not self.reprocess.refit:
-            raise InputError("--fit-from says what a new model learns from. Add --refit.")
+
+    @staticmethod
+    def from_options(values: Mapping[str, Any], reprocess: bool = False) -> "Job":
+        """The job that these values of `OPTIONS` describe. Other names are ignored."""
+        for place in (values["input"], values["output"]):
+            if not isinstance(place, str | os.PathLike):
+                raise InputError(
+                    f"Expected a path or a URL, and found a {type(place).__name__}. Name several "
+                    "files by a folder or a glob. For a data frame, use `impute` or `Imputer`."
+                )
+        partitions = {name: as_literal(values.get(name)) for name in ("start", "end", "fit_from")}
+        parts = {
+            "choice": from_options(MethodSpec, values),
+            "engine": from_options(EngineOptions, values),
+            "accept": as_list(values.get("accept")),
+            "reprocess": from_options(Reprocess, {**values, **partitions}) if reprocess else None,
+        }
+        return from_options(Job, {**values, **parts})
 
 
 def read_settings(location: Location, what: str) -> bytes:
+    """Read a recipe or job file, up to just past the size limit."""
     if location.stamp() is None:
         raise InputError(f"The {what} file {location} does not exist. Check the path.")
     with location.open() as file:

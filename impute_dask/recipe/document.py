@@ -1,6 +1,4 @@
-"""Collects what is wrong with a recipe, so that all of it is reported at once.
-
-YAML as plain lists, dictionaries and text, with the line of each setting.
+"""Reads YAML with the line of each setting, and collects validation errors to report at once.
 
 Scalars stay text, because YAML's own guesses damage data: `no` would be false and `00123` a
 number. What a scalar means is decided by its setting, or by its column's type.
@@ -13,6 +11,11 @@ from typing import Any
 from impute_dask.errors import RecipeError
 
 SettingPath = tuple[str | int, ...]
+
+
+MAX_BYTES = 2 * 2**20
+_MAX_SETTINGS = 200_000
+_MAX_DEPTH = 20
 
 
 @dataclass(frozen=True)
@@ -42,22 +45,17 @@ class ValidationErrors:
             return
         count = "1 mistake" if len(self.found) == 1 else f"{len(self.found)} mistakes"
         lines = [f"{count} in {self.origin.name}:"]
-        for path, message in sorted(self.found, key=lambda found: self.origin.line(found[0])):
+        for path, message in sorted(self.found, key=lambda error: self.origin.line(error[0])):
             line = f"line {number}, " if (number := self.origin.line(path)) else ""
-            lines.append(f"  {line}{_spell(path)}: {message}")
+            lines.append(f"  {line}{_format_path(path)}: {message}")
         raise RecipeError("\n".join(lines))
 
 
-def _spell(path: SettingPath) -> str:
+def _format_path(path: SettingPath) -> str:
     if len(path) > 1 and path[0] == "steps" and isinstance(path[1], int):
-        step, rest = f"step {path[1] + 1}", _spell(path[2:]) if path[2:] else ""
+        step, rest = f"step {path[1] + 1}", _format_path(path[2:]) if path[2:] else ""
         return f"{step}, {rest}" if rest else step
     return ".".join(part for part in path if isinstance(part, str)) or "top level"
-
-
-MAX_BYTES = 2 * 2**20
-_MAX_SETTINGS = 200_000
-_MAX_DEPTH = 20
 
 
 def read_yaml(source: bytes | str, name: str) -> tuple[Any, Origin]:
@@ -66,26 +64,26 @@ def read_yaml(source: bytes | str, name: str) -> tuple[Any, Origin]:
     if len(source) > MAX_BYTES:
         raise RecipeError(f"{name} is larger than {MAX_BYTES >> 20} MiB. Is it the right file?")
     lines: dict[SettingPath, int] = {}
-    too_much = RecipeError(
+    too_large = RecipeError(
         f"{name} nests deeper than {_MAX_DEPTH} levels or has more than {_MAX_SETTINGS:,} "
         "settings. Check its anchors and brackets."
     )
 
-    def plain(node: Any, path: SettingPath) -> Any:
+    def convert(node: Any, path: SettingPath) -> Any:
         lines.setdefault(path, node.start_mark.line + 1)
         if len(path) > _MAX_DEPTH or len(lines) > _MAX_SETTINGS:
-            raise too_much
+            raise too_large
         if isinstance(node, SequenceNode):
-            return [plain(item, (*path, i)) for i, item in enumerate(node.value)]
+            return [convert(item, (*path, i)) for i, item in enumerate(node.value)]
         if not isinstance(node, MappingNode):
             return None if node.tag == "tag:yaml.org,2002:null" else node.value
-        own: dict[str, Any] = {}
+        settings: dict[str, Any] = {}
         merged: dict[str, Any] = {}
         for key, value in node.value:
             line = key.start_mark.line + 1
             if not isinstance(key.value, str):
                 raise RecipeError(f"{name}, line {line}: a setting's name must be plain text.")
-            if key.value in own:
+            if key.value in settings:
                 raise RecipeError(f"{name}, line {line}: {key.value!r} is set twice. Keep one.")
             has_no_colon = value.start_mark.index == value.end_mark.index == key.end_mark.index
             if node.flow_style and has_no_colon and (":" in key.value or "where" not in path[-1:]):
@@ -94,17 +92,17 @@ def read_yaml(source: bytes | str, name: str) -> tuple[Any, Origin]:
                     "after each colon, a list in [brackets], and no comma in a number."
                 )
             lines[*path, key.value] = line
-            item = plain(value, (*path, key.value))
+            item = convert(value, (*path, key.value))
             if key.tag == "tag:yaml.org,2002:merge" and isinstance(item, dict):
                 merged |= item
             else:
-                own[key.value] = item
-        return merged | own
+                settings[key.value] = item
+        return merged | settings
 
     try:
         root = YAML(typ="safe", pure=True).compose(source)
     except RecursionError:
-        raise too_much from None
+        raise too_large from None
     except YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         if mark is None:
@@ -113,4 +111,4 @@ def read_yaml(source: bytes | str, name: str) -> tuple[Any, Origin]:
             f"{name}, line {mark.line + 1}: this is not valid YAML ({problem}). Indent with "
             "spaces, close each bracket, and quote text that holds : # , [ ] { } or ?."
         ) from error
-    return None if root is None else plain(root, ()), Origin(name, lines)
+    return None if root is None else convert(root, ()), Origin(name, lines)

@@ -7,22 +7,22 @@ from zoneinfo import available_timezones
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
-from impute_dask.engine import EngineOptions
 from impute_dask.engine.base import parse_size
 from impute_dask.errors import InputError, RecipeError, suggest
 from impute_dask.io.location import locate, refuse_credentials
+from impute_dask.options import OPTIONS, check_options, option_of
 from impute_dask.recipe.document import SettingPath, ValidationErrors, read_yaml
-from impute_dask.recipe.reading import from_document, from_settings, salvage
+from impute_dask.recipe.reading import from_document, from_settings, validate_partially
 from impute_dask.recipe.schema import Recipe, Settings
 
-Problems = Callable[[Mapping[str, Any]], Iterable[tuple[SettingPath, str]]]
-"""Finds what the model cannot: it is given the document as it was written."""
+ExtraChecks = Callable[[Mapping[str, Any]], Iterable[tuple[SettingPath, str]]]
+"""Extra checks on the raw document, for what the pydantic model cannot check."""
 
-_CHOICES = ("method", "recipe", "model")
+_EXCLUSIVE = ("method", "recipe", "model")
 
 
-def _passing(check: Callable[[Any], object]) -> AfterValidator:
-    """Makes a check of the command line one more mistake of the document."""
+def _validator(check: Callable[[Any], object]) -> AfterValidator:
+    """Wrap a check that raises `InputError` as a pydantic validator."""
 
     def validate(value: Any) -> Any:
         try:
@@ -34,7 +34,17 @@ def _passing(check: Callable[[Any], object]) -> AfterValidator:
     return AfterValidator(validate)
 
 
-def _time_zone(name: str) -> str:
+def _option(name: str) -> Any:
+    spec = OPTIONS[name]
+    return Field(spec.default, description=spec.help, ge=spec.minimum, le=spec.maximum)
+
+
+def _as_setting(flag: re.Match[str]) -> str:
+    name = option_of(flag[0])
+    return f"`{name}: true`" if OPTIONS[name].type is bool else f"`{name}`"
+
+
+def _check_time_zone(name: str) -> str:
     if name not in (zones := available_timezones()):
         cities = [zone for zone in zones if zone.casefold().endswith(f"/{name.casefold()}")]
         hint = f"Did you mean {min(cities)!r}?" if cities else suggest(name, sorted(zones))
@@ -43,37 +53,37 @@ def _time_zone(name: str) -> str:
 
 
 def usable_name(name: str) -> str:
-    """Without what Prefect forbids in a name."""
+    """Replace the characters that Prefect forbids in a name."""
     return re.sub("[/%&<>]", "-", name)[:100]
 
 
-def _name(name: str) -> str:
+def _check_name(name: str) -> str:
     if not name or name != usable_name(name):
         raise ValueError("write 1 to 100 characters, without / % & < or >")
     return name
 
 
-def _method(text: str) -> None:
+def _check_method(text: str) -> None:
     for path, message in from_settings(text, [])[1].found:
         raise ValueError(": ".join([*map(str, path[2:3]), message]))
 
 
-Place = Annotated[str, _passing(locate)]
+PathOrUrl = Annotated[str, _validator(locate)]
 Retries = Annotated[
     int,
-    Field(ge=0, le=100, description="How often a run is tried again after a passing failure."),
+    Field(ge=0, le=100, description="How often a run is tried again after a transient failure."),
 ]
 RetryDelay = Annotated[float, Field(ge=0, le=86_400, description="Seconds before each retry.")]
 
 
 class Schedule(Settings):
     cron: str = Field(description="Minute, hour, day, month and weekday, as in `30 2 * * *`.")
-    timezone: Annotated[str, AfterValidator(_time_zone)] = Field(
+    timezone: Annotated[str, AfterValidator(_check_time_zone)] = Field(
         "UTC", description="An IANA name, such as Europe/Berlin."
     )
 
 
-When = Annotated[
+ScheduleOrCron = Annotated[
     Schedule,
     BeforeValidator(
         lambda given: {"cron": given} if isinstance(given, str) else given,
@@ -82,69 +92,48 @@ When = Annotated[
 ]
 
 
-class EngineSettings(Settings):
+class _OptionSection(Settings):
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        try:
+            check_options(dict(self))
+        except InputError as error:
+            raise ValueError(re.sub("--[a-z-]+", _as_setting, str(error))) from error
+        return self
+
+
+class EngineSettings(_OptionSection):
     """Where the work runs."""
 
-    scheduler: Annotated[str, _passing(refuse_credentials)] | None = Field(
-        None, description="The address of a Dask cluster. Default: this machine."
-    )
-    workers: int | None = Field(
-        None, ge=1, le=1024, description="Local workers. Default: one for each core."
-    )
-    memory_limit: Annotated[str, _passing(parse_size)] | None = Field(
-        None, description="For each worker, such as 2GB."
-    )
-    stall_timeout: float = Field(
-        300, ge=1, description="Give up on a cluster that does no work for so many seconds."
-    )
+    scheduler: Annotated[str, _validator(refuse_credentials)] | None = _option("scheduler")
+    workers: int | None = _option("workers")
+    memory_limit: Annotated[str, _validator(parse_size)] | None = _option("memory_limit")
+    stall_timeout: float = _option("stall_timeout")
     dashboard: bool = Field(True, description="Give a local run a Dask dashboard, on loopback.")
 
-    @model_validator(mode="after")
-    def _is_local_or_not(self) -> Self:
-        if self.scheduler and self.workers:
-            raise ValueError("`workers` is for local runs; a cluster has its own. Leave it out")
-        return self
 
-    def options(self) -> EngineOptions:
-        return EngineOptions(**self.model_dump())
-
-
-class Reprocessing(Settings):
-    start: str | None = Field(None, description="The first partition, such as day=2026-03-01.")
-    end: str | None = Field(None, description="The last partition.")
-    refit: bool = Field(False, description="Fit a new model on the input.")
-    fit_from: str | None = Field(
-        None, description="With refit: the first partition to fit on. Default: all."
-    )
-    schedule: When | None = Field(None, description="Default: only when started by hand.")
-
-    @model_validator(mode="after")
-    def _fits_only_in_a_refit(self) -> Self:
-        if self.fit_from and not self.refit:
-            raise ValueError("`fit_from` says what a new model is fitted on. Add `refit: true`")
-        return self
+class Reprocessing(_OptionSection):
+    start: str | None = _option("start")
+    end: str | None = _option("end")
+    refit: bool = _option("refit")
+    fit_from: str | None = _option("fit_from")
+    schedule: ScheduleOrCron | None = Field(None, description="Default: only when started by hand.")
 
 
 class JobFile(Settings):
-    name: Annotated[str, AfterValidator(_name)] | None = Field(
+    name: Annotated[str, AfterValidator(_check_name)] | None = Field(
         None, description="Of the deployments in Prefect. Default: the file's name."
     )
-    input: Place = Field(description="A Parquet file, a folder, a glob or an fsspec URL.")
-    output: Place = Field(description="A new folder, or an earlier output.")
-    incremental: bool = Field(
-        False, description="Keep the model, and fill only what is new or changed."
-    )
-    method: Annotated[str, _passing(_method)] | None = Field(
-        None, description="One method, such as mice or knn:k=10,weights=distance."
-    )
-    recipe: Place | Recipe | None = Field(None, description="A recipe, or the file of one.")
-    model: Place | None = Field(None, description="The folder of a saved model.")
-    seed: int | None = Field(None, description="Decides every sample. Default: 0.")
-    imputations: int | None = Field(None, ge=1, description="Draw so many tables.")
-    delta: bool | None = Field(
-        None, description="Also keep a Delta table. Default: if the input is one."
-    )
-    schedule: When | None = Field(None, description="Default: only when started by hand.")
+    input: PathOrUrl = Field(description=OPTIONS["input"].help)
+    output: PathOrUrl = Field(description=OPTIONS["output"].help)
+    incremental: bool = _option("incremental")
+    method: Annotated[str, _validator(_check_method)] | None = _option("method")
+    recipe: PathOrUrl | Recipe | None = _option("recipe")
+    model: PathOrUrl | None = _option("model")
+    seed: int | None = _option("seed")
+    imputations: int | None = _option("imputations")
+    delta: bool | None = _option("delta")
+    schedule: ScheduleOrCron | None = Field(None, description="Default: only when started by hand.")
     reprocess: Reprocessing = Field(
         default_factory=Reprocessing, description="For the job's `reprocess` deployment."
     )
@@ -160,8 +149,8 @@ _SECTIONS: dict[str | int, type[BaseModel]] = {
 }
 
 
-def from_yaml(source: bytes | str, name: str, problems: Problems) -> JobFile:
-    """Raises all mistakes at once, those of an inline recipe among them."""
+def from_yaml(source: bytes | str, name: str, problems: ExtraChecks) -> JobFile:
+    """Parse a job file. All errors are raised at once, including those of an inline recipe."""
     document, origin = read_yaml(source, name)
     if not isinstance(document, dict):
         raise RecipeError(f"{name} is no job file. It needs at least `input:` and `output:`.")
@@ -172,14 +161,14 @@ def from_yaml(source: bytes | str, name: str, problems: Problems) -> JobFile:
     errors = ValidationErrors(origin)
     for path, message in problems(document):
         errors.add(path, message)
-    for setting in [setting for setting in _CHOICES if document.get(setting) is not None][1:]:
+    for setting in [setting for setting in _EXCLUSIVE if document.get(setting) is not None][1:]:
         errors.add([setting], "give only one of `method`, `recipe` and `model`.")
     recipe = {}
     if isinstance(document.get("recipe"), dict):
-        recipe["recipe"], inner = from_document(document.pop("recipe"))
-        for path, message in inner.found:
+        recipe["recipe"], recipe_errors = from_document(document.pop("recipe"))
+        for path, message in recipe_errors.found:
             errors.add(("recipe", *path), message)
-    job = salvage(JobFile, document, errors, _hint)
+    job = validate_partially(JobFile, document, errors, _hint)
     errors.raise_any()
     return job.model_copy(update=recipe)
 

@@ -15,17 +15,17 @@ from impute_dask.recipe.schema import Checks, ColumnRule, Recipe, method_class
 from impute_dask.table.literals import as_list
 from impute_dask.table.where import Condition
 
-Model = TypeVar("Model", bound=BaseModel)
+M = TypeVar("M", bound=BaseModel)
 
 ParsedRecipe = tuple[Recipe, ValidationErrors]
-"""The valid part of a recipe and the mistakes in the rest. Checking that part against the data
+"""The valid part of a recipe and the errors in the rest. Checking that part against the data
 adds to them, so that users see both kinds in one message."""
 
 
 Hint = Callable[[Any, SettingPath], str]
-"""What to say of the unknown setting at a place in a document."""
+"""Gives a suggestion for the unknown setting at a path in a document."""
 
-_ELSEWHERE = {
+_SYNONYMS = {
     "strategy": "method", "n_neighbors": "k", "fill_value": "value", "max_iter": "sweeps",
     "add_indicator": "indicator", "sample_posterior": "draw", "limit": "max_gap",
     "group_by": "by", "groupby": "by", "subset": "columns", "na_values": "missing_values",
@@ -45,7 +45,7 @@ def from_document(document: Any, origin: Origin | None = None) -> ParsedRecipe:
     errors = ValidationErrors(origin or Origin())
     if isinstance(document, Recipe):
         return document, errors
-    return salvage(Recipe, document, errors, _hint), errors
+    return validate_partially(Recipe, document, errors, _hint), errors
 
 
 def from_settings(method: str, settings: Sequence[str]) -> ParsedRecipe:
@@ -53,40 +53,36 @@ def from_settings(method: str, settings: Sequence[str]) -> ParsedRecipe:
 
     The method may bring options of its own, as in knn:k=10,weights=distance.
     """
-    method, _, own = method.partition(":")
+    method, _, inline = method.partition(":")
     step: dict[str, Any] = {"method": method}
-    for setting in [*filter(None, re.split(r",(?=\s*[\w-]+=)", own)), *settings]:
+    for setting in [*filter(None, re.split(r",(?=\s*[\w-]+=)", inline)), *settings]:
         option, equals, text = setting.partition("=")
         if not equals:
             raise RecipeError(f"--set {setting}: write OPTION=VALUE, as in --set k=10.")
         option = option.strip().replace("-", "_")
-        step[option] = _setting(method, option, text)
+        step[option] = _parse_option(method, option, text)
     return from_document({"steps": [step]}, Origin("the options"))
 
 
-def _setting(method: str, option: str, text: str) -> Any:
+def _parse_option(method: str, option: str, text: str) -> Any:
     try:
         fields = method_class(method).model_fields
     except ValueError:
         return text
     field = next((f for name, f in fields.items() if (f.alias or name) == option), None)
-    shapes = _shapes(field.annotation) if field else set()
-    if dict in shapes or (list in shapes and text.lstrip().startswith("[")):
+    containers = _containers(field.annotation) if field else set()
+    if dict in containers or (list in containers and text.lstrip().startswith("[")):
         return read_yaml(text, f"--set {option}")[0]
-    return [part.strip() for part in text.split(",")] if list in shapes else text
+    return [part.strip() for part in text.split(",")] if list in containers else text
 
 
-def _shapes(annotation: Any) -> set[Any]:
-    return {get_origin(annotation)}.union(*map(_shapes, get_args(annotation)))
+def _containers(annotation: Any) -> set[Any]:
+    """The generic types, such as `list`, anywhere in an annotation."""
+    return {get_origin(annotation)}.union(*map(_containers, get_args(annotation)))
 
 
-def salvage(
-    model: type[Model],
-    document: Any,
-    errors: ValidationErrors,
-    hint: Hint,
-) -> Model:
-    """Validate a document. Record its mistakes, and return what is valid without them."""
+def validate_partially(model: type[M], document: Any, errors: ValidationErrors, hint: Hint) -> M:
+    """Validate a document. Record its errors, and return what is valid without them."""
     if not isinstance(document, Mapping):
         errors.add((), "write settings as `name: value`, as in `steps: [{method: mice}]`.")
         errors.raise_any()
@@ -95,21 +91,21 @@ def salvage(
         try:
             return model.model_validate(document)
         except ValidationError as invalid:
-            found = invalid.errors()
+            details = invalid.errors()
         # A value that fits no branch of a union has an error for each; the first will do.
-        firsts = {_existing(document, error["loc"]): error for error in reversed(found)}
-        for error in found if attempt == 0 else []:
+        first_errors = {_existing(document, error["loc"]): error for error in reversed(details)}
+        for error in details if attempt == 0 else []:
             path = _existing(document, error["loc"])
-            is_branch = any(other[: len(path)] == path for other in firsts.keys() - {path})
+            is_branch = any(other[: len(path)] == path for other in first_errors.keys() - {path})
             if error["type"] in ("missing", "extra_forbidden") or (
-                error is firsts[path] and not is_branch
+                error is first_errors[path] and not is_branch
             ):
                 errors.add(path, _explain(error, document, hint))
-        for path in reversed(dict.fromkeys(_existing(document, error["loc"]) for error in found)):
+        for path in reversed(dict.fromkeys(_existing(document, error["loc"]) for error in details)):
             if _existing(document, path) == path:
                 _remove(document, path)
     errors.raise_any()
-    raise AssertionError("an invalid document has mistakes")
+    raise AssertionError("an invalid document has errors")
 
 
 def _without_blanks(value: Any, name: Any = None) -> Any:
@@ -138,11 +134,11 @@ def _existing(document: Any, location: SettingPath) -> SettingPath:
 def _remove(document: Any, path: SettingPath) -> None:
     if not path:
         return
-    holder = reduce(lambda inner, part: inner[part], path[:-1], document)
+    parent = reduce(lambda inner, part: inner[part], path[:-1], document)
     if len(path) == 2 and path[0] == "steps":
-        holder[path[-1]] = {"method": "mode"}  # a stand-in keeps the later steps' numbers
+        parent[path[-1]] = {"method": "mode"}  # a stand-in keeps the later steps' numbers
     else:
-        del holder[path[-1]]
+        del parent[path[-1]]
 
 
 def _explain(error: ErrorDetails, document: Any, hint: Hint) -> str:
@@ -152,18 +148,16 @@ def _explain(error: ErrorDetails, document: Any, hint: Hint) -> str:
     if error["type"] == "missing":
         return f"`{name}` is required. Add it."
     if error["type"] == "value_error":
-        said = str(error["ctx"]["error"])
-        return said if said.endswith((".", "?")) else f"{said}."
+        message = str(error["ctx"]["error"])
+        return message if message.endswith((".", "?")) else f"{message}."
     if error["type"] in ("dict_type", "model_type"):
         return f"found {error['input']!r}; write `name: value` pairs here."
     return f"found {error['input']!r}; it {error['msg'].removeprefix('Input ')}."
 
 
 def _hint(document: Any, location: SettingPath) -> str:
-    name, choices = (
-        _ELSEWHERE.get(str(location[-1]), str(location[-1])),
-        _choices(document, location),
-    )
+    name = _SYNONYMS.get(str(location[-1]), str(location[-1]))
+    choices = _choices(document, location)
     if name == "seed":
         return "Give `seed` to the run, as --seed or as a keyword."
     if location[0] == "steps" and name not in choices:

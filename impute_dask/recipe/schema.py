@@ -1,17 +1,9 @@
 """The recipe as a pydantic model."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
-from typing import Literal as OneOf
+from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainSerializer,
-    PlainValidator,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, PlainValidator
 
 from impute_dask import methods
 from impute_dask.errors import suggest
@@ -19,13 +11,28 @@ from impute_dask.methods.protocol import Method
 from impute_dask.table.literals import LiteralText, LiteralTexts, Names, as_list
 from impute_dask.table.where import Where
 
+_METHOD_SYNONYMS = {
+    "ffill": "locf", "pad": "locf", "forward": "locf", "forward_fill": "locf",
+    "bfill": "nocb", "backfill": "nocb", "backward": "nocb", "backward_fill": "nocb",
+    "most_frequent": "mode", "average": "mean", "avg": "mean", "zero": "constant",
+    "linear": "interpolate", "iterative": "mice", "pmm": "mice", "dropna": "drop_rows",
+    "rf": "missforest", "random_forest": "missforest", "lightgbm": "boost", "xgboost": "boost",
+}  # fmt: skip
+"""What pandas, Polars, scikit-learn and mice call our methods."""
+
+
+Share = Annotated[float, Field(ge=0, le=1)]
+_AnyCase = BeforeValidator(lambda word: word.strip().lower() if isinstance(word, str) else word)
+Level = Annotated[Literal["fail", "warn", "ignore"], _AnyCase]
+RemovalPolicy = Annotated[Literal["fail", "keep", "drop"], _AnyCase]
+
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
 class ColumnRule(Settings):
-    kind: OneOf["number", "category", "identifier", "text"] | None = Field(
+    kind: Literal["number", "category", "identifier", "text"] | None = Field(
         None, description="Overrides the inferred kind."
     )
     min: LiteralText | None = Field(None, description="No fill is below this value or column.")
@@ -36,18 +43,12 @@ class ColumnRule(Settings):
     aliases: Names = Field([], description="Other names under which files have this column.")
 
 
-Share = Annotated[float, Field(ge=0, le=1)]
-_AnyCase = BeforeValidator(lambda word: word.strip().lower() if isinstance(word, str) else word)
-Level = Annotated[OneOf["fail", "warn", "ignore"], _AnyCase]
-Departure = Annotated[OneOf["fail", "keep", "drop"], _AnyCase]
-
-
 class Checks(Settings):
     max_filled: Share | dict[str, Share] | None = Field(
-        None, description="The most of a column that may be filled, in all and in each partition."
+        None, description="The largest share of a column to fill, overall and in each partition."
     )
     max_unfilled: Share | dict[str, Share] | None = Field(
-        None, description="The most of a column that may be left missing."
+        None, description="The largest share of a column that may be left missing."
     )
     drift: Level = Field("warn", description="When new data differs from what was fitted.")
     outage: Level | None = Field(
@@ -56,39 +57,29 @@ class Checks(Settings):
         "sentinel. Default: an incremental run fails.",
     )
     volume: Level = Field("warn", description="When a partition has far fewer rows than usual.")
-    doubts: Annotated[OneOf["warn", "ignore"], _AnyCase] = Field(
+    doubts: Annotated[Literal["warn", "ignore"], _AnyCase] = Field(
         "warn", description="When values look like codes for a gap, or a column seems mistyped."
     )
-    replaced: Departure = Field(
+    replaced: RemovalPolicy = Field(
         "fail",
         description="When a published file has left a partition that has others: keep its rows "
         "(a landing folder), or drop them (a table that is overwritten or compacted).",
     )
-    deleted: Departure | None = Field(
+    deleted: RemovalPolicy | None = Field(
         None,
         description="When a whole partition has left the input. Default: keep its rows if "
         "`replaced` is set, else fail.",
     )
 
 
-_ELSEWHERE = {
-    "ffill": "locf", "pad": "locf", "forward": "locf", "forward_fill": "locf",
-    "bfill": "nocb", "backfill": "nocb", "backward": "nocb", "backward_fill": "nocb",
-    "most_frequent": "mode", "average": "mean", "avg": "mean", "zero": "constant",
-    "linear": "interpolate", "iterative": "mice", "pmm": "mice", "dropna": "drop_rows",
-    "rf": "missforest", "random_forest": "missforest", "lightgbm": "boost", "xgboost": "boost",
-}  # fmt: skip
-"""What pandas, Polars, scikit-learn and mice call our methods."""
-
-
 def method_class(name: Any) -> type[Method]:
     """The method that users mean by a name, in any letter case."""
-    spelt = str(name).strip().lower().replace("-", "_")
-    if spelt not in methods.names():
-        hint = suggest(_ELSEWHERE.get(spelt, spelt), methods.names())
+    normalized = str(name).strip().lower().replace("-", "_")
+    if normalized not in methods.names():
+        hint = suggest(_METHOD_SYNONYMS.get(normalized, normalized), methods.names())
         hint = hint if hint.endswith("?") else "`impute-dask methods` lists them."
         raise ValueError(f"there is no method {name!r}. {hint}")
-    return methods.lookup(spelt)
+    return methods.lookup(normalized)
 
 
 def _step(value: Any) -> Method:
@@ -120,6 +111,7 @@ class _AnyMethod:
 
 
 Step = Annotated[Method, PlainValidator(_step), PlainSerializer(_step_document), _AnyMethod()]
+Steps = Annotated[list[Step], BeforeValidator(as_list, json_schema_input_type=list[Step])]
 
 
 class Recipe(Settings):
@@ -129,13 +121,11 @@ class Recipe(Settings):
         {}, description="For each column, the values that mean missing besides null and NaN."
     )
     columns: dict[str, ColumnRule] = Field({}, description="Rules for single columns.")
-    steps: Annotated[list[Step], BeforeValidator(as_list, json_schema_input_type=list[Step])] = (
-        Field(
-            default_factory=lambda: [_step(methods.DEFAULT)],
-            min_length=1,
-            max_length=500,
-            description="In order; each sees what the earlier ones did.",
-        )
+    steps: Steps = Field(
+        default_factory=lambda: [_step(methods.DEFAULT)],
+        min_length=1,
+        max_length=500,
+        description="In order; each sees what the earlier ones did.",
     )
     checks: Checks = Field(
         Checks.model_construct(), description="What stops a run from publishing."
@@ -153,15 +143,15 @@ class Recipe(Settings):
         names = {*self.key, self.target, *self.missing_values, *self.columns}
         for rule in self.columns.values():
             names |= {*rule.where, rule.min, rule.max}
-        names |= {name for step in self.steps for own in step.references().values() for name in own}
+        for step in self.steps:
+            names.update(*step.references().values())
         return {name for name in names if name is not None}
 
     def document(self) -> dict[str, Any]:
         """The recipe as JSON values, without what is left at its default."""
         steps = [_step_document(step) for step in self.steps]
-        return self.model_dump(mode="json", exclude_defaults=True, exclude={"steps"}) | {
-            "steps": steps
-        }
+        settings = self.model_dump(mode="json", exclude_defaults=True, exclude={"steps"})
+        return settings | {"steps": steps}
 
 
 _NO_RULE = ColumnRule.model_construct()

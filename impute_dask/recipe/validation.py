@@ -16,6 +16,7 @@ from impute_dask.table.numbers import is_number, is_quantity
 from impute_dask.table.where import Where
 
 Types = Mapping[str, pa.DataType]
+Problems = Iterator[tuple[SettingPath, str]]
 
 
 def indicator_name(column: str) -> str:
@@ -31,18 +32,18 @@ def check(
 
 def _problems(
     recipe: Recipe, columns: dict[str, pa.DataType], path_keys: Collection[str]
-) -> Iterator[tuple[SettingPath, str]]:
+) -> Problems:
     for i, name in enumerate(recipe.key):
-        yield from _unusable(("key", i), name, columns)
+        yield from _column_problems(("key", i), name, columns)
     if recipe.target is not None:
-        yield from _unusable(("target",), recipe.target, columns, flat=False)
+        yield from _column_problems(("target",), recipe.target, columns, flat=False)
     for name, texts in recipe.missing_values.items():
-        yield from (found := list(_unusable(("missing_values", name), name, columns)))
-        for i, text in enumerate([] if found else texts):
-            yield from _unreadable(("missing_values", name, i), text, name, columns)
+        yield from (problems := list(_column_problems(("missing_values", name), name, columns)))
+        for i, text in enumerate([] if problems else texts):
+            yield from _literal_problems(("missing_values", name, i), text, name, columns)
     aliases = recipe.aliases()
     for name, rule in recipe.columns.items():
-        yield from _unusable(("columns", name), name, columns, flat=not _only_excludes(rule))
+        yield from _column_problems(("columns", name), name, columns, flat=not _only_excludes(rule))
         if name in columns:
             yield from _rule_problems(name, rule, columns)
         yield from _where_problems(("columns", name, "where"), rule.where, columns)
@@ -53,7 +54,7 @@ def _problems(
     for setting in ("max_filled", "max_unfilled"):
         if isinstance(limits := getattr(recipe.checks, setting), dict):
             for name in limits:
-                yield from _unusable(("checks", setting, name), name, columns, flat=False)
+                yield from _column_problems(("checks", setting, name), name, columns, flat=False)
 
     for number, step in enumerate(recipe.steps):
         if step.rebalances and recipe.target is None:
@@ -63,31 +64,27 @@ def _problems(
         for option, names in step.references().items():
             for i, name in enumerate(names if option != "where" else []):
                 flat = step.fills or option != "columns"
-                yield from _unusable(("steps", number, option, i), name, columns, flat)
+                yield from _column_problems(("steps", number, option, i), name, columns, flat)
                 if name == recipe.target and option != "columns" and step.fills:
-                    yield (
-                        ("steps", number, option, i),
-                        f"{name!r} is the target, which no fill may use.",
-                    )
+                    message = f"{name!r} is the target, which no fill may use."
+                    yield ("steps", number, option, i), message
         yield from _where_problems(("steps", number, "where"), step.where, columns)
         for i, name in enumerate(step.columns or []):
             path = ("steps", number, "columns", i)
             if name in path_keys and not step.changes_rows:
-                yield (
-                    path,
-                    f"{name!r} is part of the files' paths, which stay as they are. Remove it.",
+                message = (
+                    f"{name!r} is part of the files' paths, which stay as they are. Remove it."
                 )
+                yield path, message
             elif step.fills and name == recipe.target:
-                yield (
-                    path,
-                    f"{name!r} is the target, which is never filled. Remove it here or there.",
-                )
+                message = f"{name!r} is the target, which is never filled. Remove it here or there."
+                yield path, message
             elif step.fills and recipe.rule(name).fill is False:
                 yield path, f"{name!r} has `fill: false`. Remove it here or there."
             elif name in columns and (
-                why := step.objection(Column(name, columns[name], Kind.NUMBER, ""))
+                reason := step.objection(Column(name, columns[name], Kind.NUMBER, ""))
             ):
-                yield path, f"column {name!r}: {why}."
+                yield path, f"column {name!r}: {reason}."
         if step.indicator:
             names = step.columns or list(columns)
             columns |= {n: pa.bool_() for n in map(indicator_name, names) if n not in columns}
@@ -97,36 +94,28 @@ def _only_excludes(rule: ColumnRule) -> bool:
     return not (rule.fill or rule.predictor or rule.kind or rule.aliases)
 
 
-def _unusable(
-    path: SettingPath, name: str, columns: Types, flat: bool = True
-) -> Iterator[tuple[SettingPath, str]]:
+def _column_problems(path: SettingPath, name: str, columns: Types, flat: bool = True) -> Problems:
     if name not in columns:
         yield path, f"there is no column {name!r}. {suggest(name, columns)}"
     elif flat and types.is_nested(value_type(columns[name])):
         yield path, f"{name!r} is nested ({columns[name]}); only flat columns can be used here."
 
 
-def _unreadable(
-    path: SettingPath, text: str, name: str, columns: Types
-) -> Iterator[tuple[SettingPath, str]]:
+def _literal_problems(path: SettingPath, text: str, name: str, columns: Types) -> Problems:
     try:
         parse(text, columns[name])
     except ValueError as error:
         yield path, f"{error}, the type of column {name!r}."
 
 
-def _where_problems(
-    path: SettingPath, where: Where, columns: Types
-) -> Iterator[tuple[SettingPath, str]]:
+def _where_problems(path: SettingPath, where: Where, columns: Types) -> Problems:
     for name, condition in where.items():
-        yield from (found := list(_unusable((*path, name), name, columns)))
-        for problem in [] if found else condition.problems(columns[name]):
+        yield from (problems := list(_column_problems((*path, name), name, columns)))
+        for problem in [] if problems else condition.problems(columns[name]):
             yield (*path, name), problem
 
 
-def _rule_problems(
-    name: str, rule: ColumnRule, columns: Types
-) -> Iterator[tuple[SettingPath, str]]:
+def _rule_problems(name: str, rule: ColumnRule, columns: Types) -> Problems:
     type_ = value_type(columns[name])
     if rule.kind == "number" and not is_quantity(type_):
         yield ("columns", name, "kind"), f"{name!r} holds {type_}, not numbers. Cast it first."
@@ -141,11 +130,11 @@ def _rule_problems(
             other = value_type(columns[text])
             if not is_quantity(other) or is_number(other) != is_number(type_):
                 yield path, f"{text!r} holds {other}, which cannot bound {type_}."
-        elif list(_unreadable(path, text, name, columns)):
-            yield (
-                path,
-                f"{text!r} is no column and no value of type {type_}. {suggest(text, columns)}",
+        elif list(_literal_problems(path, text, name, columns)):
+            message = (
+                f"{text!r} is no column and no value of type {type_}. {suggest(text, columns)}"
             )
+            yield path, message
         else:
             fixed.append(parse(text, type_)[0])
     if len(fixed) == 2 and pc.greater(*fixed).as_py():

@@ -54,7 +54,7 @@ def test_each_command_prints_one_json_document(source, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "said"),
+    ("arguments", "message"),
     [
         ("run nowhere out", "nowhere does not exist"),
         ("run table.csv out", "COPY (FROM 'table.csv') TO 'table.parquet'"),
@@ -77,7 +77,7 @@ def test_each_command_prints_one_json_document(source, tmp_path):
         ("methods knnn", "Did you mean 'knn'?"),
     ],
 )
-def test_bad_input_gives_exit_2_and_names_the_cause(source, tmp_path, arguments, said):
+def test_bad_input_gives_exit_2_and_names_the_cause(source, tmp_path, arguments, message):
     (tmp_path / "csvs").mkdir()
     for name in ("table.csv", "csvs/b.CSV"):
         (tmp_path / name).write_text("x,y\n1,\n")
@@ -85,7 +85,7 @@ def test_bad_input_gives_exit_2_and_names_the_cause(source, tmp_path, arguments,
     (tmp_path / "empty.parquet").touch()
     done = command(*arguments.split(), cwd=tmp_path)
     assert (done.returncode, done.stdout) == (2, "")
-    assert said in done.stderr
+    assert message in done.stderr
     assert "Traceback" not in done.stderr
     assert not (tmp_path / "out").exists()
 
@@ -96,7 +96,7 @@ def test_help_loads_no_heavy_library(arguments):
     done = subprocess.run(line, capture_output=True, text=True, check=True)
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in loaded
-    assert not loaded & {"numpy", "pyarrow", "pandas", "dask", "prefect"}
+    assert not loaded & {"numpy", "pyarrow", "pandas", "dask", "prefect", "pydantic"}
 
 
 def test_long_work_draws_progress_bars_on_a_terminal(source, tmp_path):

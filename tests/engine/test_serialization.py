@@ -98,20 +98,20 @@ def test_local_processes_get_work_that_was_pickled_once():
     assert len(picklings) == 1
 
 
-def test_an_object_that_never_rests_cannot_be_sealed():
+def test_an_object_that_keeps_changing_cannot_be_serialized():
     with pytest.raises(RuntimeError, match="changed size during iteration"):
         serialize(lazy_model(caches=sys.maxsize))
 
 
 @pytest.mark.parametrize("protocol", [4, 5])
-def test_a_sealed_value_stays_as_it_was(protocol):
+def test_a_serialized_value_stays_as_it_was(protocol):
     large = np.arange(60_000.0).reshape(200, 300)
     arrays = [large, large.T, large[::2], large[:0], large[0].copy()]
     value = {"arrays": arrays, "arrow": pa.array(large.ravel())}
-    sealed = serialize(value)
-    value["later"] = deserialize(sealed)["later"] = 1
+    serialized = serialize(value)
+    value["later"] = deserialize(serialized)["later"] = 1
 
-    found = deserialize(pickle.loads(pickle.dumps(sealed, protocol)))
+    found = deserialize(pickle.loads(pickle.dumps(serialized, protocol)))
     assert found.keys() == {"arrays", "arrow"}
     assert found["arrow"] == value["arrow"]
     for array, expected in zip(found["arrays"], arrays, strict=True):
@@ -132,7 +132,7 @@ def test_dask_sends_a_result_without_copying_its_large_arrays():
     assert np.shares_memory(deserialize(dask_protocol.deserialize(*sent))["donors"], donors)
 
 
-def test_threads_share_one_opened_value_and_pass_on_the_sealed_one():
+def test_threads_share_one_loaded_value_and_pass_on_the_serialized_one():
     shared, start = pickle.loads(pickle.dumps(Shared({}))), threading.Barrier(4)
 
     def get(_):

@@ -13,11 +13,11 @@ pytestmark = pytest.mark.xdist_group("prefect")
 
 @pytest.fixture
 def read(tmp_path):
-    from impute_dask.orchestration import deploying
+    from impute_dask.orchestration import serving
 
     def read(text):
         (tmp_path / "job.yaml").write_text(text)
-        return deploying.deployments(tmp_path / "job.yaml")
+        return serving.deployments(tmp_path / "job.yaml")
 
     return read
 
@@ -44,7 +44,7 @@ def test_a_job_becomes_two_deployments_with_paths_relative_to_its_file(read, tmp
         "start": "2026-01-01",
         "fit_from": "2025-10-01",
     }
-    (schedule,) = [own.schedule for own in nightly.schedules]
+    (schedule,) = [entry.schedule for entry in nightly.schedules]
     assert (schedule.cron, schedule.timezone) == ("30 2 * * *", "Europe/Berlin")
     assert not reprocess.schedules
 
@@ -60,7 +60,7 @@ def test_a_recipe_given_as_a_job_is_told_apart(read):
 
 
 def test_an_inline_recipe_reaches_the_flow_unchanged(read):
-    from impute_dask.orchestration.parameters import recipe_of
+    from impute_dask.orchestration.flows import recipe_of
     from impute_dask.recipe import from_document, from_yaml
 
     recipe = (
@@ -85,7 +85,7 @@ def test_all_mistakes_come_at_once_with_their_lines(read):
             "retries: -1\n"
             "name: a/b\n"
         )
-    for said in (
+    for message in (
         "`input` is required",
         "line 1, inptu: .* Did you mean 'input'",
         "line 2, output: .* credentials",
@@ -98,12 +98,12 @@ def test_all_mistakes_come_at_once_with_their_lines(read):
         "line 8, retries",
         "line 9, name",
     ):
-        assert re.search(said, str(failure.value))
+        assert re.search(message, str(failure.value))
     assert "hunter2" not in str(failure.value)
 
 
 @pytest.mark.parametrize(
-    ("more", "said"),
+    ("more", "message"),
     [
         ("recipe: absent.yaml", r"line 3, recipe: .*absent.yaml does not exist"),
         ("recipe: recipe.yaml", r"(?s)line 3, recipe: .*recipe.yaml.*line 2, step 1"),
@@ -120,9 +120,11 @@ def test_all_mistakes_come_at_once_with_their_lines(read):
         ("method: mean\nimputations: 3", r"Nothing in 'mean' is random"),
     ],
 )
-def test_a_job_that_could_never_run_is_refused_before_it_is_scheduled(read, tmp_path, more, said):
+def test_a_job_that_could_never_run_is_refused_before_it_is_scheduled(
+    read, tmp_path, more, message
+):
     (tmp_path / "recipe.yaml").write_text("steps:\n  - meen\n")
-    with pytest.raises(imp.InputError, match=said):
+    with pytest.raises(imp.InputError, match=message):
         read(f"input: in\noutput: out\n{more}\n")
 
 
@@ -130,9 +132,9 @@ def test_a_job_that_could_never_run_is_refused_before_it_is_scheduled(read, tmp_
 def test_each_flow_has_an_entry_point_and_a_scheduled_example(name):
     from prefect.flows import load_flow_from_entrypoint
 
-    from impute_dask.orchestration import deploying
+    from impute_dask.orchestration import serving
 
     example = ROOT / "flows" / f"{name}.yaml"
-    assert name in [made.flow_name for made in deploying.deployments(example) if made.schedules]
+    assert name in [made.flow_name for made in serving.deployments(example) if made.schedules]
     jsonschema.validate(YAML(typ="safe").load(example), JobFile.model_json_schema())
     assert load_flow_from_entrypoint(f"{ROOT / 'flows' / 'imputation.py'}:{name}").name == name

@@ -50,6 +50,11 @@ def test_a_flow_carries_every_option(launch, monkeypatch, options):
     assert arrived.value.args == (job,)
 
 
+def test_a_false_draw_leaves_a_flow_the_default_method(launch, tmp_path):
+    job = Job(land(tmp_path / "in", 1), tmp_path / "out", MethodSpec(options=["draw=false"]))
+    assert launch.run(job).manifest["steps"][0]["method"] == "auto"
+
+
 def test_fit_reprocess_and_imputations_come_back_as_they_do_without_prefect(launch, tmp_path):
     source = land(tmp_path / "in", 1)
     fitted = launch.fit(Job(tmp_path / "in", tmp_path / "model", MethodSpec("median")))
@@ -71,7 +76,7 @@ def test_fit_reprocess_and_imputations_come_back_as_they_do_without_prefect(laun
         (PermissionError(errno.EACCES, "Refused"), 1, 1, False),
     ],
 )
-def test_only_passing_errors_are_retried(
+def test_only_transient_errors_are_retried(
     launch, monkeypatch, tmp_path, error, failures, attempts, succeeds
 ):
     tried, discover = [], Binder.draft
@@ -92,13 +97,13 @@ def test_only_passing_errors_are_retried(
 
 
 def test_a_scheduler_that_does_not_answer_may_come_back(tmp_path):
-    from impute_dask.orchestration.conducting import may_pass
+    from impute_dask.orchestration.runner import is_retryable
 
     absent = EngineOptions(scheduler=f"tcp://127.0.0.1:{free_port()}", stall_timeout=1)
     job = Job(land(tmp_path / "in", 1), tmp_path / "out", engine=absent)
     with pytest.raises(imp.InputError, match="Cannot connect") as failure:
         pipeline.run(job, ProgressCallback())
-    assert may_pass(failure.value)
+    assert is_retryable(failure.value)
 
 
 def test_credentials_are_refused_before_prefect_hears_of_them(launch, prefect):

@@ -84,12 +84,12 @@ def test_the_run_ends_as_it_would_and_the_next_one_delivers_its_events(prefect, 
 def test_a_refused_artifact_costs_neither_the_run_nor_the_others(
     prefect, launch, tmp_path, monkeypatch
 ):
-    from impute_dask.orchestration import watching
+    from impute_dask.orchestration import runner
 
     def refuse(*_):
         httpx.Response(413, request=httpx.Request("POST", prefect.ui)).raise_for_status()
 
-    monkeypatch.setattr(watching, "create_table_artifact", refuse)
+    monkeypatch.setattr(runner, "create_table_artifact", refuse)
     places = str(land(tmp_path / "in", 1)), str(tmp_path / "out")
     state = launch.flows.impute(*places, "mean", engine={"dashboard": False}, return_state=True)
     assert state.is_completed()

@@ -17,7 +17,7 @@ def wording(flow):
 
 
 @pytest.mark.parametrize(
-    ("said", "shown"),
+    ("message", "shown"),
     [
         ("Add --overwrite to replace it.", "Use `overwrite` to replace it."),
         ("Give --method (with --set), or --model.", "Give `method` (with `options`), or `model`."),
@@ -39,20 +39,20 @@ def wording(flow):
         ),
     ],
 )
-def test_options_become_fields_and_commands_flows(said, shown):
-    assert wording("nightly").text(said) == shown
+def test_options_become_fields_and_commands_flows(message, shown):
+    assert wording("nightly").text(message) == shown
 
 
 @pytest.mark.parametrize(
-    "said",
+    "message",
     [
         "There is no column '--seed', nor \"it's --model\", in /a--model/k=--seed.",
         "Erase it: impute-dask forget /out --partition day=1",
         "`impute-dask profile --write-recipe` writes one.",
     ],
 )
-def test_users_names_and_commands_without_a_flow_stay(said):
-    assert wording("nightly").text(said) == said
+def test_users_names_and_commands_without_a_flow_stay(message):
+    assert wording("nightly").text(message) == message
 
 
 @pytest.mark.parametrize(("name", "flow"), [("run", "impute"), ("reprocess",) * 2, ("fit",) * 2])

@@ -85,7 +85,7 @@ def test_a_recipe_as_people_save_it(with_yaml, text, encoding):
 
 
 @pytest.mark.parametrize(
-    ("text", "said"),
+    ("text", "message"),
     [
         ("", "is empty"),
         ("- mean", "name: value"),
@@ -103,10 +103,10 @@ def test_a_recipe_as_people_save_it(with_yaml, text, encoding):
     ],
     ids=range(13),
 )
-def test_a_bad_recipe_names_its_cause(with_yaml, text, said):
+def test_a_bad_recipe_names_its_cause(with_yaml, text, message):
     with pytest.raises(imp.RecipeError) as failure:
         with_yaml(text)
-    assert said in str(failure.value)
+    assert message in str(failure.value)
 
 
 def test_settings_of_the_command_line_are_the_same_recipe():
@@ -129,7 +129,7 @@ def test_an_indicator_cannot_take_an_existing_name(run):
 
 
 @pytest.mark.parametrize(
-    ("options", "said"),
+    ("options", "message"),
     [
         ({"method": "ffill"}, "Did you mean 'locf'?"),
         ({"method": "most_frequent"}, "Did you mean 'mode'?"),
@@ -140,10 +140,10 @@ def test_an_indicator_cannot_take_an_existing_name(run):
         ({"method": "mean", "missing_values": {}}, "a setting of the whole recipe"),
     ],
 )
-def test_the_words_of_other_libraries_lead_to_ours(run, options, said):
+def test_the_words_of_other_libraries_lead_to_ours(run, options, message):
     with pytest.raises(imp.RecipeError) as failure:
         run(COLUMNS, **options)
-    assert said in str(failure.value)
+    assert message in str(failure.value)
 
 
 def test_a_part_of_a_long_name_suggests_it(run):
