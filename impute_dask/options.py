@@ -1,8 +1,8 @@
 """The options of a run: each one's name, type, default, help text and checks.
 
 The command line, the Prefect flows and the job file are generated from `OPTIONS`, and
-`Job.from_options` turns the values of any front into a job. This module imports no heavy library,
-because `--help` reads it.
+`Job.from_options` turns their values into a job. This module imports no heavy library, because
+`--help` reads it.
 """
 
 from collections.abc import Mapping

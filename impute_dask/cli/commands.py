@@ -179,10 +179,10 @@ def serve(
 def history(output: OutputArgument, json: JsonFlag = False) -> None:
     """List the runs: what each read, filled, held and removed, and its model."""
     from impute_dask.cli import terminal, views
-    from impute_dask.incremental.history import history as read
+    from impute_dask.incremental.history import history as read_history
 
     with terminal.progress_display():
-        records = read(output)
+        records = read_history(output)
     if json:
         terminal.print_json({"runs": records})
     else:
@@ -272,11 +272,11 @@ def verify(
     **values: Any,
 ) -> None:
     """Check that data, audit and manifest agree, and match the input. Exit 3 if not."""
-    from impute_dask.auditing import verify as pipeline
+    from impute_dask.auditing.verify import verify as verify_output
     from impute_dask.cli import terminal, views
 
     with terminal.progress_display() as callback:
-        result = pipeline.verify(output, input, not no_input, _engine(values), callback)
+        result = verify_output(output, input, not no_input, _engine(values), callback)
     terminal.show(result, views.of_verification, json)
     if not result.ok:
         raise Exit(CheckError.exit_code)
@@ -289,11 +289,11 @@ def restore(
     **values: Any,
 ) -> None:
     """Write the input's values, order and schema again, from OUTPUT alone."""
-    from impute_dask.auditing import restore as pipeline
+    from impute_dask.auditing.restore import restore as restore_input
     from impute_dask.cli import terminal
 
     with terminal.progress_display() as callback:
-        result = pipeline.restore(output, folder, _engine(values), callback)
+        result = restore_input(output, folder, _engine(values), callback)
     rows, files = counted(result.rows, "row"), counted(result.files, "file")
     terminal.print_line(f"Restored {rows} in {files} to {result.folder}")
 

@@ -24,12 +24,8 @@ Progress = Callable[[str, int, int], None]
 
 TASKS_PER_WORKER, FEW_TASKS = 64, 1_024
 """Above both limits, items share a task, as a scheduler spends milliseconds on each in turn."""
-
-
 FAN_IN = 8
 _LAST_KEY = 999_999
-
-
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -48,7 +44,7 @@ def format_size(size: float) -> str:
 
 @cache
 def machine_memory() -> int:
-    """What this machine has, or its container allows."""
+    """The bytes of memory that this machine has, or that its container allows."""
     allowed = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else "max"
     total = psutil.virtual_memory().total
     return min(total, int(allowed)) if allowed.isdigit() else total

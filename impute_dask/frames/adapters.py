@@ -21,7 +21,7 @@ from impute_dask.table.numbers import is_number
 ConvertBack = Callable[[Any], Any]
 
 
-_USABLE = (
+_SUPPORTED_HINT = (
     "Give a pandas, Polars or Dask DataFrame, an Arrow table or a NumPy array; `run` takes files"
 )
 
@@ -43,7 +43,7 @@ def library_of(frame: Any) -> str:
 
 def adapter_of(frame: Any) -> Adapter:
     if (adapter := _ADAPTERS.get(library_of(frame))) is None:
-        remedy = "Call its collect() first" if hasattr(frame, "collect") else _USABLE
+        remedy = "Call its collect() first" if hasattr(frame, "collect") else _SUPPORTED_HINT
         raise InputError(f"Cannot fill a {type(frame).__name__}. {remedy}.")
     return adapter
 

@@ -34,7 +34,6 @@ from impute_dask.retry import retried
 
 _MAX_LISTED = 50
 
-
 logger = logging.getLogger(__name__)
 
 

@@ -35,8 +35,6 @@ from impute_dask.recipe.jobfile import JobFile
 
 _STALE_AFTER = timedelta(minutes=1)
 """A deployment that no runner has polled for this long is no longer served."""
-
-
 _POLL_SECONDS = 0.05
 
 
