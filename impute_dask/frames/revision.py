@@ -12,7 +12,7 @@ from impute_dask.table.arrays import concat
 from impute_dask.table.edits import Action
 from impute_dask.table.source import RawBatch
 
-Cells = tuple[np.ndarray, pa.Array]
+RowValues = tuple[np.ndarray, pa.Array]
 """Row positions, and their values."""
 
 
@@ -24,7 +24,7 @@ class Revision:
     """The rows of the result, by their position in the frame; None for all of them as they are."""
     added_rows: int = 0
     """How many of them, at the end, are new."""
-    values: dict[str, Cells] = field(default_factory=dict)
+    values: dict[str, RowValues] = field(default_factory=dict)
     """For each column, positions in the result and what to put there."""
     dropped: list[str] = field(default_factory=list)
     added: dict[str, np.ndarray] = field(default_factory=dict)
@@ -35,8 +35,8 @@ class Revision:
 def revise(batches: Iterable[RawBatch], bound_model: BoundModel) -> Revision:
     """Fill consecutive batches, and collect their edits."""
     kept, parents, start, added_rows = list[np.ndarray](), list[np.ndarray](), 0, 0
-    fills: dict[str, list[Cells]] = {}
-    cells: dict[str, list[Cells]] = {}
+    fills: dict[str, list[RowValues]] = {}
+    cells: dict[str, list[RowValues]] = {}
     added = {name: [np.zeros(0, bool)] for name in bound_model.model.added_columns}
     left: dict[str, str | None] = {}
     for raw in batches:
@@ -76,7 +76,7 @@ def revise(batches: Iterable[RawBatch], bound_model: BoundModel) -> Revision:
     return revision
 
 
-def _joined(parts: dict[str, list[Cells]]) -> dict[str, Cells]:
+def _joined(parts: dict[str, list[RowValues]]) -> dict[str, RowValues]:
     return {
         name: (np.concatenate([rows for rows, _ in cells]), concat([values for _, values in cells]))
         for name, cells in parts.items()

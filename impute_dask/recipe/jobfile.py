@@ -13,7 +13,7 @@ from impute_dask.io.location import locate, refuse_credentials
 from impute_dask.options import OPTIONS, check_options, option_of
 from impute_dask.recipe.document import SettingPath, ValidationErrors, read_yaml
 from impute_dask.recipe.reading import from_document, from_settings, validate_partially
-from impute_dask.recipe.schema import Recipe, Settings
+from impute_dask.recipe.schema import Recipe, StrictModel
 
 ExtraChecks = Callable[[Mapping[str, Any]], Iterable[tuple[SettingPath, str]]]
 """Extra checks on the raw document, for what the pydantic model cannot check."""
@@ -76,7 +76,7 @@ Retries = Annotated[
 RetryDelay = Annotated[float, Field(ge=0, le=86_400, description="Seconds before each retry.")]
 
 
-class Schedule(Settings):
+class Schedule(StrictModel):
     cron: str = Field(description="Minute, hour, day, month and weekday, as in `30 2 * * *`.")
     timezone: Annotated[str, AfterValidator(_check_time_zone)] = Field(
         "UTC", description="An IANA name, such as Europe/Berlin."
@@ -92,7 +92,7 @@ ScheduleOrCron = Annotated[
 ]
 
 
-class _OptionSection(Settings):
+class _OptionSection(StrictModel):
     @model_validator(mode="after")
     def _check(self) -> Self:
         try:
@@ -120,7 +120,7 @@ class Reprocessing(_OptionSection):
     schedule: ScheduleOrCron | None = Field(None, description="Default: only when started by hand.")
 
 
-class JobFile(Settings):
+class JobFile(StrictModel):
     name: Annotated[str, AfterValidator(_check_name)] | None = Field(
         None, description="Of the deployments in Prefect. Default: the file's name."
     )

@@ -27,11 +27,11 @@ Level = Annotated[Literal["fail", "warn", "ignore"], _AnyCase]
 RemovalPolicy = Annotated[Literal["fail", "keep", "drop"], _AnyCase]
 
 
-class Settings(BaseModel):
+class StrictModel(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
 
-class ColumnRule(Settings):
+class ColumnRule(StrictModel):
     kind: Literal["number", "category", "identifier", "text"] | None = Field(
         None, description="Overrides the inferred kind."
     )
@@ -43,7 +43,7 @@ class ColumnRule(Settings):
     aliases: Names = Field([], description="Other names under which files have this column.")
 
 
-class Checks(Settings):
+class Checks(StrictModel):
     max_filled: Share | dict[str, Share] | None = Field(
         None, description="The largest share of a column to fill, overall and in each partition."
     )
@@ -114,7 +114,7 @@ Step = Annotated[Method, PlainValidator(_step), PlainSerializer(_step_document),
 Steps = Annotated[list[Step], BeforeValidator(as_list, json_schema_input_type=list[Step])]
 
 
-class Recipe(Settings):
+class Recipe(StrictModel):
     key: Names = Field([], description="Unique columns that name each row in the audit.")
     target: str | None = Field(None, description="The label: never filled, and no predictor.")
     missing_values: dict[str, LiteralTexts] = Field(
