@@ -1,9 +1,4 @@
-"""What a series method makes of some gaps.
-
-The gaps of a segment, and the observations around them.
-
-What a series method wants to know, and how one segment answers it.
-"""
+"""The interface to a series method: a segment's gaps, their neighbours, and the resulting fills."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +16,8 @@ from impute_dask.table.batch import Batch
 from impute_dask.table.stored import stored
 from impute_dask.threads import blocks
 
+_NEIGHBOURS_AT_ONCE = 2_000_000
+
 
 class SkipReason(IntEnum):
     NONE = 0
@@ -32,7 +29,7 @@ class SkipReason(IntEnum):
 
 
 class Truncated(IntFlag):
-    """On which sides of a gap its series ended before the method had seen all it looks at."""
+    """The sides of a gap on which its series ended within the method's reach."""
 
     BEFORE = 1
     AFTER = 2
@@ -54,6 +51,7 @@ class SeriesFills:
     """A row of ordinals for each gap, which may be empty."""
     refusals: np.ndarray
     shorts: np.ndarray
+    """For each gap, its `SkipReason` and its `Truncated` flags."""
 
     @classmethod
     def of(cls, values: pa.Array, *donors: np.ndarray) -> "SeriesFills":
@@ -68,7 +66,7 @@ class SeriesFills:
         return cls(concat([part.values for part in parts]), *map(np.concatenate, arrays))
 
     def only(self, holds: np.ndarray, otherwise: SkipReason) -> "SeriesFills":
-        """Refuse the gaps where something does not hold. The first refusal stands."""
+        """Skip the gaps where `holds` is false. A gap keeps its first skip reason."""
         refusals = np.where(holds | (self.refusals > 0), self.refusals, np.int8(otherwise))
         return replace(self, refusals=refusals)
 
@@ -85,10 +83,10 @@ class SeriesGaps:
 
     segment: Segment
     column: str
-    outside: Points
+    halo: Points
     extents: Extents | None
     observed: np.ndarray
-    """The positions of the segment's own observations, and one more to have some to point at."""
+    """The positions of the segment's own observations, and a dummy so that it is never empty."""
     bounds: np.ndarray
     """Where each run begins among them."""
     positions: np.ndarray
@@ -96,16 +94,17 @@ class SeriesGaps:
     """For each gap, the first of `observed` after it."""
 
     @classmethod
-    def at(cls, segment: Segment, column: str, positions: np.ndarray, beyond: Halo) -> "SeriesGaps":
+    def at(cls, segment: Segment, column: str, positions: np.ndarray, halo: Halo) -> "SeriesGaps":
         is_observed = segment.is_observed(column)
-        holes, seen = np.flatnonzero(~is_observed), np.empty(len(is_observed), np.int32)
-        seen[holes] = holes - np.arange(len(holes))
+        unobserved = np.flatnonzero(~is_observed)
+        observed_before = np.empty(len(is_observed), np.int32)
+        observed_before[unobserved] = unobserved - np.arange(len(unobserved))
         observed = np.flatnonzero(np.append(is_observed, True))
         observed[-1] = 0
         bounds = np.searchsorted(observed[:-1], np.append(segment.starts, len(is_observed)))
-        outside = beyond.points.get(column) or segment.points(column, positions[:0])
-        following = seen.take(positions).astype(np.int64)
-        return cls(segment, column, outside, beyond.extents, observed, bounds, positions, following)
+        points = halo.points.get(column) or segment.points(column, positions[:0])
+        following = observed_before.take(positions).astype(np.int64)
+        return cls(segment, column, points, halo.extents, observed, bounds, positions, following)
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -122,35 +121,37 @@ class SeriesGaps:
         return self.segment.times(self.positions)
 
     @cached_property
-    def own(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each gap, where its run begins and ends among `observed`."""
+    def run_bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each gap, where its run begins and ends in `observed`."""
         return self.bounds.take(self.runs), self.bounds[1:].take(self.runs)
 
     @cached_property
-    def _outside_bounds(self) -> np.ndarray:
-        """Where among `outside` each run's earlier points begin, and then its later ones."""
-        sides = 2 * find(self.segment.groups, self.outside.groups) + (self.outside.ranks >= 0)
+    def _halo_bounds(self) -> np.ndarray:
+        """Where in `halo` each run's earlier points begin, and then its later ones."""
+        sides = 2 * find(self.segment.groups, self.halo.groups) + (self.halo.ranks >= 0)
         return np.searchsorted(sides, np.arange(2 * len(self.segment.groups) + 1))
 
-    def beyond(self, gaps: np.ndarray, at: np.ndarray) -> np.ndarray:
-        """Counts on past the ends of these gaps' runs: the points of `outside` that `at` would
-        be if they were among `observed`, or -1 where the series has ended."""
-        (first, end), sides = (bound[gaps] for bound in self.own), 2 * self.runs[gaps]
-        low, turn, high = (self._outside_bounds[sides + i] for i in range(3))
-        index = turn + at - np.where(at < first, first, end)
+    def halo_index(self, gaps: np.ndarray, at: np.ndarray) -> np.ndarray:
+        """Map indices into `observed` that lie outside these gaps' runs to indices into `halo`.
+
+        The result is -1 where the series has ended.
+        """
+        (first, end), sides = (bound[gaps] for bound in self.run_bounds), 2 * self.runs[gaps]
+        low, middle, high = (self._halo_bounds[sides + i] for i in range(3))
+        index = middle + at - np.where(at < first, first, end)
         return np.where((index >= low) & (index < high), index, -1)
 
-    def shorts(self, before: int, after: int) -> np.ndarray:
-        """For each gap, the sides on which it has fewer observations than that."""
-        shorts, (first, end) = np.zeros(len(self), np.int8), self.own
+    def truncation(self, before: int, after: int) -> np.ndarray:
+        """For each gap, the `Truncated` sides, which have fewer observations than asked for."""
+        flags, (first, end) = np.zeros(len(self), np.int8), self.run_bounds
         earliest, latest = self.following - before, self.following + (after - 1)
-        for side, at, is_far in (
+        for side, at, is_outside in (
             (Truncated.BEFORE, earliest, earliest < first),
             (Truncated.AFTER, latest, latest >= end),
         ):
-            far = np.flatnonzero(is_far)
-            shorts[far[self.beyond(far, at[far]) < 0]] |= np.int8(side)
-        return shorts
+            outside = np.flatnonzero(is_outside)
+            flags[outside[self.halo_index(outside, at[outside]) < 0]] |= np.int8(side)
+        return flags
 
     # Not cached: the cycle would keep a whole batch alive until the next garbage collection.
     @property
@@ -162,66 +163,71 @@ class SeriesGaps:
         return Observations(self, self.following)
 
     def around(self, before: int, after: int) -> "Observations":
-        """So many observations on either side, as arrays with one column for each gap."""
+        """The nearest observations on either side, as arrays with one column for each gap."""
         return Observations(self, self.following + np.arange(-before, after)[:, None])
 
     def lengths(self, in_time: bool) -> np.ndarray:
-        """Of the stretch that each gap lies in: its rows, or the time between its observations.
+        """The length of each gap's run of gaps: in rows, or in time between its observations.
 
-        Where a series begins or ends with gaps, its first or last row stands in for one.
+        Where a series begins or ends with gaps, its first or last row replaces the observation.
         """
         segment = self.segment
-        whole = segment.extents(np.arange(len(segment.starts)))
+        extents = segment.extents(np.arange(len(segment.starts)))
         if self.extents is not None:
             runs = find(segment.groups, self.extents.groups)
-            whole.ranks[runs], whole.times[runs] = self.extents.ranks, self.extents.times
+            extents.ranks[runs], extents.times[runs] = self.extents.ranks, self.extents.times
         before, after = self.previous, self.next
         if in_time:
-            first, last = (whole.times[self.runs] - self.times[:, None]).T
+            first, last = (extents.times[self.runs] - self.times[:, None]).T
             ahead = np.where(after.exists, after.elapsed, last)
             return ahead - np.where(before.exists, before.elapsed, first)
         rank = self.positions - segment.starts[self.runs]
-        first, last = (whole.ranks[self.runs] - rank[:, None]).T
+        first, last = (extents.ranks[self.runs] - rank[:, None]).T
         ahead = np.where(after.exists, after.steps, last + 1)
         return ahead - np.where(before.exists, before.steps, first - 1) - 1
 
 
 class Observations:
-    """An observation for each gap. Where none `exists`, its other facts are arbitrary."""
+    """An observation for each gap. Where `exists` is false, the other attributes are arbitrary."""
 
     def __init__(self, gaps: SeriesGaps, at: np.ndarray) -> None:
         self._gaps, self._segment = gaps, gaps.segment
-        self.exists = (at >= gaps.own[0]) & (at < gaps.own[1])
-        far = np.flatnonzero(~self.exists)
-        points = gaps.beyond(far % len(gaps), at.ravel()[far])
-        self._far, self._outside = far[points >= 0], gaps.outside.take(points[points >= 0])
-        self.exists.put(self._far, True)
+        self.exists = (at >= gaps.run_bounds[0]) & (at < gaps.run_bounds[1])
+        outside = np.flatnonzero(~self.exists)
+        points = gaps.halo_index(outside % len(gaps), at.ravel()[outside])
+        self._in_halo = outside[points >= 0]
+        self._halo_points = gaps.halo.take(points[points >= 0])
+        self.exists.put(self._in_halo, True)
         self._positions = gaps.observed.take(at.ravel(), mode="clip")
 
     @cached_property
     def steps(self) -> np.ndarray:
         """Rows from the gap; negative for an earlier observation."""
-        starts = self._segment.starts[self._gaps.runs[self._far % len(self._gaps)]]
-        positions = self._merged(self._positions.copy(), starts + self._outside.ranks)
+        starts = self._segment.starts[self._gaps.runs[self._in_halo % len(self._gaps)]]
+        positions = self._merged(self._positions.copy(), starts + self._halo_points.ranks)
         return positions - self._gaps.positions
 
     @cached_property
     def elapsed(self) -> np.ndarray:
-        """Ticks from the gap, or rows if the order has no distances."""
+        """Raw time from the gap, or rows if the order has no distances."""
         if self._segment.tick is None:
             return self.steps
-        times = self._merged(self._segment.times(self._positions), self._outside.times)
+        times = self._merged(self._segment.times(self._positions), self._halo_points.times)
         return times - self._gaps.times
 
     @cached_property
     def ordinals(self) -> np.ndarray:
-        return self._merged(self._segment.batch.ordinals.take(self._rows), self._outside.ordinals)
+        return self._merged(
+            self._segment.batch.ordinals.take(self._rows), self._halo_points.ordinals
+        )
 
     @cached_property
     def values(self) -> pa.Array:
-        """Flat, whatever the shape of the rest."""
+        """One-dimensional, whatever the shape of the other attributes."""
         values = self._segment.batch[self._gaps.column].take(self._rows)
-        return patch(values, self._far, self._outside.values) if len(self._far) else values
+        return (
+            patch(values, self._in_halo, self._halo_points.values) if len(self._in_halo) else values
+        )
 
     @cached_property
     def ticks(self) -> np.ndarray:
@@ -231,20 +237,19 @@ class Observations:
     def _rows(self) -> np.ndarray:
         return self._segment.order.take(self._positions)
 
-    def _merged(self, near: np.ndarray, far: np.ndarray) -> np.ndarray:
-        near[self._far] = far
-        return near.reshape(self.exists.shape)
-
-
-_NEIGHBOURS_AT_ONCE = 2_000_000
+    def _merged(self, local: np.ndarray, outside: np.ndarray) -> np.ndarray:
+        local[self._in_halo] = outside
+        return local.reshape(self.exists.shape)
 
 
 @dataclass(frozen=True)
 class SeriesQuery:
+    """A series method's grouping, order and reach, and its function from gaps to fills."""
+
     by: Sequence[str]
     order_by: Sequence[str]
     reach: Reach
-    answer: Callable[[SeriesGaps], SeriesFills]
+    fill: Callable[[SeriesGaps], SeriesFills]
 
     def is_placed(self, batch: Batch) -> np.ndarray:
         return has_sort_key([batch[name] for name in self.order_by], len(batch))
@@ -253,12 +258,12 @@ class SeriesQuery:
         return Groups.by([batch[name] for name in self.by], len(batch))
 
     def segment(self, batch: Batch) -> Segment:
-        return Segment.sorting(batch, self.groups(batch), self.order_by)
+        return Segment.from_batch(batch, self.groups(batch), self.order_by)
 
-    def solve(self, segment: Segment, column: str, rows: np.ndarray, beyond: Halo) -> SeriesFills:
-        gaps = SeriesGaps.at(segment, column, segment.positions.take(rows), beyond)
+    def fills(self, segment: Segment, column: str, rows: np.ndarray, halo: Halo) -> SeriesFills:
+        gaps = SeriesGaps.at(segment, column, segment.positions.take(rows), halo)
         before, after = self.reach[:2]
         parts = (gaps[part] for part in blocks(len(gaps), _NEIGHBOURS_AT_ONCE // (before + after)))
         return SeriesFills.join(
-            [replace(self.answer(part), shorts=part.shorts(before, after)) for part in parts]
+            [replace(self.fill(part), shorts=part.truncation(before, after)) for part in parts]
         )

@@ -1,10 +1,11 @@
-"""Answers series whose batches overlap: sorts all rows into partitions, and sends back parcels.
+"""The passes that fill a dataset's series: batch by batch with halos, or else through a shuffle.
 
-The sort is by ranges, not by hash, so that even one huge series is cut to a bounded size.
-
-Answers the gaps of a whole dataset: in its batches if they allow, else through a shuffle.
+The shuffle is needed when batches overlap in a series. It is a sample sort: it partitions by
+range, not by hash, so that even one huge series is cut to a bounded size. The fills then return
+to their batches in shuffle blocks.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,22 +21,25 @@ from impute_dask.table.arrays import contiguous, decoded, find, is_present, run_
 from impute_dask.table.batch import Batch
 from impute_dask.table.stored import LazyArtifact, stored
 
+MAX_POINTS = 2_000_000
+"""The most halo points that pass through the driver. Series that need more are shuffled."""
+BLOCK_GAPS = 2_000_000
 PARTITION_CELLS = 500_000
-"""Small beside a shuffle's share, so that the shares come out about even."""
+"""Much smaller than a shuffle partition, so that those come out about even."""
 _SAMPLED_PER_PARTITION = 64
 _LINGERING_BYTES = 140 * 2**20
-"""The parcels of two ranges, which the next batches are likely to need again."""
+"""Caches the shuffle blocks of two ranges, which the next batches are likely to need again."""
 
 
 @stored("series-partition", "ordinals columns groups lengths")
 class SortedRange:
-    """A stretch of all the series, sorted."""
+    """One range partition of the rows, sorted by series and order key."""
 
     ordinals: np.ndarray
     columns: dict[str, pa.Array]
     groups: np.ndarray
     lengths: np.ndarray
-    """Of each group's run."""
+    """The length of each group's run."""
 
     def segment(self, order_by: Sequence[str]) -> Segment:
         batch = Batch.of(self.columns, self.ordinals)
@@ -45,40 +49,161 @@ class SortedRange:
 
 @stored("series-solved", "ordinals answers")
 class ColumnFills:
-    """One column's answers, and the ordinals of their gaps."""
+    """One column's fills, and the ordinals of their gaps."""
 
     ordinals: np.ndarray
-    answers: SeriesFills
+    fills: SeriesFills
 
     @classmethod
     def join(cls, parts: Sequence["ColumnFills"]) -> "ColumnFills":
         ordinals = np.concatenate([part.ordinals for part in parts])
         order = stable_order(ordinals)
-        return cls(ordinals.take(order), SeriesFills.join([p.answers for p in parts]).take(order))
+        return cls(ordinals.take(order), SeriesFills.join([p.fills for p in parts]).take(order))
 
     def between(self, first: int, end: int) -> "ColumnFills":
         at = within(self.ordinals, slice(first, end))
-        return ColumnFills(self.ordinals[at], self.answers.take(at))
+        return ColumnFills(self.ordinals[at], self.fills.take(at))
 
 
 ShuffleBlock = LazyArtifact[dict[str, ColumnFills]]
+Context = Halo | list[ShuffleBlock]
+
+
+class _BatchScan(NamedTuple):
+    """The first pass's result for one batch."""
+
+    first: int
+    gaps: int
+    boundaries: Boundaries | None
+
+
+def prepare(query: SeriesQuery, data: Data, columns: Sequence[str]) -> Mapping[int, Context]:
+    scan = partial(_scan, query, columns, MAX_POINTS / max(data.rows, 1))
+    results = data.map(scan, [*columns, *query.by, *query.order_by])
+    scans = {key: part for key, part in results.items() if part is not None}
+    boundaries = [part.boundaries for part in scans.values() if part.boundaries is not None]
+    halos = exchange_halos(boundaries, query.reach) if len(boundaries) == len(scans) else None
+    if halos is not None:
+        return dict(zip(scans, halos, strict=True))
+    # Fills come back in shuffle blocks, each for the batches of one range of ordinals.
+    gaps = np.array([part.gaps for part in scans.values()])
+    heads = run_starts((np.cumsum(gaps) - gaps) // BLOCK_GAPS)
+    firsts = np.array([part.first for part in scans.values()])
+    shuffle_blocks = _fill_by_shuffle(query, data, columns, firsts[heads])
+    ranges = np.searchsorted(firsts[heads], firsts, "right") - 1
+    return {key: shuffle_blocks[i] for key, i in zip(scans, ranges, strict=True)}
+
+
+def fills_of(
+    query: SeriesQuery, batch: Batch, gaps: Mapping[str, np.ndarray], context: Context
+) -> dict[str, SeriesFills]:
+    """The fills of these gaps, whose rows must have a sort key."""
+    if not isinstance(context, Halo):
+        return _read_blocks(context, batch, gaps)
+    segment = query.segment(batch)
+    return {name: query.fills(segment, name, rows, context) for name, rows in gaps.items()}
+
+
+def _scan(
+    query: SeriesQuery, columns: Sequence[str], points_per_row: float, batch: Batch
+) -> _BatchScan | None:
+    if not len(batch):
+        return None
+    segment, reach, boundaries = query.segment(batch), query.reach, None
+    runs = np.arange(len(segment.starts))
+    points = min(len(runs) * (reach.before + reach.after), len(batch)) * len(columns)
+    if len(runs) == 1 or points <= points_per_row * len(batch):
+        boundaries = Boundaries.of(segment, runs, columns, reach)
+    return _BatchScan(
+        batch.ordinals[0], sum(batch[name].null_count for name in columns), boundaries
+    )
 
 
 def _fill_by_shuffle(
-    question: SeriesQuery, data: Data, columns: Sequence[str], firsts: np.ndarray
+    query: SeriesQuery, data: Data, columns: Sequence[str], firsts: np.ndarray
 ) -> list[list[ShuffleBlock]]:
-    """The parcels for each of the ranges of ordinals that begin at `firsts`."""
-    names = list(dict.fromkeys([*question.order_by, *columns]))
-    chunk = partial(_records, question, names, _splitters(question, data, len(names) + 2))
-    finish = partial(_sort, question, names, columns, data.keep)
-    shares = data.shuffle(chunk, finish, [*names, *question.by]).get("series", [])
-    edges = dict(sorted((i, e) for share in shares for i, _, e in share))
-    beyond = dict(
-        zip(edges, exchange_halos(list(edges.values()), question.reach) or [], strict=True)
-    )
-    work = [[(artifact, beyond[i]) for i, artifact, _ in share] for share in shares]
-    packed = data.spread(partial(_pack, question, columns, firsts, data.keep), work)
-    return [[own[i] for own in packed if i in own] for i in range(len(firsts))]
+    """The shuffle blocks for each of the ranges of ordinals that begin at `firsts`."""
+    names = list(dict.fromkeys([*query.order_by, *columns]))
+    chunk = partial(_records, query, names, _splitters(query, data, len(names) + 2))
+    finish = partial(_sort_partitions, query, names, columns, data.keep)
+    shares = data.shuffle(chunk, finish, [*names, *query.by]).get("series", [])
+    boundaries = dict(sorted((i, e) for share in shares for i, _, e in share))
+    exchanged = exchange_halos(list(boundaries.values()), query.reach) or []
+    halos = dict(zip(boundaries, exchanged, strict=True))
+    work = [[(artifact, halos[i]) for i, artifact, _ in share] for share in shares]
+    packed = data.spread(partial(_fill_partitions, query, columns, firsts, data.keep), work)
+    return [[blocks[i] for blocks in packed if i in blocks] for i in range(len(firsts))]
+
+
+def _splitters(query: SeriesQuery, data: Data, width: int) -> pa.Table:
+    partitions = -(-data.rows * width // PARTITION_CELLS)
+    sample = data.sample(_SAMPLED_PER_PARTITION * partitions, [*query.by, *query.order_by])
+    sort_keys = _sort_keys(query, _with_sort_key(query, sample, query.order_by))
+    step = max(-(-len(sort_keys) // partitions), 1)
+    return sort_keys.take(_order(sort_keys)[step::step])
+
+
+def _records(
+    query: SeriesQuery, names: Sequence[str], splitters: pa.Table, batch: Batch
+) -> dict[str, pa.Table]:
+    batch = _with_sort_key(query, batch, names)
+    sort_keys = _sort_keys(query, batch)
+    order = _order(pa.concat_tables([sort_keys, splitters]) if len(splitters) else sort_keys)
+    is_splitter = order >= len(batch)
+    partition, rows = np.cumsum(is_splitter, dtype=np.uint64)[~is_splitter], order[~is_splitter]
+    # Sorted here, while they fit the CPU cache, the rows are later moved in runs.
+    cells = (decoded(batch[name].take(rows)) for name in names)
+    columns = [partition, sort_keys[0].take(rows), batch.ordinals.take(rows), *cells]
+    return {"series": pa.table(columns, ["hash", "group", "ordinal", *map(str, range(len(names)))])}
+
+
+def _sort_partitions(
+    query: SeriesQuery,
+    names: Sequence[str],
+    columns: Sequence[str],
+    keep: ArtifactStore,
+    _: str,
+    records: pa.Table,
+) -> list[tuple[int, LazyArtifact[SortedRange], Boundaries]]:
+    partitions, groups, ordinals = (column.to_numpy() for column in records.columns[:3])
+    cells = dict(zip(names, map(contiguous, records.columns[3:]), strict=True))
+    order, results = stable_order(partitions), []
+    for rows in np.split(order, run_starts(partitions.take(order))[1:]):
+        keys = [cells[name].take(rows) for name in query.order_by]
+        rows = rows.take(sort_order(groups.take(rows), keys))
+        heads = run_starts(hashes := groups.take(rows))
+        sorted_cells = {name: array.take(rows) for name, array in cells.items()}
+        lengths = np.diff(heads, append=len(rows))
+        partition = SortedRange(ordinals.take(rows), sorted_cells, hashes[heads], lengths)
+        # Only the series at its two ends can go on in another partition.
+        ends = np.unique([0, len(heads) - 1])
+        boundaries = Boundaries.of(partition.segment(query.order_by), ends, columns, query.reach)
+        results.append((int(partitions[rows[0]]), _spill(keep, partition), boundaries))
+    return results
+
+
+def _fill_partitions(
+    query: SeriesQuery,
+    columns: Sequence[str],
+    firsts: np.ndarray,
+    keep: ArtifactStore,
+    share: list[tuple[LazyArtifact[SortedRange], Halo]],
+) -> dict[int, ShuffleBlock]:
+    parts = defaultdict[str, list[ColumnFills]](list)
+    for artifact, halo in share:
+        segment = artifact.load().segment(query.order_by)
+        artifact.release()
+        for column in columns:
+            if len(rows := np.flatnonzero(~is_present(segment.batch[column]))):
+                fills = query.fills(segment, column, rows, halo)
+                parts[column].append(ColumnFills(segment.batch.ordinals[rows], fills))
+    joined = {column: ColumnFills.join(fills) for column, fills in parts.items()}
+    shuffle_blocks = {}
+    for i, (first, end) in enumerate(zip(firsts, [*firsts[1:], 2**62], strict=True)):
+        cuts = ((column, fills.between(first, end)) for column, fills in joined.items())
+        if block := {column: cut for column, cut in cuts if len(cut.ordinals)}:
+            shuffle_blocks[i] = _spill(keep, block)
+    return shuffle_blocks
 
 
 def _read_blocks(
@@ -86,167 +211,41 @@ def _read_blocks(
 ) -> dict[str, SeriesFills]:
     parts: dict[str, list[ColumnFills]] = {column: [] for column in gaps}
     for block in shuffle_blocks:
-        held = block.load()
-        for column in held.keys() & parts.keys():
-            parts[column].append(held[column].between(batch.ordinals[0], batch.ordinals[-1] + 1))
+        by_column = block.load()
+        for column in by_column.keys() & parts.keys():
+            parts[column].append(
+                by_column[column].between(batch.ordinals[0], batch.ordinals[-1] + 1)
+            )
         block.release(_LINGERING_BYTES)
-    answers = {}
+    fills = {}
     for column, rows in gaps.items():
-        solved = ColumnFills.join(parts[column])
-        answers[column] = solved.answers
-        if len(rows) < len(solved.ordinals):
-            answers[column] = solved.answers.take(find(solved.ordinals, batch.ordinals[rows]))
-    return answers
+        joined = ColumnFills.join(parts[column])
+        fills[column] = joined.fills
+        if len(rows) < len(joined.ordinals):
+            fills[column] = joined.fills.take(find(joined.ordinals, batch.ordinals[rows]))
+    return fills
 
 
-def _put_away(keep: ArtifactStore, value: object) -> LazyArtifact[Any]:
-    """Otherwise a worker's cache would fill with all the data that passes through it."""
+def _spill(keep: ArtifactStore, value: object) -> LazyArtifact[Any]:
+    """Save and evict, or a worker's cache would fill with all the data that passes through it."""
     artifact = keep(value)
     artifact.release()
     return artifact
 
 
-def _placed(question: SeriesQuery, batch: Batch, names: Sequence[str]) -> Batch:
-    placed = question.is_placed(batch)
-    return batch if placed.all() else batch.take(np.flatnonzero(placed), [*names, *question.by])
+def _with_sort_key(query: SeriesQuery, batch: Batch, names: Sequence[str]) -> Batch:
+    has_key = query.is_placed(batch)
+    return batch if has_key.all() else batch.take(np.flatnonzero(has_key), [*names, *query.by])
 
 
-def _places(question: SeriesQuery, batch: Batch) -> pa.Table:
-    """What the rows sort by. Ordinals break ties, as the stored order does."""
-    hashes, codes = question.groups(batch)
-    keys = [decoded(batch[name]) for name in question.order_by]
+def _sort_keys(query: SeriesQuery, batch: Batch) -> pa.Table:
+    """The sort keys of the rows. Ordinals break ties, which keeps the stored order."""
+    hashes, codes = query.groups(batch)
+    keys = [decoded(batch[name]) for name in query.order_by]
     columns = [hashes.take(codes), *keys, batch.ordinals]
     return pa.table(columns, [f"key {i}" for i in range(len(columns))])
 
 
-def _in_order(places: pa.Table) -> np.ndarray:
-    groups, *keys = map(contiguous, places.columns)
+def _order(sort_keys: pa.Table) -> np.ndarray:
+    groups, *keys = map(contiguous, sort_keys.columns)
     return sort_order(groups.to_numpy(), keys)
-
-
-def _splitters(question: SeriesQuery, data: Data, width: int) -> pa.Table:
-    partitions = -(-data.rows * width // PARTITION_CELLS)
-    sample = data.sample(_SAMPLED_PER_PARTITION * partitions, [*question.by, *question.order_by])
-    places = _places(question, _placed(question, sample, question.order_by))
-    step = max(-(-len(places) // partitions), 1)
-    return places.take(_in_order(places)[step::step])
-
-
-def _records(
-    question: SeriesQuery, names: Sequence[str], splitters: pa.Table, batch: Batch
-) -> dict[str, pa.Table]:
-    batch = _placed(question, batch, names)
-    places = _places(question, batch)
-    order = _in_order(pa.concat_tables([places, splitters]) if len(splitters) else places)
-    is_splitter = order >= len(batch)
-    partition, rows = np.cumsum(is_splitter, dtype=np.uint64)[~is_splitter], order[~is_splitter]
-    # Sorted here, in the cache, the rows are later moved in runs and not one by one.
-    cells = (decoded(batch[name].take(rows)) for name in names)
-    columns = [partition, places[0].take(rows), batch.ordinals.take(rows), *cells]
-    return {"series": pa.table(columns, ["hash", "group", "ordinal", *map(str, range(len(names)))])}
-
-
-def _sort(
-    question: SeriesQuery,
-    names: Sequence[str],
-    columns: Sequence[str],
-    keep: ArtifactStore,
-    _: str,
-    records: pa.Table,
-) -> list[tuple[int, LazyArtifact[SortedRange], Boundaries]]:
-    numbers, groups, ordinals = (column.to_numpy() for column in records.columns[:3])
-    cells = dict(zip(names, map(contiguous, records.columns[3:]), strict=True))
-    by_number, found = stable_order(numbers), []
-    for rows in np.split(by_number, run_starts(numbers.take(by_number))[1:]):
-        rows = rows.take(
-            sort_order(groups.take(rows), [cells[n].take(rows) for n in question.order_by])
-        )
-        heads = run_starts(hashes := groups.take(rows))
-        own = {name: array.take(rows) for name, array in cells.items()}
-        partition = SortedRange(
-            ordinals.take(rows), own, hashes[heads], np.diff(heads, append=len(rows))
-        )
-        # Only the series at its two ends can go on in another partition.
-        ends = np.unique([0, len(heads) - 1])
-        edges = Boundaries.of(partition.segment(question.order_by), ends, columns, question.reach)
-        found.append((int(numbers[rows[0]]), _put_away(keep, partition), edges))
-    return found
-
-
-def _pack(
-    question: SeriesQuery,
-    columns: Sequence[str],
-    firsts: np.ndarray,
-    keep: ArtifactStore,
-    share: list[tuple[LazyArtifact[SortedRange], Halo]],
-) -> dict[int, ShuffleBlock]:
-    parts: dict[str, list[ColumnFills]] = {}
-    for artifact, beyond in share:
-        segment = artifact.load().segment(question.order_by)
-        artifact.release()
-        for column in columns:
-            if len(rows := np.flatnonzero(~is_present(segment.batch[column]))):
-                answers = question.solve(segment, column, rows, beyond)
-                parts.setdefault(column, []).append(
-                    ColumnFills(segment.batch.ordinals[rows], answers)
-                )
-    solved, shuffle_blocks = {column: ColumnFills.join(own) for column, own in parts.items()}, {}
-    for i, (first, end) in enumerate(zip(firsts, [*firsts[1:], 2**62], strict=True)):
-        cuts = ((column, own.between(first, end)) for column, own in solved.items())
-        if block := {column: cut for column, cut in cuts if len(cut.ordinals)}:
-            shuffle_blocks[i] = _put_away(keep, block)
-    return shuffle_blocks
-
-
-MAX_POINTS = 2_000_000
-"""The most observations that pass through the driver. More series than that take are shuffled."""
-BLOCK_GAPS = 2_000_000
-
-Context = Halo | list[ShuffleBlock]
-
-
-class _Seen(NamedTuple):
-    """What the first pass tells of a batch."""
-
-    first: int
-    gaps: int
-    edges: Boundaries | None
-
-
-def prepare(question: SeriesQuery, data: Data, columns: Sequence[str]) -> Mapping[int, Context]:
-    look = partial(_look, question, columns, MAX_POINTS / max(data.rows, 1))
-    found = data.map(look, [*columns, *question.by, *question.order_by])
-    seen = {key: batch for key, batch in found.items() if batch is not None}
-    edges = [batch.edges for batch in seen.values() if batch.edges is not None]
-    if len(edges) == len(seen) and (beyond := exchange_halos(edges, question.reach)) is not None:
-        return dict(zip(seen, beyond, strict=True))
-    # Answers come back in parcels, each for the batches of one range of ordinals.
-    gaps = np.array([batch.gaps for batch in seen.values()])
-    heads = run_starts((np.cumsum(gaps) - gaps) // BLOCK_GAPS)
-    firsts = np.array([batch.first for batch in seen.values()])
-    shuffle_blocks = _fill_by_shuffle(question, data, columns, firsts[heads])
-    ranges = np.searchsorted(firsts[heads], firsts, "right") - 1
-    return {key: shuffle_blocks[i] for key, i in zip(seen, ranges, strict=True)}
-
-
-def fills_of(
-    question: SeriesQuery, batch: Batch, gaps: Mapping[str, np.ndarray], context: Context
-) -> dict[str, SeriesFills]:
-    """The gaps must have a place in their series."""
-    if not isinstance(context, Halo):
-        return _read_blocks(context, batch, gaps)
-    segment = question.segment(batch)
-    return {name: question.solve(segment, name, rows, context) for name, rows in gaps.items()}
-
-
-def _look(
-    question: SeriesQuery, columns: Sequence[str], points_a_row: float, batch: Batch
-) -> _Seen | None:
-    if not len(batch):
-        return None
-    segment, reach, edges = question.segment(batch), question.reach, None
-    runs = np.arange(len(segment.starts))
-    points = min(len(runs) * (reach.before + reach.after), len(batch)) * len(columns)
-    if len(runs) == 1 or points <= points_a_row * len(batch):
-        edges = Boundaries.of(segment, runs, columns, reach)
-    return _Seen(batch.ordinals[0], sum(batch[name].null_count for name in columns), edges)

@@ -1,7 +1,4 @@
-"""Rows in the order of their series.
-
-What segments tell each other: the first and the last observations of each run.
-"""
+"""Sorted segments of series, and the halo exchange between them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -25,7 +22,7 @@ class Points:
 
     groups: np.ndarray
     ranks: np.ndarray
-    """Rows from the start of a run. Those of a point beyond the run are negative, or too high."""
+    """Rows from the start of the run. A halo point's rank is negative, or past the run's end."""
     times: np.ndarray
     ordinals: np.ndarray
     values: pa.Array
@@ -52,14 +49,14 @@ class Extents:
 
 @stored("series-beyond", "points extents")
 class Halo:
-    """What a segment must know of the others."""
+    """What a segment needs from the other segments."""
 
     points: dict[str, Points]
     extents: Extents | None
 
 
 class Segment:
-    """A *position* counts the placed rows of a batch in the order of their series."""
+    """A batch in series order. A *position* counts its rows that have a sort key, in that order."""
 
     def __init__(
         self, batch: Batch, groups: Groups, order_by: Sequence[str], order: np.ndarray
@@ -71,17 +68,17 @@ class Segment:
         self.groups = groups.hashes[codes[self.starts]]
 
     @classmethod
-    def sorting(cls, batch: Batch, groups: Groups, order_by: Sequence[str]) -> "Segment":
+    def from_batch(cls, batch: Batch, groups: Groups, order_by: Sequence[str]) -> "Segment":
         keys = [batch[name] for name in order_by]
-        if (placed := has_sort_key(keys, len(batch))).all():
+        if (has_key := has_sort_key(keys, len(batch))).all():
             return cls(batch, groups, order_by, stable_order(groups.codes, *map(ranks, keys)))
-        rows = np.flatnonzero(placed)
+        rows = np.flatnonzero(has_key)
         order = stable_order(groups.codes[rows], *(ranks(decoded(key.take(rows))) for key in keys))
         return cls(batch, groups, order_by, rows[order])
 
     @cached_property
     def positions(self) -> np.ndarray:
-        """Of each row of the batch, or -1."""
+        """The position of each row of the batch, or -1."""
         positions = np.full(len(self.batch), -1)
         positions[self.order] = np.arange(len(self.order))
         return positions
@@ -98,13 +95,13 @@ class Segment:
         return 1.0 if types.is_decimal(type_) else float(numbers.raw_unit(type_))
 
     def times(self, positions: np.ndarray) -> np.ndarray:
-        """Whole numbers where they can be: a float cannot hold today's date in nanoseconds."""
+        """Integers where possible: a float cannot hold today's date in nanoseconds."""
         if self.tick is None:
             return np.zeros(positions.shape, np.int64)
-        return self._clock.take(self.order.take(positions))
+        return self._row_times.take(self.order.take(positions))
 
     @cached_property
-    def _clock(self) -> np.ndarray:
+    def _row_times(self) -> np.ndarray:
         (key,) = self.keys
         if types.is_floating(key.type) or types.is_decimal(key.type):
             return numbers.floats(key)
@@ -116,11 +113,11 @@ class Segment:
 
     def points(self, column: str, positions: np.ndarray) -> Points:
         rows, runs = self.order[positions], np.searchsorted(self.ends, positions, "right")
-        place = self.groups[runs], positions - self.starts[runs], self.times(positions)
-        return Points(*place, self.batch.ordinals[rows], decoded(self.batch[column].take(rows)))
+        location = self.groups[runs], positions - self.starts[runs], self.times(positions)
+        return Points(*location, self.batch.ordinals[rows], decoded(self.batch[column].take(rows)))
 
     def extents(self, runs: np.ndarray) -> Extents:
-        """As if the runs were whole series."""
+        """The extents of these runs, as if each were a whole series."""
         ends = np.column_stack([self.starts[runs], self.ends[runs] - 1])
         return Extents(self.groups[runs], ends - ends[:, :1], self.times(ends))
 
@@ -136,9 +133,11 @@ class Reach(NamedTuple):
 
 @dataclass(frozen=True)
 class Boundaries:
+    """The first and last observations of a segment's runs, from which halos are built."""
+
     runs: Extents
     keys: list[pa.Array]
-    """Of the first and the last row of each run in turn."""
+    """The order keys of the first and the last row of each run, interleaved."""
     points: dict[str, Points]
     needs: dict[str, np.ndarray]
     """For each column and run: whether a gap looks beyond its start, and beyond its end."""
@@ -154,7 +153,7 @@ class Boundaries:
             observed = np.flatnonzero(segment.is_observed(column))
             first, end = np.searchsorted(observed, starts), np.searchsorted(observed, ends)
             head = np.minimum(first + reach.after, end)
-            at, _ = _outer(first, head, np.maximum(end - reach.before, head), end)
+            at, _ = _range_pairs(first, head, np.maximum(end - reach.before, head), end)
             points[column] = segment.points(column, observed[at])
             # No gap looks beyond an end at which a run has enough observations in a row.
             early, late = (np.minimum(side, ends - starts) for side in reach[:2])
@@ -168,66 +167,72 @@ class Boundaries:
         return cls(segment.extents(runs), keys, points, needs)
 
 
-def exchange_halos(edges: Sequence[Boundaries], reach: Reach) -> list[Halo] | None:
-    """What lies beyond each segment; None if two of them overlap in a series.
+def exchange_halos(boundaries: Sequence[Boundaries], reach: Reach) -> list[Halo] | None:
+    """Each segment's halo, or None if two segments overlap in a series.
 
     Rows of equal keys are taken in the order of their segments.
     """
-    if not edges:
+    if not boundaries:
         return []
-    groups = np.concatenate([part.runs.groups for part in edges])
-    keys = [pa.concat_arrays(key) for key in zip(*(part.keys for part in edges), strict=True)]
+    groups = np.concatenate([part.runs.groups for part in boundaries])
+    keys = [pa.concat_arrays(key) for key in zip(*(part.keys for part in boundaries), strict=True)]
     ends = sort_order(np.repeat(groups, 2), keys)
     if (ends[::2] // 2 != ends[1::2] // 2).any():
         return None
 
-    # Lay all the runs end to end, one series after another, on one line.
-    order, lengths = ends[::2] // 2, np.concatenate([part.runs.ranks[:, 1] + 1 for part in edges])
+    # Global positions: all runs laid end to end, one series after another. For each run,
+    # `offset` has the start of its series, its own start and end, and the end of its series.
+    order = ends[::2] // 2
+    lengths = np.concatenate([part.runs.ranks[:, 1] + 1 for part in boundaries])
     starts = np.empty_like(lengths)
     starts[order] = np.cumsum(lengths[order]) - lengths[order]
     heads = run_starts(groups[order])
     series = find(groups[order][heads], groups)
     first, last = order[heads][series], order[np.append(heads, len(order))[1:] - 1][series]
-    line = np.column_stack([starts[first], starts, starts + lengths, (starts + lengths)[last]])
-    cuts = np.cumsum([len(part.runs.groups) for part in edges])[:-1]
-    lines = np.split(line, cuts)
+    offset = np.column_stack([starts[first], starts, starts + lengths, (starts + lengths)[last]])
+    cuts = np.cumsum([len(part.runs.groups) for part in boundaries])[:-1]
+    offsets = np.split(offset, cuts)
 
-    beyond = [Halo({}, None) for _ in edges]
+    halos = [Halo({}, None) for _ in boundaries]
     if reach.extents:
-        times = np.concatenate([part.runs.times for part in edges])
+        times = np.concatenate([part.runs.times for part in boundaries])
         spans = np.split(np.column_stack([times[first, 0], times[last, 1]]), cuts)
-        beyond = [
-            Halo({}, Extents(part.runs.groups, own[:, ::3] - own[:, 1:2] - [0, 1], span))
-            for part, own, span in zip(edges, lines, spans, strict=True)
+        halos = [
+            Halo({}, Extents(part.runs.groups, offset[:, ::3] - offset[:, 1:2] - [0, 1], span))
+            for part, offset, span in zip(boundaries, offsets, spans, strict=True)
         ]
-    for column in edges[0].points:
-        points = _on_line(edges, lines, column)
-        for part, own, found in zip(edges, lines, beyond, strict=True):
-            is_needy = part.needs[column].any(axis=1)
-            own, (before, after) = own[is_needy], (part.needs[column][is_needy] * reach[:2]).T
-            lowest, low, high, highest = np.searchsorted(points.ranks, own).T
+    for column in boundaries[0].points:
+        points = _ranked_globally(boundaries, offsets, column)
+        for part, offset, halo in zip(boundaries, offsets, halos, strict=True):
+            needs_halo = part.needs[column].any(axis=1)
+            offset = offset[needs_halo]
+            before, after = (part.needs[column][needs_halo] * reach[:2]).T
+            lowest, low, high, highest = np.searchsorted(points.ranks, offset).T
             lowest, highest = np.maximum(low - before, lowest), np.minimum(high + after, highest)
-            at, run = _outer(lowest, low, high, highest)
+            at, run = _range_pairs(lowest, low, high, highest)
             if len(at):
                 near = points.take(at)
-                found.points[column] = replace(near, ranks=near.ranks - own[run, 1])
-    return beyond
+                halo.points[column] = replace(near, ranks=near.ranks - offset[run, 1])
+    return halos
 
 
-def _on_line(edges: Sequence[Boundaries], lines: Sequence[np.ndarray], column: str) -> Points:
-    """Every segment's points of a column, ranked by their place on the line."""
+def _ranked_globally(
+    boundaries: Sequence[Boundaries], offsets: Sequence[np.ndarray], column: str
+) -> Points:
+    """Every segment's points of a column, ranked by their global position."""
     parts = []
-    for part, line in zip(edges, lines, strict=True):
-        own = part.points[column]
-        parts.append(replace(own, ranks=own.ranks + line[find(part.runs.groups, own.groups), 1]))
-    points = Points.join(parts)
-    return points.take(stable_order(points.ranks))
+    for part, offset in zip(boundaries, offsets, strict=True):
+        points = part.points[column]
+        run_start = offset[find(part.runs.groups, points.groups), 1]
+        parts.append(replace(points, ranks=points.ranks + run_start))
+    joined = Points.join(parts)
+    return joined.take(stable_order(joined.ranks))
 
 
-def _outer(
+def _range_pairs(
     a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each i in turn, the numbers from a[i] to b[i] and from c[i] to d[i]; and their i."""
+    """Concatenate range(a[i], b[i]) and range(c[i], d[i]) for each i. Also returns each i."""
     starts, sizes = np.column_stack([a, c]).ravel(), np.column_stack([b - a, d - c]).ravel()
     which = np.repeat(np.arange(len(sizes)), sizes)
     return np.arange(len(which)) + (starts - np.cumsum(sizes) + sizes)[which], which // 2

@@ -1,7 +1,4 @@
-"""One value for each group of rows: the result of every statistic, grouped or not.
-
-The mean, the minimum and the exact mode.
-"""
+"""Grouped aggregation as chunk, combine and finalize, with the mean, minimum and exact mode."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -19,6 +16,8 @@ from impute_dask.table.arrays import contiguous, decoded, factorize, find, run_s
 from impute_dask.table.batch import Batch, Column
 from impute_dask.table.hashing import hash_rows, mix
 from impute_dask.table.stored import stored
+
+_EXACT_TOTAL = pa.decimal256(76, 0)
 
 
 @stored("by-group", "groups values")
@@ -38,9 +37,9 @@ class ByGroup:
 
 
 class Statistic(ABC):
-    """A statistic in three steps. `per_group` does the reading and the grouping for all of them.
+    """An aggregation in three steps. `per_group` does the reading and the grouping.
 
-    Its states are tables of records with a `hash` column; records of equal hash are combined.
+    Intermediate states are tables with a `hash` column; records of equal hash are combined.
     """
 
     name: ClassVar[str]
@@ -55,30 +54,30 @@ class Statistic(ABC):
 
     @abstractmethod
     def combine(self, records: pa.Table, type_: pa.DataType) -> pa.Table:
-        """Reduce a share of the records to a table with `group` and `value`."""
+        """Reduce one shuffle partition of the records to a table with `group` and `value`."""
 
-    def finalize(self, shares: pa.Table) -> pa.Table:
-        """One row for each group, from what `combine` made of every share."""
-        return shares
+    def finalize(self, combined: pa.Table) -> pa.Table:
+        """One row for each group, from the results of `combine` for all partitions."""
+        return combined
 
     def memory(self, rows: int) -> int:
-        """The bytes that `combine` needs for one group of so many rows."""
+        """The bytes that `combine` needs for one group of this many rows."""
         return 0
 
     def per_group(
         self, data: Data, columns: Sequence[str], by: Sequence[str]
     ) -> dict[str, ByGroup]:
         """Each column's value in each group that observed it."""
-        known = {}
+        results = {}
         for name, summary in data.summaries(columns).items():
             type_ = working_type(data.columns[name].type)
             if not summary.observed:
-                known[name] = ByGroup(np.zeros(0, np.uint64), pa.array([], type_))
+                results[name] = ByGroup(np.zeros(0, np.uint64), pa.array([], type_))
             elif not by and (value := self.from_summary(summary, type_)) is not None:
-                known[name] = ByGroup(np.zeros(1, np.uint64), value)
-        if rest := [data.columns[name] for name in columns if name not in known]:
-            known |= self.compute(data, rest, by)
-        return known
+                results[name] = ByGroup(np.zeros(1, np.uint64), value)
+        if rest := [data.columns[name] for name in columns if name not in results]:
+            results |= self.compute(data, rest, by)
+        return results
 
     def compute(self, data: Data, columns: list[Column], by: Sequence[str]) -> dict[str, ByGroup]:
         types = {column.name: working_type(column.type) for column in columns}
@@ -91,8 +90,8 @@ class Statistic(ABC):
             return self.combine(records, types[name])
 
         results = {}
-        for name, shares in data.shuffle(chunk, combine, [*types, *by]).items():
-            table = self.finalize(pa.concat_tables(shares))
+        for name, combined in data.shuffle(chunk, combine, [*types, *by]).items():
+            table = self.finalize(pa.concat_tables(combined))
             results[name] = ByGroup.of(table["group"].to_numpy(), contiguous(table["value"]))
         return results
 
@@ -103,9 +102,6 @@ def observed(groups: np.ndarray, values: pa.Array) -> tuple[np.ndarray, pa.Array
     if not usable.all():
         groups, values = groups[usable], values.filter(usable)
     return groups, decoded(values)
-
-
-_EXACT_TOTAL = pa.decimal256(76, 0)
 
 
 class Mean(Statistic):
@@ -119,49 +115,16 @@ class Mean(Statistic):
         return numbers.from_raw(np.array([value], object), type_)
 
     def chunk(self, column: str, groups: np.ndarray, values: pa.Array) -> pa.Table:
-        distinct, counts, parts = _weigh(groups, np.ones(len(groups), np.int64), values)
+        distinct, counts, parts = _group_totals(groups, np.ones(len(groups), np.int64), values)
         if parts.dtype.kind != "f":
             parts = numbers.from_raw(parts, _EXACT_TOTAL)
         return pa.table({"hash": distinct, "count": counts, "part": parts})
 
     def combine(self, records: pa.Table, type_: pa.DataType) -> pa.Table:
-        columns = (
-            records["hash"].to_numpy(),
-            records["count"].to_numpy(),
-            contiguous(records["part"]),
-        )
-        distinct, counts, parts = _weigh(*columns)
+        groups, counts = records["hash"].to_numpy(), records["count"].to_numpy()
+        distinct, counts, parts = _group_totals(groups, counts, contiguous(records["part"]))
         means = parts if parts.dtype.kind == "f" else numbers.divide(parts, counts)
         return pa.table({"group": distinct, "value": numbers.from_raw(means, type_)})
-
-
-def _weigh(
-    groups: np.ndarray, counts: np.ndarray, parts: pa.Array
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Per group: its count, and its total of whole numbers or its mean of floats.
-
-    A total of floats could overflow where their mean cannot.
-    """
-    distinct, index = factorize(groups)
-    sizes = _add(index, counts, len(distinct))
-    values = numbers.summable(numbers.raw(parts), len(parts))
-    if values.dtype.kind != "f":
-        return distinct, sizes, _add(index, values, len(distinct))
-    scale = 2.0**64 if np.abs(values).max(initial=0) > 1e280 else 1.0
-    return distinct, sizes, _add(index, values / scale * counts, len(distinct)) / sizes * scale
-
-
-def _add(index: np.ndarray, values: np.ndarray, groups: int) -> np.ndarray:
-    totals = np.zeros(groups, values.dtype)
-    np.add.at(totals, index, values)
-    return totals
-
-
-def _member(index: np.ndarray, groups: int) -> np.ndarray:
-    """The position of one member of each group."""
-    members = np.empty(groups, np.int64)
-    members[index] = np.arange(len(index))
-    return members
 
 
 class Minimum(Statistic):
@@ -172,9 +135,9 @@ class Minimum(Statistic):
 
     def chunk(self, column: str, groups: np.ndarray, values: pa.Array) -> pa.Table:
         distinct, index = factorize(groups)
-        ticks = numbers.raw(values)
-        lowest = ticks[_member(index, len(distinct))]
-        np.minimum.at(lowest, index, ticks)
+        raw = numbers.raw(values)
+        lowest = raw[_any_member(index, len(distinct))]
+        np.minimum.at(lowest, index, raw)
         return pa.table({"hash": distinct, "value": numbers.from_raw(lowest, values.type)})
 
     def combine(self, records: pa.Table, type_: pa.DataType) -> pa.Table:
@@ -183,7 +146,7 @@ class Minimum(Statistic):
 
 
 class Mode(Statistic):
-    """Records are shared out by group and value, so no worker counts all of a column's values."""
+    """Records are partitioned by group and value, so no worker counts all of a column's values."""
 
     name = "mode"
 
@@ -195,22 +158,53 @@ class Mode(Statistic):
     def chunk(self, column: str, groups: np.ndarray, values: pa.Array) -> pa.Table:
         pairs = mix(groups) ^ hash_rows([values], len(values))
         counts = np.ones(len(values), np.int64)
-        return _count(pa.table({"hash": pairs, "group": groups, "value": values, "count": counts}))
+        return _merge_counts(
+            pa.table({"hash": pairs, "group": groups, "value": values, "count": counts})
+        )
 
     def combine(self, records: pa.Table, type_: pa.DataType) -> pa.Table:
-        return self.finalize(_count(records))
+        return self.finalize(_merge_counts(records))
 
-    def finalize(self, shares: pa.Table) -> pa.Table:
-        distinct, index = factorize(shares["group"].to_numpy())
-        counts, highest = shares["count"].to_numpy(), np.zeros(len(distinct), np.int64)
+    def finalize(self, combined: pa.Table) -> pa.Table:
+        distinct, index = factorize(combined["group"].to_numpy())
+        counts, highest = combined["count"].to_numpy(), np.zeros(len(distinct), np.int64)
         np.maximum.at(highest, index, counts)
-        tied = shares.filter(counts == highest[index])
+        tied = combined.filter(counts == highest[index])
         tied = tied.take(pc.sort_indices(tied, [("group", "ascending"), ("value", "ascending")]))
         return tied.take(run_starts(tied["group"].to_numpy()))
 
 
-def _count(records: pa.Table) -> pa.Table:
+def _merge_counts(records: pa.Table) -> pa.Table:
     distinct, index = factorize(records["hash"].to_numpy())
-    counts = _add(index, records["count"].to_numpy(), len(distinct))
-    merged = records.drop_columns("count").take(_member(index, len(distinct)))
+    counts = _sum_by(index, records["count"].to_numpy(), len(distinct))
+    merged = records.drop_columns("count").take(_any_member(index, len(distinct)))
     return merged.append_column("count", pa.array(counts))
+
+
+def _group_totals(
+    groups: np.ndarray, counts: np.ndarray, parts: pa.Array
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Per group: its count, and its total of integers or its weighted mean of floats.
+
+    A total of floats could overflow where their mean cannot.
+    """
+    distinct, index = factorize(groups)
+    sizes = _sum_by(index, counts, len(distinct))
+    values = numbers.summable(numbers.raw(parts), len(parts))
+    if values.dtype.kind != "f":
+        return distinct, sizes, _sum_by(index, values, len(distinct))
+    scale = 2.0**64 if np.abs(values).max(initial=0) > 1e280 else 1.0
+    return distinct, sizes, _sum_by(index, values / scale * counts, len(distinct)) / sizes * scale
+
+
+def _sum_by(index: np.ndarray, values: np.ndarray, groups: int) -> np.ndarray:
+    totals = np.zeros(groups, values.dtype)
+    np.add.at(totals, index, values)
+    return totals
+
+
+def _any_member(index: np.ndarray, groups: int) -> np.ndarray:
+    """The position of one member of each group."""
+    members = np.empty(groups, np.int64)
+    members[index] = np.arange(len(index))
+    return members

@@ -1,7 +1,4 @@
-"""The classes of a label, and a random numbering of each one's rows that needs no shuffle.
-
-Values of the declared key for added rows, which no other row has.
-"""
+"""Support for rebalancing: class sizes, random ranks within a class, and keys for added rows."""
 
 from collections.abc import Mapping
 from math import ceil, floor
@@ -20,7 +17,7 @@ from impute_dask.table.batch import Batch, Column, Kind
 from impute_dask.table.hashing import mix, seed_of
 from impute_dask.table.stored import stored
 
-_ROUNDS = 6
+_FEISTEL_ROUNDS = 6
 
 
 @stored("classes", "label values sizes")
@@ -31,7 +28,7 @@ class Classes:
 
     @classmethod
     def of(cls, data: Data, label: str) -> "Classes":
-        def few(counts: Counts) -> Counts:
+        def checked(counts: Counts) -> Counts:
             if len(counts.counts) > MAX_LEVELS:
                 raise InputError(
                     f"The target {label!r} has over {MAX_LEVELS:,} values, and rebalancing needs "
@@ -41,10 +38,12 @@ class Classes:
 
         if pa.types.is_null(data.columns[label].type):
             return cls(label, pa.nulls(0), np.zeros(0, np.int64))
-        found = data.reduce(
-            lambda batch: few(Counts.of(batch[label])), lambda p: few(Counts.merge(p)), [label]
+        counts = data.reduce(
+            lambda batch: checked(Counts.of(batch[label])),
+            lambda p: checked(Counts.merge(p)),
+            [label],
         )
-        return cls(label, found.values, found.counts)
+        return cls(label, counts.values, counts.counts)
 
     def codes(self, batch: Batch) -> np.ndarray:
         """Each row's class, or -1 if it has no label."""
@@ -53,26 +52,28 @@ class Classes:
     def count(self, batch: Batch) -> np.ndarray:
         return np.bincount(self.codes(batch) + 1, minlength=len(self.sizes) + 1)[1:]
 
-    def lots(
+    def ranks(
         self, batch: Batch, before: np.ndarray, wanted: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The rows of the wanted classes, their classes, and their lots.
+        """The rows of the wanted classes, their classes, and their random ranks.
 
-        The n rows of a class hold the lots 0 to n - 1 in a random order, so a test such as
-        `lot < k` picks exactly k of them. `before` counts each class in the earlier batches.
+        The n rows of a class get the ranks 0 to n - 1 in random order, without a shuffle, so
+        `rank < k` picks exactly k of them. `before` counts each class in the earlier batches.
         """
-        found = self.codes(batch)
-        rows = np.flatnonzero(np.append(wanted, False)[found])
-        found, lots = found[rows], np.empty(len(rows), np.int64)
-        order = np.argsort(found.astype(np.int16), kind="stable")
-        parts = np.split(order, np.cumsum(np.bincount(found))[:-1])
-        for code, own in enumerate(parts if len(rows) else []):
-            if before[code] + len(own) > self.sizes[code]:  # `permuted` might never end
+        classes = self.codes(batch)
+        rows = np.flatnonzero(np.append(wanted, False)[classes])
+        classes, ranks = classes[rows], np.empty(len(rows), np.int64)
+        order = np.argsort(classes.astype(np.int16), kind="stable")
+        parts = np.split(order, np.cumsum(np.bincount(classes))[:-1])
+        for code, members in enumerate(parts if len(rows) else []):
+            if before[code] + len(members) > self.sizes[code]:  # `permuted` might never end
                 raise InputError(f"The target {self.label!r} changed during the run. Run again.")
-            if len(own):
-                ranks = before[code] + np.arange(len(own))
-                lots[own] = permuted(ranks, int(self.sizes[code]), seed_of(batch.seed, code))
-        return rows, found, lots
+            if len(members):
+                positions = before[code] + np.arange(len(members))
+                ranks[members] = permuted(
+                    positions, int(self.sizes[code]), seed_of(batch.seed, code)
+                )
+        return rows, classes, ranks
 
 
 def counted_before(counts: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
@@ -80,33 +81,33 @@ def counted_before(counts: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
     return {key: total - counts[key] for key, total in zip(counts, totals, strict=True)}
 
 
-def permuted(numbers: np.ndarray, size: int, seed: int) -> np.ndarray:
-    """Where a random permutation of range(size) sends the numbers.
+def permuted(positions: np.ndarray, size: int, seed: int) -> np.ndarray:
+    """Apply a random permutation of range(size) to the positions.
 
-    A Feistel network, repeated for results that are too large (Black and Rogaway, 2002).
+    A Feistel network with cycle walking (Black and Rogaway, 2002).
     """
     bits = max((size - 1).bit_length(), 2)
-    result, waiting = numbers.astype(np.uint64), np.arange(len(numbers))
-    while len(waiting):
-        value = result[waiting]
-        for turn in range(_ROUNDS):
-            low = bits // 2 if turn % 2 else bits - bits // 2
+    result, pending = positions.astype(np.uint64), np.arange(len(positions))
+    while len(pending):
+        value = result[pending]
+        for round_ in range(_FEISTEL_ROUNDS):
+            low = bits // 2 if round_ % 2 else bits - bits // 2
             right = value & np.uint64((1 << low) - 1)
-            noise = mix(right ^ np.uint64(seed_of(seed, turn))) >> np.uint64(64 - bits + low)
+            noise = mix(right ^ np.uint64(seed_of(seed, round_))) >> np.uint64(64 - bits + low)
             value = right << np.uint64(bits - low) | (value >> np.uint64(low)) ^ noise
-        result[waiting] = value
-        waiting = waiting[value >= size]
+        result[pending] = value
+        pending = pending[value >= size]
     return result.view(np.int64)
 
 
 @stored("fresh-keys", "column type first step")
 class NewKeys:
-    """Renews one column of the key, which is enough to make the whole unique."""
+    """Generates unused values for one key column, which makes the whole key unique."""
 
     column: str
     type: pa.DataType
     first: int
-    """The ticks of the first value; for text and bytes, a mark that depends on all present keys."""
+    """The first raw value; for text and bytes, a prefix that is a checksum of the existing keys."""
     step: int
 
     @classmethod
@@ -115,32 +116,32 @@ class NewKeys:
         columns.sort(key=lambda column: column.kind != Kind.IDENTIFIER)
         # An added row lies in its parent's file, so it cannot differ in a partition key.
         for column in (column for column in columns if not column.is_partition):
-            if (found := cls._for(data, column, count)) is not None:
-                return found
+            if (keys := cls._for_column(data, column, count)) is not None:
+                return keys
         raise InputError(
-            f"Added rows need {count:,} new values of the key, and {quoted_list(data.key)} has no room "
-            "for them. Give a key column a wider type, or leave `key` out."
+            f"Added rows need {count:,} new values of the key, and {quoted_list(data.key)} has no "
+            "room for them. Give a key column a wider type, or leave `key` out."
         )
 
     @classmethod
-    def _for(cls, data: Data, column: Column, count: int) -> "NewKeys | None":
+    def _for_column(cls, data: Data, column: Column, count: int) -> "NewKeys | None":
         name, type_ = column.name, working_type(column.type)
         if not numbers.is_quantity(type_):
             is_bytes = types.is_binary(type_) or type_ == pa.binary(16)
             if not (types.is_string(type_) or is_bytes):
                 return None
-            mark = sum(data.map(lambda batch: int(batch.groups([name]).sum()), [name]).values())
-            return cls(name, type_, mark % 2**64, 1)
+            checksum = sum(data.map(lambda batch: int(batch.groups([name]).sum()), [name]).values())
+            return cls(name, type_, checksum % 2**64, 1)
         summary, (least, most) = data.summaries([name])[name], numbers.raw_range(type_)
         if types.is_floating(type_):
             least, most = -(2 ** (digits := {4: 24, 8: 53}[type_.byte_width])), 2**digits
         low, high = floor(summary.low or 0), ceil(summary.high or 0)
         # Away from where real keys grow, and from those of rows that an earlier step dropped.
-        if numbers.is_number(type_) and least <= min(low, 0) - count:
+        is_number = numbers.is_number(type_)
+        if is_number and least <= min(low, 0) - count:
             return cls(name, type_, min(low, 0) - 1, -1)
         if high + count > most:
             return None
-        is_number = numbers.is_number(type_)
         return cls(name, type_, int(most), -1) if is_number else cls(name, type_, high + 1, 1)
 
     def values(self, serials: np.ndarray) -> pa.Array:

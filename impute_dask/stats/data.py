@@ -15,19 +15,19 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 ArtifactStore = Callable[[Any], LazyArtifact[Any]]
-"""Puts a stored object aside, from any worker, and returns the handle to it."""
+"""Saves a stored object, from any worker, and returns a lazy artifact that loads it."""
 
 
 def default_sample_rows(columns: int) -> int:
-    """The rows of the sample that the first pass draws. Asking for no more costs no pass."""
+    """The size of the first pass's sample (a rule of thumb). Up to it, a sample costs no pass."""
     return min(max(2_000_000 // max(columns, 1), 4_000), 50_000)
 
 
 class Data(ABC):
-    """The rows as the earlier steps left them, wherever they are.
+    """The rows as the earlier steps left them, wherever they are stored.
 
-    Functions given to these verbs run on the workers: they must be pure, and must not hold on to
-    the `Data` itself. Each verb reads only the `columns` it is given.
+    Functions passed to these methods run on the workers: they must be pure, and must not hold a
+    reference to the `Data` itself. Each method reads only the `columns` it is given.
     """
 
     columns: Mapping[str, Column]
@@ -54,7 +54,7 @@ class Data(ABC):
 
     @abstractmethod
     def sample(self, rows: int, columns: Sequence[str]) -> Batch:
-        """About so many rows in their stored order, or all. The seed alone decides which."""
+        """About `rows` rows in their stored order, or all. The seed alone decides which."""
 
     @abstractmethod
     def map(self, function: Callable[[Batch], T], columns: Sequence[str]) -> dict[int, T]:
@@ -64,7 +64,7 @@ class Data(ABC):
     def reduce(
         self, chunk: Callable[[Batch], T], combine: Callable[[list[T]], T], columns: Sequence[str]
     ) -> T:
-        """Combine a result for each batch, as a tree. Even no rows make one, empty, batch."""
+        """Tree-reduce a result for each batch. A dataset without rows gives one empty batch."""
 
     @abstractmethod
     def shuffle(
@@ -73,10 +73,10 @@ class Data(ABC):
         finish: Callable[[str, pa.Table], T],
         columns: Sequence[str],
     ) -> dict[str, list[T]]:
-        """Bring records together by their `hash` column, in bounded memory.
+        """Group records by their `hash` column, in bounded memory.
 
-        `chunk` turns a batch into named tables of records. `finish` gets a name and a share of
-        its records. Records of equal hash are in the same share, in their stored order.
+        `chunk` turns a batch into named tables of records. `finish` gets a name and one partition
+        of its records. Records of equal hash are in the same partition, in their stored order.
         """
 
     @abstractmethod

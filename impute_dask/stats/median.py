@@ -2,7 +2,7 @@
 
 A sample brackets the median of each large group. One pass then counts the values outside the
 bracket and keeps those inside. With a sample of n^(2/3) rows, about 5 n^(2/3) values are kept.
-Small groups are kept whole, and shared out among the workers.
+Small groups are kept whole, and partitioned among the workers.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,18 +15,18 @@ from impute_dask.stats.aggregates import ByGroup, Statistic, observed
 from impute_dask.stats.data import Data, default_sample_rows
 from impute_dask.stats.summary import Summary
 from impute_dask.table import numbers
-from impute_dask.table.arrays import contiguous, find, run_starts, set_null
+from impute_dask.table.arrays import contiguous, find, is_present, run_starts, set_null
 from impute_dask.table.batch import Batch, Column
 from impute_dask.threads import blocks
 
-_SIGMAS = 5
-_MIN_SAMPLED = 100
+_SIGMAS = 5  # half a bracket's width, in standard errors of the median's rank
+_MIN_SAMPLED = 100  # a group with fewer sampled values gets no bracket
 _SAMPLE_CELLS = 16_000_000
-_BYTES_PER_KEPT_VALUE = 75
+_BYTES_PER_KEPT_VALUE = 75  # empirical
 _BELOW, _EXACT, _ABOVE = -1, 0, 1
 
 _Part = tuple[np.ndarray, np.ndarray, np.ndarray, int]
-"""Groups, ticks and counts, and on which side of their brackets they lie."""
+"""Groups, raw values and counts, and on which side of their brackets they lie."""
 
 
 class Brackets(NamedTuple):
@@ -36,14 +36,14 @@ class Brackets(NamedTuple):
 
     @classmethod
     def of(cls, groups: np.ndarray, values: pa.Array) -> "Brackets":
-        ticks = numbers.raw(values)
-        order = _by_group_and_value(groups, ticks)
-        groups, ticks = groups[order], ticks[order]
+        raw = numbers.raw(values)
+        order = _by_group_and_value(groups, raw)
+        groups, raw = groups[order], raw[order]
         starts = run_starts(groups)
         sizes = np.diff(starts, append=len(groups))
         starts, sizes = starts[sizes >= _MIN_SAMPLED], sizes[sizes >= _MIN_SAMPLED]
-        middle, reach = starts + sizes // 2, np.ceil(_SIGMAS * np.sqrt(sizes) / 2).astype(int)
-        return cls(groups[starts], ticks[middle - reach], ticks[middle + reach])
+        middle, margin = starts + sizes // 2, np.ceil(_SIGMAS * np.sqrt(sizes) / 2).astype(int)
+        return cls(groups[starts], raw[middle - margin], raw[middle + margin])
 
 
 class Median(Statistic):
@@ -55,31 +55,30 @@ class Median(Statistic):
     def from_summary(self, summary: Summary, type_: pa.DataType) -> pa.Array | None:
         if summary.levels is None:
             return None
-        values, counts = summary.levels.values, summary.levels.counts
-        lower, upper = _middles(counts, np.zeros(1, np.int64))
-        return _midpoints(values, lower, upper)
+        lower, upper = _middles(summary.levels.counts, np.zeros(1, np.int64))
+        return _midpoints(summary.levels.values, lower, upper)
 
     def compute(self, data: Data, columns: list[Column], by: Sequence[str]) -> dict[str, ByGroup]:
-        rows, usual = int(data.rows ** (2 / 3)), default_sample_rows(len(data.columns))
+        rows, default = int(data.rows ** (2 / 3)), default_sample_rows(len(data.columns))
         # The sample that every run draws saves a pass, for a bracket up to three times as wide.
-        rows = usual if rows < 9 * usual and not by else max(rows, usual)
+        rows = default if rows < 9 * default and not by else max(rows, default)
         brackets: dict[str, Brackets] = {}
-        for wave in blocks(len(columns), max(_SAMPLE_CELLS // rows, 1)):
-            names = [column.name for column in columns[wave]]
+        for block in blocks(len(columns), max(_SAMPLE_CELLS // rows, 1)):
+            names = [column.name for column in columns[block]]
             brackets |= _brackets(data.sample(rows, [*names, *by]), names, by)
         medians = Statistic.compute(Median(brackets), data, columns, by)
         # About one bracket in two million misses. Its group is then selected from all its values.
         missed = [column for column in columns if medians[column.name].values.null_count]
         for column in missed:
-            found, bracket = medians[column.name], brackets[column.name]
-            hit = found.values.is_valid().to_numpy(zero_copy_only=False)[found.find(bracket.groups)]
+            median, bracket = medians[column.name], brackets[column.name]
+            hit = is_present(median.values)[median.find(bracket.groups)]
             brackets[column.name] = Brackets(*(part[hit] for part in bracket))
         return medians | (Statistic.compute(Median(brackets), data, missed, by) if missed else {})
 
     def chunk(self, column: str, groups: np.ndarray, values: pa.Array) -> pa.Table:
-        bracket, ticks = self.brackets[column], numbers.raw(values)
+        bracket, raw = self.brackets[column], numbers.raw(values)
         if not len(bracket.groups):
-            return _records(values.type, (groups, ticks, np.ones(len(groups), np.int64), _EXACT))
+            return _records(values.type, (groups, raw, np.ones(len(groups), np.int64), _EXACT))
         is_one_group = len(bracket.groups) == 1 and (groups == bracket.groups[0]).all()
         at = np.zeros(1, np.int64) if is_one_group else find(bracket.groups, groups)
         low, high, bracketed = bracket.low[at], bracket.high[at], at >= 0
@@ -91,16 +90,16 @@ class Median(Statistic):
                 counts = np.bincount(at[mask & bracketed], minlength=len(ends))
             return bracket.groups[counts > 0], ends[counts > 0], counts[counts > 0], side
 
-        is_inside = (ticks > low) & (ticks < high)
+        is_inside = (raw > low) & (raw < high)
         inside = np.flatnonzero(is_inside if is_one_group else is_inside | ~bracketed)
         # Ties at the ends are counted, since one value can be most of a column.
         return _records(
             values.type,
-            (groups[inside], ticks[inside], np.ones_like(inside), _EXACT),
-            counted(ticks < low, bracket.low, _BELOW),
-            counted(on_low := ticks == low, bracket.low, _EXACT),
-            counted((ticks == high) > on_low, bracket.high, _EXACT),
-            counted(ticks > high, bracket.high, _ABOVE),
+            (groups[inside], raw[inside], np.ones_like(inside), _EXACT),
+            counted(raw < low, bracket.low, _BELOW),
+            counted(on_low := raw == low, bracket.low, _EXACT),
+            counted((raw == high) > on_low, bracket.high, _EXACT),
+            counted(raw > high, bracket.high, _ABOVE),
         )
 
     def combine(self, records: pa.Table, type_: pa.DataType) -> pa.Table:
@@ -119,11 +118,10 @@ class Median(Statistic):
         return _BYTES_PER_KEPT_VALUE * int(_SIGMAS * rows ** (2 / 3))
 
 
-def _by_group_and_value(groups: np.ndarray, ticks: np.ndarray) -> np.ndarray:
-    order = np.argsort(ticks)
-    return (
-        order if (groups == groups[:1]).all() else order[np.argsort(groups[order], kind="stable")]
-    )
+def _by_group_and_value(groups: np.ndarray, raw: np.ndarray) -> np.ndarray:
+    order = np.argsort(raw)
+    is_one_group = (groups == groups[:1]).all()
+    return order if is_one_group else order[np.argsort(groups[order], kind="stable")]
 
 
 def _brackets(sample: Batch, names: Sequence[str], by: Sequence[str]) -> dict[str, Brackets]:
@@ -132,10 +130,10 @@ def _brackets(sample: Batch, names: Sequence[str], by: Sequence[str]) -> dict[st
 
 
 def _records(type_: pa.DataType, *parts: _Part) -> pa.Table:
-    groups, ticks, counts, sides = zip(*parts, strict=True)
+    groups, raw, counts, sides = zip(*parts, strict=True)
     columns = {
         "hash": np.concatenate(groups),
-        "value": numbers.from_raw(np.concatenate(ticks), type_),
+        "value": numbers.from_raw(np.concatenate(raw), type_),
         "side": np.repeat(np.array(sides, np.int8), list(map(len, groups))),
         "count": np.concatenate(counts),
     }
@@ -151,5 +149,5 @@ def _middles(counts: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.nda
 
 
 def _midpoints(values: pa.Array, lower: np.ndarray, upper: np.ndarray) -> pa.Array:
-    ticks = numbers.raw(values)
-    return numbers.from_raw(numbers.midpoint(ticks[lower], ticks[upper]), values.type)
+    raw = numbers.raw(values)
+    return numbers.from_raw(numbers.midpoint(raw[lower], raw[upper]), values.type)

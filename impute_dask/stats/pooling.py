@@ -67,9 +67,7 @@ def pool(
 
     estimates = _rows(estimates)
     if len(estimates) < 2:
-        raise InputError(
-            f"Pooling needs the results of 2 or more imputations, not {len(estimates)}."
-        )
+        raise InputError(f"Pooling needs results of 2 or more imputations, not {len(estimates)}.")
     if variances is None:
         if not all(hasattr(result, "params") and hasattr(result, "bse") for result in estimates):
             raise InputError("Give fitted statsmodels results, or estimates and their variances.")
@@ -79,29 +77,29 @@ def pool(
         raise InputError(f"`confidence` must lie between 0 and 1, such as 0.95, not {confidence}.")
     if df is not None and not df > 0:
         raise InputError(f"`df` must be above 0, not {df}.")
-    terms, points, squares = _aligned(estimates, _rows(variances))
+    terms, points, squared_errors = _aligned(estimates, _rows(variances))
 
-    m, within, between = len(points), squares.mean(axis=0), points.var(axis=0, ddof=1)
+    m, within, between = len(points), squared_errors.mean(axis=0), points.var(axis=0, ddof=1)
     estimate, added = points.mean(axis=0), (1 + 1 / m) * between
     total = within + added
     with np.errstate(divide="ignore", invalid="ignore"):
         share = np.where(added > 0, added / total, 0.0)
-        inverse = share**2 / (m - 1)
+        inverse_df = share**2 / (m - 1)
         if df is not None and np.isfinite(df):
-            inverse = inverse + (df + 3) / ((df + 1) * df * (1 - share))
-        freedom, error = 1 / inverse, np.sqrt(total)
-        quantile = np.where(freedom > 0, special.stdtrit(freedom, (1 + confidence) / 2), np.inf)
+            inverse_df = inverse_df + (df + 3) / ((df + 1) * df * (1 - share))
+        degrees, std_error = 1 / inverse_df, np.sqrt(total)
+        quantile = np.where(degrees > 0, special.stdtrit(degrees, (1 + confidence) / 2), np.inf)
         columns = (
             estimate,
-            error,
-            freedom,
-            estimate - quantile * error,
-            estimate + quantile * error,
-            2 * special.stdtr(freedom, -np.abs(estimate / error)),
+            std_error,
+            degrees,
+            estimate - quantile * std_error,
+            estimate + quantile * std_error,
+            2 * special.stdtr(degrees, -np.abs(estimate / std_error)),
             within,
             between,
             share / (1 - share),
-            share + (1 - share) * 2 / (freedom + 3),
+            share + (1 - share) * 2 / (degrees + 3),
         )
     return Pooled(terms, m, *(float(c) if points.ndim == 1 else c for c in columns))
 
@@ -117,10 +115,10 @@ def _aligned(
     """The terms' names, and both as arrays with one row for each imputation."""
     parts = [*estimates, *variances]
     labels = [list(part.keys()) for part in parts if hasattr(part, "keys")]
-    if any(set(own) != set(labels[0]) for own in labels):
-        odd = set().union(*labels) - set(labels[0]).intersection(*labels)
+    if any(set(terms) != set(labels[0]) for terms in labels):
+        unshared = set().union(*labels) - set(labels[0]).intersection(*labels)
         raise InputError(
-            f"Only some imputations have the terms {sorted(map(str, odd))}. "
+            f"Only some imputations have the terms {sorted(map(str, unshared))}. "
             "Fit the same model to each."
         )
     parts = [[part[n] for n in labels[0]] if hasattr(part, "keys") else part for part in parts]
@@ -133,11 +131,11 @@ def _aligned(
             "Each imputation needs a number or a flat list of estimates, and one variance for each "
             "estimate. From a covariance matrix, take the diagonal."
         )
-    points, squares = np.array(parts, float).reshape(2, len(estimates), *np.shape(parts[0]))
-    if not (np.isfinite(points).all() and np.isfinite(squares).all() and (squares >= 0).all()):
+    points, squared = np.array(parts, float).reshape(2, len(estimates), *np.shape(parts[0]))
+    if not (np.isfinite(points).all() and np.isfinite(squared).all() and (squared >= 0).all()):
         raise InputError(
             "Estimates must be finite, and variances finite and not negative. "
             "Check each imputation's fit."
         )
     names = labels[0] if labels else range(points[0].size) if points.ndim > 1 else ["estimate"]
-    return list(map(str, names)), points, squares
+    return list(map(str, names)), points, squared

@@ -1,4 +1,7 @@
-"""Values that probably stand for "missing", such as -999, "?" or 1900-01-01."""
+"""Detects sentinels: values that probably mean "missing", such as -999, "?" or 1900-01-01.
+
+All lists and thresholds here are rules of thumb.
+"""
 
 import re
 from collections import Counter
@@ -13,29 +16,29 @@ from pyarrow import types
 
 from impute_dask.stats.summary import Counts, Summary
 from impute_dask.table import numbers
-from impute_dask.table.arrays import working_type
+from impute_dask.table.arrays import is_true, working_type
 from impute_dask.table.batch import Column, Kind
 from impute_dask.table.literals import as_text
 
-_BLANKS = ["", "?", "??", "???", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "(null)", "\\n"]
-_BLANKS += ["na", "missing", "undefined", "-999", "-9999", "-99"]
-_DOUBTFUL = ["none", "unknown", "nil", "-", "--", "---", ".", "not available", "not applicable"]
+_MISSING_TOKENS = ["", "?", "??", "???", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "(null)"]
+_MISSING_TOKENS += ["\\n", "na", "missing", "undefined", "-999", "-9999", "-99"]
+_AMBIGUOUS = ["none", "unknown", "nil", "-", "--", "---", ".", "not available", "not applicable"]
 """Often a real answer: a house whose garage is "None" has none."""
 _LONGEST_WORD = 20
-_MAX_SPELLINGS = 20
+_MAX_CANDIDATES = 20
 
 _CODE = re.compile(
     r"-1|-9|-?(9+[789]|777+|888+)(\.9+)?|-?3276[78]|65535|-?214748364[78]|-?1e\+[23]0"
 )
 _NINES = [-999_999, -99_999, -9_999, -999, -99]
-_DAYS = ["0001-01-01", "1753-01-01", "1899-12-30", "1900-01-01", "1970-01-01", "9999-12-31"]
-_SECONDS = np.array(_DAYS, "datetime64[s]").astype(float)
+_DATES = ["0001-01-01", "1753-01-01", "1899-12-30", "1900-01-01", "1970-01-01", "9999-12-31"]
+_CODE_SECONDS = np.array(_DATES, "datetime64[s]").astype(float)
 _MIN_SPIKE, _SPIKE_HEIGHT, _NEIGHBOURS = 10, 10, 5
 
 
 class Sentinel(TypedDict):
     value: str
-    """As a recipe spells it."""
+    """As written in a recipe."""
     cells: int
     likely: bool
     """False if it may well be a real value."""
@@ -44,7 +47,7 @@ class Sentinel(TypedDict):
 
 @dataclass(frozen=True)
 class SentinelCounts:
-    """The cells that hold each suspect, and the range of a number's other values."""
+    """The number of cells that hold each candidate, and the range of the other values."""
 
     cells: Counter[str] = field(default_factory=Counter)
     low: float = np.inf
@@ -52,13 +55,13 @@ class SentinelCounts:
 
     @classmethod
     def merge(cls, parts: Sequence["SentinelCounts"]) -> "SentinelCounts":
-        cells = Counter(dict(sum((p.cells for p in parts), Counter()).most_common(_MAX_SPELLINGS)))
+        cells = Counter(dict(sum((p.cells for p in parts), Counter()).most_common(_MAX_CANDIDATES)))
         return cls(cells, min(p.low for p in parts), max(p.high for p in parts))
 
 
 @dataclass(frozen=True)
 class TextCandidates:
-    """The suspects of a string column."""
+    """The candidate sentinels of a string column."""
 
     has_codes: bool
     """Whether its values are short codes, among which NA is Namibia or North America."""
@@ -66,25 +69,24 @@ class TextCandidates:
     def count(self, array: pa.Array) -> SentinelCounts:
         if not types.is_dictionary(array.type):
             array = array.filter(pc.less_equal(pc.binary_length(array), _LONGEST_WORD))
-        found = Counts.of(array)
-        words = pc.ascii_lower(pc.ascii_trim_whitespace(found.values))
-        is_suspect = pc.is_in(words, pa.array(_BLANKS + _DOUBTFUL)).to_numpy(zero_copy_only=False)
-        spellings = found.values.filter(is_suspect).to_pylist()
-        return SentinelCounts(
-            Counter(dict(zip(spellings, found.counts[is_suspect].tolist(), strict=True)))
-        )
+        counts = Counts.of(array)
+        words = pc.ascii_lower(pc.ascii_trim_whitespace(counts.values))
+        is_candidate = is_true(pc.is_in(words, pa.array(_MISSING_TOKENS + _AMBIGUOUS)))
+        texts = counts.values.filter(is_candidate).to_pylist()
+        cells = counts.counts[is_candidate].tolist()
+        return SentinelCounts(Counter(dict(zip(texts, cells, strict=True))))
 
-    def judge(self, tally: SentinelCounts) -> Iterator[Sentinel]:
-        for value, cells in tally.cells.most_common():
+    def classify(self, counts: SentinelCounts) -> Iterator[Sentinel]:
+        for value, cells in counts.cells.most_common():
             word = value.strip().lower()
-            likely = word in _BLANKS and not (word == "na" and self.has_codes)
+            likely = word in _MISSING_TOKENS and not (word == "na" and self.has_codes)
             why = "a usual way to write a gap" if likely else "it may be a real answer"
             yield {"value": value, "cells": cells, "likely": likely, "why": why}
 
 
 @dataclass(frozen=True)
 class NumberCandidates:
-    """The suspects of a number or a date: by spelling, their value."""
+    """The candidate sentinels of a numeric or date column, keyed by their text."""
 
     values: dict[str, float]
     spikes: set[str]
@@ -92,31 +94,31 @@ class NumberCandidates:
 
     def count(self, array: pa.Array) -> SentinelCounts:
         values, cells = numbers.floats(array), Counter[str]()
-        is_plain = np.isfinite(values)
+        is_ordinary = np.isfinite(values)
         for text, value in self.values.items():
-            is_plain &= ~(is_code := values == value)
-            cells[text] = int(np.count_nonzero(is_code))
-        rest = values[is_plain]
-        return SentinelCounts(
-            cells, float(rest.min(initial=np.inf)), float(rest.max(initial=-np.inf))
-        )
+            is_ordinary &= ~(is_match := values == value)
+            cells[text] = int(np.count_nonzero(is_match))
+        rest = values[is_ordinary]
+        low, high = rest.min(initial=np.inf), rest.max(initial=-np.inf)
+        return SentinelCounts(cells, float(low), float(high))
 
-    def judge(self, tally: SentinelCounts) -> Iterator[Sentinel]:
-        for text, cells in tally.cells.most_common():
-            if cells and (verdict := self._verdict(text, tally.low, tally.high)):
+    def classify(self, counts: SentinelCounts) -> Iterator[Sentinel]:
+        for text, cells in counts.cells.most_common():
+            if cells and (verdict := self._verdict(text, counts.low, counts.high)):
                 yield {"value": text, "cells": cells, "likely": verdict[0], "why": verdict[1]}
 
     def _verdict(self, text: str, low: float, high: float) -> tuple[bool, str] | None:
         value, is_spike = self.values[text], text in self.spikes
-        distance, is_long = max(low - value, value - high), self.is_time or abs(value) >= 999
+        distance = max(low - value, value - high)
+        is_distinctive = self.is_time or abs(value) >= 999
         if low >= high:
-            return (low == high, "a usual code for a gap") if is_long else None
+            return (low == high, "a usual code for a gap") if is_distinctive else None
         if distance > (high - low) / 2 and value != -1:
-            return is_long or value < 0 or high <= 60, "far from all other values"
+            return is_distinctive or value < 0 or high <= 60, "far from all other values"
         if not self.is_time and value < 0 <= low:
-            is_odd = value < -1 or (is_spike or low >= 1)
-            return (value < -1, "the only negative value") if is_odd else None
-        if is_spike and (value in _NINES or (distance > 0 and is_long)):
+            is_suspect = value < -1 or (is_spike or low >= 1)
+            return (value < -1, "the only negative value") if is_suspect else None
+        if is_spike and (value in _NINES or (distance > 0 and is_distinctive)):
             return True, "far commoner than the values around it"
         return None
 
@@ -127,31 +129,29 @@ Candidates = TextCandidates | NumberCandidates
 def candidates(
     column: Column, summary: Summary | None, sample: Callable[[], Counts]
 ) -> Candidates | None:
-    """What to count in a column, going by its range and the finite values of its sample."""
+    """The values to count in a column, chosen from its range and its sample's finite values."""
     type_ = working_type(column.type)
     if types.is_string(type_):
         levels = summary.levels.values.to_pylist() if summary and summary.levels else []
-        return TextCandidates(
-            sum(len(v) == 2 and v.isupper() for v in levels) > max(len(levels) / 2, 1)
-        )
+        short_codes = sum(len(level) == 2 and level.isupper() for level in levels)
+        return TextCandidates(short_codes > max(len(levels) / 2, 1))
     is_time = types.is_date(type_) or types.is_timestamp(type_)
     is_number = numbers.is_number(type_) and column.kind != Kind.IDENTIFIER
     if not (is_time or is_number) or not summary or not summary.observed:
         return None
-    seen = sample()
-    near = numbers.floats(seen.values)
-    common = np.flatnonzero(seen.counts >= _MIN_SPIKE).tolist()
-    tall = [i for i in common if is_code(near[i], is_time) and _is_spike(seen.counts, i)]
+    sampled = sample()
+    floats = numbers.floats(sampled.values)
+    common = np.flatnonzero(sampled.counts >= _MIN_SPIKE).tolist()
+    spikes = [i for i in common if is_code(floats[i], is_time) and _is_spike(sampled.counts, i)]
     # Codes come in runs, such as 997, 998 and 999, so the values next to the ends count too.
-    ends = sorted({*range(len(near))[:3], *range(len(near))[-3:]})
-    tried = pa.concat_arrays(
-        [seen.values.take(np.array(tall + ends, int)), summary.extremes(type_)]
-    )
-    at = [i for i, value in enumerate(numbers.floats(tried)) if is_code(value, is_time)]
-    tried = tried.take(np.array(at, int))
-    texts = as_text(tried).to_pylist()
-    values = dict(zip(texts, numbers.floats(tried).tolist(), strict=True))
-    return NumberCandidates(values, set(texts[: len(tall)]), is_time) if values else None
+    ends = sorted({*range(len(floats))[:3], *range(len(floats))[-3:]})
+    options = sampled.values.take(np.array(spikes + ends, int))
+    options = pa.concat_arrays([options, summary.extremes(type_)])
+    at = [i for i, value in enumerate(numbers.floats(options)) if is_code(value, is_time)]
+    options = options.take(np.array(at, int))
+    texts = as_text(options).to_pylist()
+    values = dict(zip(texts, numbers.floats(options).tolist(), strict=True))
+    return NumberCandidates(values, set(texts[: len(spikes)]), is_time) if values else None
 
 
 def from_summary(column: Column, summary: Summary) -> list[str]:
@@ -163,25 +163,23 @@ def from_summary(column: Column, summary: Summary) -> list[str]:
             return []
     if levels is None:
         # Of very many values, the lowest is hardly ever -999 by chance, unless the highest is 999.
-        is_odd = ends and ends[0] in _NINES and abs(ends[0] + ends[1]) > 1
-        return as_text(summary.extremes(column.type)).to_pylist()[:1] if is_odd else []
-    found = candidates(column, summary, lambda: levels)
-    judged = found.judge(found.count(levels.values)) if found else ()
-    return [sentinel["value"] for sentinel in judged if sentinel["likely"]]
+        is_suspect = ends and ends[0] in _NINES and abs(ends[0] + ends[1]) > 1
+        return as_text(summary.extremes(column.type)).to_pylist()[:1] if is_suspect else []
+    detector = candidates(column, summary, lambda: levels)
+    sentinels = detector.classify(detector.count(levels.values)) if detector else ()
+    return [sentinel["value"] for sentinel in sentinels if sentinel["likely"]]
 
 
 def is_missing_token(text: str) -> bool:
     """Whether a category is a usual way to write a gap, and hardly ever a real answer."""
-    return text.strip().lower() in _BLANKS and text != "NA"
+    return text.strip().lower() in _MISSING_TOKENS and text != "NA"
 
 
 def is_code(value: float, is_time: bool) -> bool:
     if is_time:
-        return bool(value in _SECONDS or value >= _SECONDS[-1])
-    return (
-        _CODE.fullmatch(f"{value:.0f}" if value % 1 == 0 and abs(value) < 1e15 else f"{value:.7g}")
-        is not None
-    )
+        return bool(value in _CODE_SECONDS or value >= _CODE_SECONDS[-1])
+    text = f"{value:.0f}" if value % 1 == 0 and abs(value) < 1e15 else f"{value:.7g}"
+    return _CODE.fullmatch(text) is not None
 
 
 def _is_spike(counts: np.ndarray, at: int) -> bool:

@@ -1,15 +1,15 @@
-"""Finds gaps that mean "does not exist": groups in which a column is never observed."""
+"""Finds structural gaps, which mean "does not exist": groups that never observe a column."""
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import chain
-from math import lgamma, log
 from typing import NamedTuple
 
 import numpy as np
 
 from impute_dask.stats.data import Data
+from impute_dask.stats.significance import is_all_missing_significant
 from impute_dask.stats.summary import FEW_LEVELS, Summary
 from impute_dask.table.arrays import factorize, find, is_present, run_starts
 from impute_dask.table.batch import Batch
@@ -17,14 +17,15 @@ from impute_dask.table.hashing import hash_rows
 from impute_dask.table.literals import as_text
 from impute_dask.table.stored import stored
 
+# Rules of thumb: a smaller or less significant group may lack a column by accident.
 MIN_GROUP_ROWS = 100
-_CHANCE = 1e-6
+_LEVEL = 1e-6
 
 Grouping = tuple[str, ...]
 LargeGroups = dict[int, tuple[str, int]]
 """For the hash of each group of at least `MIN_GROUP_ROWS` rows, its label and its rows."""
 ObservedColumns = dict[Grouping, tuple[np.ndarray, np.ndarray]]
-"""The groups that some rows have, and for each a bit for every column that it observes."""
+"""The groups of some rows, and for each group a bit mask of the columns that it observes."""
 
 
 @stored("blank-groups", "column by groups labels")
@@ -37,9 +38,13 @@ class StructuralGaps:
     labels: list[str]
 
     @property
-    def reason(self) -> str:
+    def condition(self) -> str:
         more = f" and {len(self.labels) - 3:,} more groups" if len(self.labels) > 3 else ""
-        return f"never observed where {' or '.join(self.labels[:3])}{more}"
+        return " or ".join(self.labels[:3]) + more
+
+    @property
+    def reason(self) -> str:
+        return f"never observed where {self.condition}"
 
     def holds(self, batch: Batch, rows: np.ndarray) -> np.ndarray:
         return find(self.groups, batch.groups(self.by, rows)) >= 0
@@ -47,24 +52,24 @@ class StructuralGaps:
 
 def level_groups(summaries: Mapping[str, Summary]) -> dict[Grouping, LargeGroups]:
     """The large groups of every column that has few levels."""
-    found: dict[Grouping, LargeGroups] = {}
+    groupings: dict[Grouping, LargeGroups] = {}
     for name, summary in summaries.items():
         if summary.levels is not None and 1 < len(summary.levels.counts) <= FEW_LEVELS:
             values, counts = summary.levels.values, summary.levels.counts.tolist()
             hashes, labels = hash_rows([values], len(values)).tolist(), as_text(values).to_pylist()
-            found[name,] = {
+            groupings[name,] = {
                 group: (f"{name}={label}", rows)
                 for group, label, rows in zip(hashes, labels, counts, strict=True)
                 if rows >= MIN_GROUP_ROWS
             }
-    return found
+    return groupings
 
 
-class _Suspects(NamedTuple):
-    """The groups of one grouping in which some column has shown no value yet."""
+class _Candidates(NamedTuple):
+    """The groups of one grouping in which some column has not been observed yet."""
 
     groups: np.ndarray
-    blank: np.ndarray
+    unobserved: np.ndarray
     """A mask of groups x columns."""
 
 
@@ -76,52 +81,49 @@ def find_structural_gaps(
     only: Mapping[str, Sequence[StructuralGaps]],
 ) -> list[StructuralGaps]:
     """Rule out on a sample the groups that observe a column, then check the rest on all rows.
-    For the columns in `only`, no other groups than those are candidates."""
+
+    For the columns in `only`, just the groups given there are candidates.
+    """
     summaries = {
         n: s for n, s in data.summaries(columns).items() if MIN_GROUP_ROWS <= s.missing < s.rows
     }
     if not summaries or not any(groupings.values()):
         return []
-    columns, most = list(summaries), np.array([summary.missing for summary in summaries.values()])
-    least = np.array([_least_beyond_chance(summary) for summary in summaries.values()])
-    suspects: dict[Grouping, _Suspects] = {}
+    columns = list(summaries)
+    max_rows = np.array([summary.missing for summary in summaries.values()])
+    min_rows = np.array([_min_significant_rows(summary) for summary in summaries.values()])
+    candidates: dict[Grouping, _Candidates] = {}
     for by, large in groupings.items():
         groups = sorted(large)
         rows = np.array([large[group][1] for group in groups], np.int64)[:, None]
-        suspects[by] = _Suspects(np.array(groups, np.uint64), (least <= rows) & (rows <= most))
+        mask = (min_rows <= rows) & (rows <= max_rows)
         for name in only.keys() & summaries.keys():
-            allowed = {g for blank in only[name] if blank.by == by for g in blank.groups.tolist()}
-            suspects[by].blank[:, columns.index(name)] &= np.array(
-                [g in allowed for g in groups], bool
-            )
-
-    def unsettled() -> tuple[np.ndarray, list[Grouping]]:
-        open_columns = np.any([own.blank.any(axis=0) for own in suspects.values()], axis=0)
-        return np.flatnonzero(open_columns), [by for by in suspects if suspects[by].blank.any()]
-
-    def clear(positions: np.ndarray, observed: ObservedColumns) -> None:
-        for by, (groups, bits) in observed.items():
-            at = find(suspects[by].groups, groups)
-            seen = np.unpackbits(bits[at >= 0], axis=1, count=len(positions)).view(bool)
-            suspects[by].blank[np.ix_(at[at >= 0], positions)] &= ~seen
+            allowed = {g for gaps in only[name] if gaps.by == by for g in gaps.groups.tolist()}
+            mask[:, columns.index(name)] &= np.array([g in allowed for g in groups], bool)
+        candidates[by] = _Candidates(np.array(groups, np.uint64), mask)
 
     for part in [None, *(data.parts() if sample_rows < data.rows else ())]:
-        positions, bys = unsettled()
+        bys = [by for by in candidates if candidates[by].unobserved.any()]
         if not bys:
             return []
+        positions = np.flatnonzero(
+            np.any([candidates[by].unobserved.any(axis=0) for by in bys], axis=0)
+        )
         names = [columns[c] for c in positions]
         read, observe = [*names, *chain(*bys)], partial(_observe, names, bys)
         if part is None:
-            clear(positions, observe(data.sample(sample_rows, read)))
+            observed = observe(data.sample(sample_rows, read))
         else:
-            clear(positions, part.reduce(observe, _merge, read))
+            observed = part.reduce(observe, _merge, read)
+        for by, (hashes, bits) in observed.items():
+            at = find(candidates[by].groups, hashes)
+            seen = np.unpackbits(bits[at >= 0], axis=1, count=len(positions)).view(bool)
+            candidates[by].unobserved[np.ix_(at[at >= 0], positions)] &= ~seen
     return [
-        StructuralGaps(
-            name, by, groups[mask], sorted(groupings[by][g][0] for g in groups[mask].tolist())
-        )
-        for by, (groups, blank) in suspects.items()
-        for name, mask in zip(columns, blank.T, strict=True)
-        if mask.any()
+        StructuralGaps(name, by, empty, sorted(groupings[by][g][0] for g in empty.tolist()))
+        for by, (hashes, unobserved) in candidates.items()
+        for name, mask in zip(columns, unobserved.T, strict=True)
+        if len(empty := hashes[mask])
     ]
 
 
@@ -145,12 +147,9 @@ def _any_by_group(groups: np.ndarray, bits: np.ndarray) -> tuple[np.ndarray, np.
     return distinct, np.bitwise_or.reduceat(bits[order], run_starts(index[order]))
 
 
-def _least_beyond_chance(summary: Summary) -> int:
-    """The fewest rows that, drawn at random, would hardly ever all be missing (hypergeometric)."""
-
-    def is_beyond(rows: int) -> bool:
-        all_missing = lgamma(summary.missing + 1) - lgamma(summary.missing - rows + 1)
-        any_rows = lgamma(summary.rows + 1) - lgamma(summary.rows - rows + 1)
-        return all_missing - any_rows < log(_CHANCE)
-
-    return bisect_left(range(summary.missing + 1), True, key=is_beyond)
+def _min_significant_rows(summary: Summary) -> int:
+    """The size of the smallest group whose being all gaps is significant."""
+    test = partial(
+        is_all_missing_significant, all_gaps=summary.missing, all_rows=summary.rows, level=_LEVEL
+    )
+    return bisect_left(range(summary.missing + 1), True, key=test)

@@ -1,6 +1,7 @@
-"""What one pass learns about a column. Summaries of any two sets of rows merge into one.
+"""Mergeable column summaries, and the sampling pass that computes them.
 
-A sample that depends on the seed alone: each row has a random priority, and the lowest win.
+The sample depends on the seed alone: each row has a random priority, and the lowest are taken
+(bottom-k sampling).
 """
 
 from collections.abc import Sequence
@@ -20,10 +21,12 @@ from impute_dask.table.stored import stored
 from impute_dask.threads import thread_map
 
 MAX_LEVELS = 2_000
-"""Values are counted one by one up to this many distinct ones."""
+"""Value counts are kept for up to this many distinct values. Both limits are rules of thumb."""
 FEW_LEVELS = 64
-"""A column with no more levels divides the rows into groups. Floats are counted up to here."""
-_DENSE_SPAN = 1 << 16
+"""The most levels of a grouping column, and the most distinct floats that are counted."""
+_DENSE_SPAN = 1 << 16  # integers in a narrower range are counted with `bincount`
+
+SummariesAndSample = tuple[list["Summary"], Batch]
 
 
 @stored("counts", "values counts")
@@ -43,11 +46,11 @@ class Counts:
     @classmethod
     def of(cls, array: pa.Array) -> "Counts":
         if types.is_dictionary(array.type):
-            counts = np.bincount(_present_ticks(array.indices))
+            counts = np.bincount(_present_raw(array.indices))
             used = np.flatnonzero(counts)
             return cls.merge([cls(array.dictionary.take(used), counts[used])])
-        found = pc.value_counts(array.drop_null())
-        return cls.merge([cls(found.field("values"), found.field("counts").to_numpy())])
+        counted = pc.value_counts(array.drop_null())
+        return cls.merge([cls(counted.field("values"), counted.field("counts").to_numpy())])
 
 
 @stored("summary", "rows missing infinite total low high levels")
@@ -59,7 +62,7 @@ class Summary:
     total: Fraction = Fraction(0)
     low: float | None = None
     high: float | None = None
-    """Total, low and high are in ticks."""
+    """Total, low and high are raw values."""
     levels: Counts | None = None
     """None when there are too many to count."""
 
@@ -76,9 +79,8 @@ class Summary:
         head = array[: 4 * MAX_LEVELS]
         is_long = len(array) > len(head) and not types.is_dictionary(array.type)
         too_many = is_long and len(head.unique()) > MAX_LEVELS + 1
-        return cls(
-            len(array), array.null_count, levels=None if too_many else _few(Counts.of(array))
-        )
+        levels = None if too_many else _if_few(Counts.of(array))
+        return cls(len(array), array.null_count, levels=levels)
 
     @classmethod
     def merge(cls, parts: Sequence["Summary"]) -> "Summary":
@@ -92,7 +94,7 @@ class Summary:
             total=sum((part.total for part in parts), Fraction(0)),
             low=min((part.low for part in parts if part.low is not None), default=None),
             high=max((part.high for part in parts if part.high is not None), default=None),
-            levels=_few(Counts.merge(counted)) if len(counted) == len(parts) else None,
+            levels=_if_few(Counts.merge(counted)) if len(counted) == len(parts) else None,
         )
 
     def extremes(self, type_: pa.DataType) -> pa.Array:
@@ -100,68 +102,9 @@ class Summary:
         return numbers.from_raw(np.array([self.low, self.high], object), working_type(type_))
 
 
-def _most_levels(type_: pa.DataType) -> int:
-    return FEW_LEVELS if types.is_floating(type_) else MAX_LEVELS
-
-
-def _few(levels: Counts) -> Counts | None:
-    return levels if len(levels.counts) <= _most_levels(levels.values.type) else None
-
-
-def _present_ticks(array: pa.Array) -> np.ndarray:
-    return numbers.raw(array.drop_null() if array.null_count else array)
-
-
-def _summarise_numbers(array: pa.Array) -> Summary:
-    values = _present_ticks(array)
-    present = len(values)
-    low, high = (values.min(), values.max()) if present else (0, 0)
-    if values.dtype.kind == "f" and (np.isinf(low) or np.isinf(high)):
-        values = values[np.isfinite(values)]
-        low, high = values.min(initial=np.inf), values.max(initial=-np.inf)
-    counts = (len(array), array.null_count, present - len(values))
-    if not len(values):
-        return Summary(*counts, levels=Counts(array[:0], np.zeros(0, np.int64)))
-    if values.dtype.kind == "f":
-        levels = _count_spread(values, array.type)
-        return Summary(*counts, _float_total(values), float(low), float(high), levels)
-    low, high = int(low), int(high)
-    if high - low >= _DENSE_SPAN or values.dtype == object:
-        # Added in two halves, which cannot overflow.
-        wide = values if values.itemsize == 8 else values.astype(np.int64)
-        total = (int((wide >> 32).sum()) << 32) + int((wide & 0xFFFFFFFF).sum())
-        return Summary(*counts, Fraction(total), low, high, _count_spread(values, array.type))
-    start = values.dtype.type(0 if low >= 0 and high < _DENSE_SPAN else low)
-    is_ready = start == 0 and values.dtype == np.int64
-    offsets = values if is_ready else np.subtract(values, start, dtype=np.int64, casting="unsafe")
-    used = np.flatnonzero(dense := np.bincount(offsets))
-    total = int(start) * len(values) + int(used @ dense[used])
-    levels = Counts(numbers.from_raw(used.astype(values.dtype) + start, array.type), dense[used])
-    return Summary(*counts, Fraction(total), low, high, _few(levels))
-
-
-def _float_total(values: np.ndarray) -> Fraction:
-    with np.errstate(over="ignore", invalid="ignore"):
-        total = values.sum(dtype=np.float64)
-    if np.isfinite(total):
-        return Fraction(float(total))
-    return Fraction(float((values * 2.0**-64).sum())) * 2**64
-
-
-def _count_spread(values: np.ndarray, type_: pa.DataType) -> Counts | None:
-    most = _most_levels(type_)
-    head = np.sort(values[: 4 * most])
-    if np.count_nonzero(head[1:] != head[:-1]) >= most:
-        return None
-    return _few(Counts.of(numbers.from_raw(values + 0, type_)))  # -0.0 + 0 is 0.0
-
-
-SummariesAndSample = tuple[list[Summary], Batch]
-
-
 @dataclass(frozen=True)
 class SamplingPass:
-    """One pass that draws rows, and may summarise all. It reads each column of a batch once."""
+    """One pass that samples rows and may summarise all. It reads each column of a batch once."""
 
     columns: Sequence[str]
     share: float
@@ -172,36 +115,93 @@ class SamplingPass:
     def of(
         cls, columns: Sequence[str], rows: int, among: int, seed: int, summarises: bool
     ) -> "SamplingPass":
-        """It draws a few more than `rows`, so that the lowest are among them."""
-        return cls(
-            columns, (rows + 6 * rows**0.5 + 10) / max(among, 1) if rows else 0, seed, summarises
-        )
+        """Oversamples by six standard deviations, so that the `rows` lowest priorities are in."""
+        share = (rows + 6 * rows**0.5 + 10) / max(among, 1) if rows else 0
+        return cls(columns, share, seed, summarises)
 
     def chunk(self, batch: Batch) -> SummariesAndSample:
         rows = np.flatnonzero(_priorities(batch, self.seed) < self.share)
         indices = from_buffer(rows, pa.int64())
 
-        def look(name: str) -> tuple[Summary | None, pa.Array]:
+        def scan(name: str) -> tuple[Summary | None, pa.Array]:
             array = batch[name]
-            drawn = array if self.share >= 1 else compact(array.take(indices))
-            return Summary.of(array) if self.summarises else None, drawn
+            sample = array if self.share >= 1 else compact(array.take(indices))
+            return Summary.of(array) if self.summarises else None, sample
 
-        found = thread_map(look, self.columns)
-        drawn = {name: array for name, (_, array) in zip(self.columns, found, strict=True)}
-        return [summary for summary, _ in found if summary], Batch.of(drawn, batch.ordinals[rows])
+        results = thread_map(scan, self.columns)
+        sample = {name: array for name, (_, array) in zip(self.columns, results, strict=True)}
+        return [summary for summary, _ in results if summary], Batch.of(
+            sample, batch.ordinals[rows]
+        )
 
     def combine(self, parts: list[SummariesAndSample]) -> SummariesAndSample:
         by_column = zip(*(summaries for summaries, _ in parts), strict=True)
-        drawn = Batch.join([drawn for _, drawn in parts], self.columns)
-        return list(map(Summary.merge, by_column)), drawn
+        sample = Batch.join([sample for _, sample in parts], self.columns)
+        return list(map(Summary.merge, by_column)), sample
 
 
-def subsample(drawn: Batch, rows: int, columns: Sequence[str], seed: int) -> Batch:
-    """The sample of so many rows, from any larger one."""
-    if len(drawn) <= rows:
-        return drawn
-    return drawn.take(np.sort(np.argpartition(_priorities(drawn, seed), rows)[:rows]), columns)
+def subsample(sample: Batch, rows: int, columns: Sequence[str], seed: int) -> Batch:
+    """The sample of `rows` rows, taken from any larger one."""
+    if len(sample) <= rows:
+        return sample
+    return sample.take(np.sort(np.argpartition(_priorities(sample, seed), rows)[:rows]), columns)
 
 
 def _priorities(batch: Batch, seed: int) -> np.ndarray:
     return uniform(batch.ordinals, seed_of(seed, "sample"))
+
+
+def _max_levels(type_: pa.DataType) -> int:
+    return FEW_LEVELS if types.is_floating(type_) else MAX_LEVELS
+
+
+def _if_few(levels: Counts) -> Counts | None:
+    return levels if len(levels.counts) <= _max_levels(levels.values.type) else None
+
+
+def _present_raw(array: pa.Array) -> np.ndarray:
+    return numbers.raw(array.drop_null() if array.null_count else array)
+
+
+def _summarise_numbers(array: pa.Array) -> Summary:
+    values = _present_raw(array)
+    present = len(values)
+    low, high = (values.min(), values.max()) if present else (0, 0)
+    if values.dtype.kind == "f" and (np.isinf(low) or np.isinf(high)):
+        values = values[np.isfinite(values)]
+        low, high = values.min(initial=np.inf), values.max(initial=-np.inf)
+    counts = (len(array), array.null_count, present - len(values))
+    if not len(values):
+        return Summary(*counts, levels=Counts(array[:0], np.zeros(0, np.int64)))
+    if values.dtype.kind == "f":
+        levels = _count_sparse(values, array.type)
+        return Summary(*counts, _float_total(values), float(low), float(high), levels)
+    low, high = int(low), int(high)
+    if high - low >= _DENSE_SPAN or values.dtype == object:
+        # Added in two halves, which cannot overflow.
+        wide = values if values.itemsize == 8 else values.astype(np.int64)
+        total = (int((wide >> 32).sum()) << 32) + int((wide & 0xFFFFFFFF).sum())
+        return Summary(*counts, Fraction(total), low, high, _count_sparse(values, array.type))
+    start = values.dtype.type(0 if low >= 0 and high < _DENSE_SPAN else low)
+    is_ready = start == 0 and values.dtype == np.int64
+    offsets = values if is_ready else np.subtract(values, start, dtype=np.int64, casting="unsafe")
+    used = np.flatnonzero(dense := np.bincount(offsets))
+    total = int(start) * len(values) + int(used @ dense[used])
+    levels = Counts(numbers.from_raw(used.astype(values.dtype) + start, array.type), dense[used])
+    return Summary(*counts, Fraction(total), low, high, _if_few(levels))
+
+
+def _float_total(values: np.ndarray) -> Fraction:
+    with np.errstate(over="ignore", invalid="ignore"):
+        total = values.sum(dtype=np.float64)
+    if np.isfinite(total):
+        return Fraction(float(total))
+    return Fraction(float((values * 2.0**-64).sum())) * 2**64
+
+
+def _count_sparse(values: np.ndarray, type_: pa.DataType) -> Counts | None:
+    limit = _max_levels(type_)
+    head = np.sort(values[: 4 * limit])
+    if np.count_nonzero(head[1:] != head[:-1]) >= limit:
+        return None
+    return _if_few(Counts.of(numbers.from_raw(values + 0, type_)))  # -0.0 + 0 is 0.0

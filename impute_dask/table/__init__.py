@@ -1,1 +1,1 @@
-"""Columns, batches and edits in Arrow and NumPy: the words that every other layer shares."""
+"""Columns, batches and edits in Arrow and NumPy: the types that every other layer shares."""

@@ -1,7 +1,7 @@
-"""Arrow arrays in their working form, and the few things that every layer does with them.
+"""Operations on Arrow arrays, and their conversion to working types.
 
-Methods see a small set of types: each family of strings is `string` (dictionary-encoded or not),
-half floats are `float32`, and extension types are their storage.
+Methods see a small set of *working types*: every string type becomes `string` (dictionary-encoded
+or not), half floats become `float32`, and extension types become their storage type.
 """
 
 from collections.abc import Sequence
@@ -47,7 +47,7 @@ def decoded(array: pa.Array) -> pa.Array:
 
 
 def compact(array: pa.Array) -> pa.Array:
-    """A few cells that were taken from a long column, without the rest of its dictionary."""
+    """Drop the unused dictionary entries of a few cells taken from a long column."""
     if types.is_dictionary(array.type) and len(array.dictionary) > len(array):
         return array.dictionary_decode().dictionary_encode()
     return array
@@ -58,7 +58,7 @@ def contiguous(column: pa.ChunkedArray) -> pa.Array:
 
 
 def concat(arrays: Sequence[pa.Array]) -> pa.Array:
-    """Join arrays of one column, of which only some may have a dictionary."""
+    """Concatenate arrays of one column, of which only some may be dictionary-encoded."""
     if len(arrays) == 1:
         return arrays[0]
     if any(array.type != arrays[0].type for array in arrays):
@@ -81,7 +81,7 @@ def is_true(array: pa.Array) -> np.ndarray:
 
 
 def buffer_view(array: pa.Array, dtype: np.typing.DTypeLike) -> np.ndarray:
-    """A view of a fixed-width array's memory. What lies under a null is arbitrary."""
+    """A zero-copy view of a fixed-width array. The values of null cells are arbitrary."""
     if len(array) == 0:
         return np.empty(0, dtype)
     start = array.offset * np.dtype(dtype).itemsize
@@ -95,15 +95,6 @@ def from_buffer(
     bits = None if present is None else pa.py_buffer(np.packbits(present, bitorder="little"))
     memory = pa.py_buffer(np.ascontiguousarray(values).reshape(-1).view(np.uint8))
     return pa.Array.from_buffers(type_, len(values), [bits, memory])
-
-
-def _is_fixed_width(type_: pa.DataType) -> bool:
-    primitive = types.is_primitive(type_) and not types.is_boolean(type_)
-    return (primitive and not types.is_null(type_)) or types.is_decimal(type_)
-
-
-def _slot_type(type_: pa.DataType) -> str:
-    return f"{'u' if type_.byte_width <= 8 else 'V'}{type_.byte_width}"
 
 
 def set_null(array: pa.Array, mask: np.ndarray) -> pa.Array:
@@ -135,7 +126,7 @@ def patch(array: pa.Array, rows: np.ndarray, values: pa.Array) -> pa.Array:
 
 
 def repeat(value: pa.Array, times: int) -> pa.Array:
-    """The one element of `value`, so many times. A string is stored once."""
+    """Repeat the single element of `value`. A string is stored once, in a dictionary."""
     indices = from_buffer(np.zeros(times, np.int32), pa.int32())
     if types.is_string(value.type) and not value.null_count:
         return pa.DictionaryArray.from_arrays(indices, value, safe=False)
@@ -145,10 +136,10 @@ def repeat(value: pa.Array, times: int) -> pa.Array:
 def codes(array: pa.Array, levels: pa.Array) -> np.ndarray:
     """Each cell's position among the levels, or -1 where it is null or not among them."""
     if types.is_dictionary(array.type):
-        found = pc.index_in(array.dictionary, levels).take(array.indices)
+        positions = pc.index_in(array.dictionary, levels).take(array.indices)
     else:
-        found = pc.index_in(array, levels)
-    return pc.fill_null(found, -1).to_numpy()
+        positions = pc.index_in(array, levels)
+    return pc.fill_null(positions, -1).to_numpy()
 
 
 def factorize(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -162,14 +153,23 @@ def run_starts(keys: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1]])[: len(keys)])
 
 
-def within(ordered: np.ndarray, span: slice) -> slice:
+def within(sorted_keys: np.ndarray, span: slice) -> slice:
     """The part of a sorted array that lies in the span."""
-    return slice(*np.searchsorted(ordered, (span.start, span.stop)).tolist())
+    return slice(*np.searchsorted(sorted_keys, (span.start, span.stop)).tolist())
 
 
-def find(ordered: np.ndarray, keys: np.ndarray) -> np.ndarray:
+def find(sorted_keys: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """Each key's position in a sorted array, or -1."""
-    if not len(ordered):
+    if not len(sorted_keys):
         return np.full(len(keys), -1)
-    at = np.minimum(np.searchsorted(ordered, keys), len(ordered) - 1)
-    return np.where(ordered[at] == keys, at, -1)
+    at = np.minimum(np.searchsorted(sorted_keys, keys), len(sorted_keys) - 1)
+    return np.where(sorted_keys[at] == keys, at, -1)
+
+
+def _is_fixed_width(type_: pa.DataType) -> bool:
+    primitive = types.is_primitive(type_) and not types.is_boolean(type_)
+    return (primitive and not types.is_null(type_)) or types.is_decimal(type_)
+
+
+def _slot_type(type_: pa.DataType) -> str:
+    return f"{'u' if type_.byte_width <= 8 else 'V'}{type_.byte_width}"

@@ -1,7 +1,4 @@
-"""What a method is told about a column.
-
-The rows that a method works on at one time.
-"""
+"""What a method receives: the description of a column, and a batch of rows."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +24,19 @@ class Kind(StrEnum):
     UNTYPED = "untyped"
 
 
+class Basis(StrEnum):
+    """How a column's kind was decided. The values are stored in models and manifests."""
+
+    TYPE = "its type"
+    NAME = "its name"
+    DECLARED = "declared"
+    PARTITION = "a partition key"
+    KEY = "the key"
+    DATES = "dates as text"
+    DISTINCT = "nearly all distinct"
+    INDICATOR = "an indicator"
+
+
 @stored("column", "name type kind why is_partition")
 class Column:
     name: str
@@ -34,12 +44,12 @@ class Column:
     """The type as stored. Batches hold its working type."""
     kind: str
     why: str
-    """How the kind was decided, in words for the summary."""
+    """How the kind was decided: a `Basis`."""
     is_partition: bool = False
 
     @property
     def is_numeric(self) -> bool:
-        """Whether averaging its values makes sense. Any other column is a set of classes."""
+        """Whether averaging its values makes sense. Any other column is categorical."""
         return self.kind != Kind.CATEGORY and is_quantity(self.type)
 
 
@@ -53,7 +63,7 @@ class Batch:
     gaps: Mapping[str, np.ndarray] = field(default_factory=dict)
     """In `apply`: for each column that has any, the rows that this step should fill."""
     identities: Callable[[], np.ndarray] | None = None
-    """A hash of each row's key, or else of its file and position. Gone after `take`."""
+    """A hash of each row's key, or else of its file and position. `take` drops it."""
     seed: int = 0
     """In `apply`: the step's seed."""
 
@@ -78,10 +88,10 @@ class Batch:
         return Batch.of({name: self[name].take(indices) for name in columns}, self.ordinals[rows])
 
     def part(self, rows: slice) -> "Batch":
-        """Some consecutive rows, with their gaps."""
+        """A slice of consecutive rows, with their gaps."""
         identities, gaps = self.identities, {}
-        for name, own in self.gaps.items():
-            if len(inside := own[within(own, rows)]):
+        for name, gap_rows in self.gaps.items():
+            if len(inside := gap_rows[within(gap_rows, rows)]):
                 gaps[name] = inside - rows.start
         return Batch(
             lambda name: self[name][rows],
@@ -93,11 +103,11 @@ class Batch:
 
     def uniform(self, rows: np.ndarray, *purpose: object) -> np.ndarray:
         """A random number in (0, 1) for each row, the same in any batch. Each purpose, such as
-        a column and a sweep, gets numbers of its own."""
+        a column and a sweep, gets an independent stream."""
         identities = self.ordinals if self.identities is None else self.identities()
         return uniform(identities[rows], seed_of(self.seed, *purpose))
 
     def groups(self, by: Sequence[str], rows: np.ndarray | None = None) -> np.ndarray:
-        """The hash that names the group of each row, or of the given rows."""
+        """The group hash of each row, or of the given rows."""
         batch = self if rows is None else self.take(rows, by)
         return hash_rows([batch[name] for name in by], len(batch))

@@ -1,6 +1,6 @@
-"""What a method asks to change in a batch. The data and the audit are both written from this.
+"""The edits that a method requests for a batch, and the final changes that are made from them.
 
-A batch's edits once they are final. The writer and the audit both read this one object.
+The output and the audit log are both written from the same `Changes`.
 """
 
 from dataclasses import dataclass, field, replace
@@ -13,17 +13,6 @@ import pyarrow as pa
 from impute_dask.table.source import RowIndex
 
 
-def per_row(holder: object, at: np.ndarray | slice) -> dict[str, Any]:
-    """The fields of a fill, or of its records, that have an entry for each row, at some rows."""
-    return {
-        name: array[at]
-        if isinstance(at, slice) or isinstance(array, np.ndarray)
-        else array.take(at)
-        for name in ("rows", "values", "donors", "uncertainty")
-        if (array := getattr(holder, name)) is not None
-    }
-
-
 @dataclass(frozen=True)
 class Fill:
     """Values for some of a column's gaps."""
@@ -34,17 +23,17 @@ class Fill:
     """An Arrow array holds values to use as they are. A NumPy array holds a model's estimates in
     natural units, which are then kept within the observed range and rounded to the type."""
     method: str | None = None
-    """The method that really made the values, if it is not the step's own."""
+    """The method that produced the values, if it is not the step's own."""
     reason: str | None = None
     donors: np.ndarray | None = None
-    """For each row, the ordinals of the rows that gave the value, padded with -1."""
+    """For each row, the ordinals of its donor rows, padded with -1."""
     uncertainty: np.ndarray | None = None
     """For each row, the standard error of a number or the probability of a class."""
     is_draw: bool = False
     """Draws are not kept within the observed range, which would bias them."""
 
     def subset(self, mask: np.ndarray) -> "Fill":
-        return self if mask.all() else replace(self, **per_row(self, np.flatnonzero(mask)))
+        return self if mask.all() else replace(self, **_per_row_fields(self, np.flatnonzero(mask)))
 
 
 @dataclass(frozen=True)
@@ -70,7 +59,7 @@ class AddedRows:
 
 @dataclass(frozen=True)
 class PendingGaps:
-    """Where a series method would have looked further, had there been more rows."""
+    """Gaps for which a series method needed rows before or after those that it was given."""
 
     lacks_past: bool
     waiting: np.ndarray
@@ -94,12 +83,24 @@ class Action(StrEnum):
 
 
 class Was(StrEnum):
-    """What stood in a missing cell. A sentinel is `SENTINEL` and then its text in the recipe."""
+    """What a missing cell held. A sentinel is `SENTINEL` followed by its text in the recipe."""
 
     NULL = "null"
     NAN = "NaN"
     ABSENT = "absent"
     SENTINEL = "sentinel:"
+
+
+class ReasonPrefix(StrEnum):
+    """How the audit reasons that readers must recognise begin. The values are stored."""
+
+    FALLBACK = "fallback"
+    EXTRAPOLATED = "extrapolated"
+    CLIPPED = "clipped"
+
+    def is_in(self, reason: str | None) -> bool:
+        """Whether the reason, or a remark that was appended to it, has this prefix."""
+        return any(part.startswith(self) for part in (reason or "").split("; "))
 
 
 @dataclass(frozen=True)
@@ -117,22 +118,22 @@ class AuditRecords:
     values: pa.Array | None = None
     donors: np.ndarray | None = None
     row_index: RowIndex | None = None
-    """The dataset that the donors' ordinals count through."""
+    """Resolves the donors' ordinals to files and positions."""
     uncertainty: np.ndarray | None = None
     cells: dict[str, pa.Array] = field(default_factory=dict)
     """For added rows, whose `rows` are their parents: the cells in which they differ."""
 
     def subset(self, mask: np.ndarray) -> "AuditRecords":
-        return self if mask.all() else replace(self, **per_row(self, np.flatnonzero(mask)))
+        return self if mask.all() else replace(self, **_per_row_fields(self, np.flatnonzero(mask)))
 
     def part(self, at: slice) -> "AuditRecords":
         if at.stop - at.start == len(self.rows):
             return self
         cells = {name: values[at] for name, values in self.cells.items()}
-        return replace(self, **per_row(self, at), cells=cells)
+        return replace(self, **_per_row_fields(self, at), cells=cells)
 
     def remarked(self, mask: np.ndarray, remarks: dict[str, np.ndarray]) -> list["AuditRecords"]:
-        """The masked records in parts of one reason each, with the remarks that apply to them."""
+        """Split the masked records by reason, appending each remark where it applies."""
         parts = [(self.reason, mask)]
         for remark, applies in remarks.items():
             if applies.any():
@@ -145,11 +146,11 @@ class AuditRecords:
 class Changes:
     records: list[AuditRecords] = field(default_factory=list)
     keep: np.ndarray | None = None
-    """A mask of the rows that stay, if any go."""
+    """A mask of the rows to keep, or None if no row is dropped."""
     added: dict[str, pa.Array] = field(default_factory=dict)
 
     def dropped(self, rows: int) -> "Changes":
-        """The changes that keep just the rows which these drop, as they were."""
+        """The complement: changes that keep only the dropped rows, unedited."""
         return Changes(keep=np.zeros(rows, bool) if self.keep is None else ~self.keep)
 
     def fills(self) -> dict[str, list[AuditRecords]]:
@@ -158,3 +159,14 @@ class Changes:
             if records.action == Action.FILLED and records.column is not None:
                 fills.setdefault(records.column, []).append(records)
         return fills
+
+
+def _per_row_fields(source: object, at: np.ndarray | slice) -> dict[str, Any]:
+    """The per-row fields of a `Fill` or of `AuditRecords`, at the given positions."""
+    return {
+        name: array[at]
+        if isinstance(at, slice) or isinstance(array, np.ndarray)
+        else array.take(at)
+        for name in ("rows", "values", "donors", "uncertainty")
+        if (array := getattr(source, name)) is not None
+    }

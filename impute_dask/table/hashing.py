@@ -1,4 +1,4 @@
-"""64-bit hashes of rows, which name groups and make samples the same on any machine.
+"""64-bit row hashes, which identify groups and make random numbers reproducible on any machine.
 
 Equal values hash alike whatever their width, and 3.0 like 3. Saved models hold these hashes, so
 changing a function here changes the model format.
@@ -36,9 +36,9 @@ def seed_of(*parts: object) -> int:
     return xxhash.xxh3_64_intdigest("\0".join(map(str, parts)).encode())
 
 
-def uniform(identities: np.ndarray, seed: int) -> np.ndarray:
-    """A number in (0, 1) for each identity, the same wherever it is asked for."""
-    bits = mix(identities.astype(np.uint64, copy=False) * _GOLDEN + np.uint64(seed))
+def uniform(keys: np.ndarray, seed: int) -> np.ndarray:
+    """A counter-based random number in (0, 1) for each key: it depends only on key and seed."""
+    bits = mix(keys.astype(np.uint64, copy=False) * _GOLDEN + np.uint64(seed))
     return (bits >> np.uint64(11) | np.uint64(1)).view(np.int64) * 2.0**-53
 
 
@@ -74,16 +74,16 @@ def _hash_numbers(array: pa.Array) -> np.ndarray:
         integers = np.where(is_whole, values, 0).astype(np.int64).view(np.uint64)
         return np.where(is_whole, integers, mix(values.view(np.uint64)))
     # A whole part and a fraction in 10^-18ths do not depend on the scale or the time unit.
-    size = numbers.raw_unit(array.type)
-    if size == 1 and values.dtype != object:
+    unit = numbers.raw_unit(array.type)
+    if unit == 1 and values.dtype != object:
         return values.astype(np.uint64)
-    if values.dtype == object or size.denominator > 10**18:
-        values = values.astype(object) * size.numerator
-        whole = values // size.denominator % 2**64
-        fraction = values % size.denominator * max(10**18 // size.denominator, 1) % (2**64 - 59)
+    if values.dtype == object or unit.denominator > 10**18:
+        values = values.astype(object) * unit.numerator
+        whole = values // unit.denominator % 2**64
+        fraction = values % unit.denominator * max(10**18 // unit.denominator, 1) % (2**64 - 59)
     else:
-        whole, rest = np.divmod(values.astype(np.int64) * size.numerator, size.denominator)
-        fraction = rest * (10**18 // size.denominator)
+        whole, rest = np.divmod(values.astype(np.int64) * unit.numerator, unit.denominator)
+        fraction = rest * (10**18 // unit.denominator)
     return whole.astype(np.uint64) + fraction.astype(np.uint64) * _GOLDEN
 
 

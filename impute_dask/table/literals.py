@@ -1,4 +1,4 @@
-"""Values as text. A recipe keeps what was typed, and the column's type says what it means."""
+"""Parsing and formatting of values. A recipe stores text, which is parsed by the column's type."""
 
 import datetime
 import math
@@ -16,10 +16,9 @@ from pydantic import BeforeValidator
 from impute_dask.table import numbers
 from impute_dask.table.arrays import decoded, value_type, working, working_type
 
-_BOOLEANS = dict.fromkeys(["true", "yes", "y", "on", "1"], True) | dict.fromkeys(
-    ["false", "no", "n", "off", "0"], False
-)
-_MAX_DIGITS = 400
+_BOOLEANS = dict.fromkeys(["true", "yes", "y", "on", "1"], True)
+_BOOLEANS |= dict.fromkeys(["false", "no", "n", "off", "0"], False)
+_MAX_DIGITS = 400  # beyond every type's range; a larger exponent would be slow to expand
 
 
 def as_literal(value: Any) -> Any:
@@ -31,7 +30,7 @@ def as_literal(value: Any) -> Any:
 
 
 def as_list(value: Any) -> Any:
-    """Let one item stand for a list of one. An array or a pandas Index is a list."""
+    """Wrap a single item in a list. An array or a pandas Index counts as a list."""
     value = value.tolist() if getattr(value, "ndim", 0) else value
     return value if value is None or isinstance(value, list | tuple | set) else [value]
 
@@ -49,18 +48,29 @@ Names = Annotated[
 
 @lru_cache(maxsize=4096)
 def parse(text: str, type_: pa.DataType) -> pa.Array:
-    """The one working value that the text spells. Raises ValueError if the type cannot hold it."""
+    """Parse one value into its working type. Raises ValueError if the type cannot hold it."""
     try:
         return working(_parse(text, value_type(type_)))
     except (ValueError, ArithmeticError, KeyError, pa.ArrowNotImplementedError) as error:
         raise ValueError(f"{text!r} is not a value of type {value_type(type_)}") from error
 
 
+def as_text(array: pa.Array) -> pa.Array:
+    """Format each value exactly, and bytes in hexadecimal."""
+    type_ = value_type(array.type)
+    if types.is_string(type_):
+        return array
+    if types.is_binary(type_) or types.is_fixed_size_binary(type_):
+        cells = decoded(array).to_pylist()
+        return pa.array([None if v is None else f"0x{v.hex()}" for v in cells], pa.string())
+    return array.cast(pa.string())
+
+
 def _parse(text: str, type_: pa.DataType) -> pa.Array:
     if types.is_boolean(type_):
         return pa.array([_BOOLEANS[text.strip().lower()]])
     if numbers.is_number(type_) or types.is_duration(type_):
-        return numbers.from_raw(np.array([_ticks(text, type_)], object), type_)
+        return numbers.from_raw(np.array([_parse_raw(text, type_)], object), type_)
     if types.is_time(type_):
         return pa.array([datetime.time.fromisoformat(text.strip())]).cast(type_)
     if types.is_timestamp(type_) and type_.tz:
@@ -76,7 +86,7 @@ def _parse(text: str, type_: pa.DataType) -> pa.Array:
     return pa.array([raw]).cast(type_)
 
 
-def _ticks(text: str, type_: pa.DataType) -> float:
+def _parse_raw(text: str, type_: pa.DataType) -> float:
     low, high = numbers.raw_range(type_)
     number = Decimal(text.lower().replace(".inf", "inf"))
     if types.is_floating(type_):
@@ -89,14 +99,3 @@ def _ticks(text: str, type_: pa.DataType) -> float:
     if exact.denominator != 1 or not low <= exact <= high:
         raise ValueError(text)
     return int(exact)
-
-
-def as_text(array: pa.Array) -> pa.Array:
-    """Each value spelt out exactly; bytes in hexadecimal."""
-    type_ = value_type(array.type)
-    if types.is_string(type_):
-        return array
-    if types.is_binary(type_) or types.is_fixed_size_binary(type_):
-        cells = decoded(array).to_pylist()
-        return pa.array([None if v is None else f"0x{v.hex()}" for v in cells], pa.string())
-    return array.cast(pa.string())

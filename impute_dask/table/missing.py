@@ -18,27 +18,22 @@ class Cleaned:
     array: pa.Array
     """With every missing cell null."""
     disguises: dict[str, np.ndarray]
-    """For each thing other than null that stood in missing cells, a mask of them."""
+    """For NaN and for each sentinel that occurred, a mask of the cells that held it."""
 
     @classmethod
     def of(cls, array: pa.Array, sentinels: Sequence[str]) -> "Cleaned":
-        disguises: dict[str, np.ndarray] = {}
+        masks: dict[str, np.ndarray] = {}
         if types.is_floating(array.type) and (is_nan := np.isnan(raw(array))).any():
-            disguises[Was.NAN] = is_nan & is_present(array)
+            masks[Was.NAN] = is_nan & is_present(array)
         if sentinels:
             which = position_among(array, list(sentinels))
-            disguises |= {
-                Was.SENTINEL + sentinels[i]: which == i for i in np.unique(which[which >= 0])
-            }
-        return cls(
-            set_null(array, np.any(list(disguises.values()), axis=0)) if disguises else array,
-            disguises,
-        )
+            masks |= {Was.SENTINEL + sentinels[i]: which == i for i in np.unique(which[which >= 0])}
+        return cls(set_null(array, np.any(list(masks.values()), axis=0)) if masks else array, masks)
 
     def by_cause(self, rows: np.ndarray, otherwise: Was) -> Iterator[tuple[str, np.ndarray]]:
-        """Each thing that stood in these missing rows, with a mask of the rows that had it."""
+        """Split these missing rows by what they held: each `Was` value, with a mask of its rows."""
         rest = np.ones(len(rows), bool)
         for was, mask in self.disguises.items():
-            rest &= ~(own := mask[rows])
-            yield was, own
+            rest &= ~(matching := mask[rows])
+            yield was, matching
         yield otherwise, rest

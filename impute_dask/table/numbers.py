@@ -1,10 +1,8 @@
-"""Numbers, decimals, dates and times on one number line.
+"""Uniform arithmetic on numbers, decimals, dates and times.
 
-*Ticks* are exact: a float itself, or else the whole number that Arrow stores (a decimal without
+*Raw values* are exact: a float itself, or else the integer that Arrow stores (a decimal without
 its point, a timestamp in its unit). *Floats* are in natural units, with time in seconds, so that
 a model does not depend on how a column is stored.
-
-Points on the straight line between two values.
 """
 
 from fractions import Fraction
@@ -27,7 +25,7 @@ def is_quantity(type_: pa.DataType) -> bool:
 
 
 def raw_unit(type_: pa.DataType) -> Fraction:
-    """One tick, in natural units."""
+    """The size of one raw unit, in natural units."""
     if types.is_decimal(type_):
         return Fraction(10) ** -type_.scale
     if types.is_date(type_):
@@ -35,13 +33,8 @@ def raw_unit(type_: pa.DataType) -> Fraction:
     return Fraction(1, _PER_SECOND[type_.unit]) if types.is_temporal(type_) else Fraction(1)
 
 
-def _dtype(type_: pa.DataType) -> np.dtype:
-    kind = "f" if types.is_floating(type_) else "u" if types.is_unsigned_integer(type_) else "i"
-    return np.dtype(f"{kind}{type_.byte_width}")
-
-
 def raw_range(type_: pa.DataType) -> tuple[float, float]:
-    """The lowest and highest ticks that the type can hold."""
+    """The lowest and highest raw values that the type can hold."""
     if types.is_floating(type_):
         return -float(np.finfo(_dtype(type_)).max), float(np.finfo(_dtype(type_)).max)
     if types.is_decimal(type_):
@@ -52,7 +45,7 @@ def raw_range(type_: pa.DataType) -> tuple[float, float]:
 
 
 def raw(array: pa.Array) -> np.ndarray:
-    """The cells' ticks, arbitrary under nulls. Decimals beyond 64 bits give Python integers."""
+    """The raw values, arbitrary for null cells. Decimals beyond 64 bits give Python integers."""
     if not types.is_decimal(array.type) or array.type.byte_width <= 8:
         return buffer_view(array, _dtype(array.type))
     cells = buffer_view(array, f"V{array.type.byte_width}")
@@ -84,9 +77,9 @@ def floats(array: pa.Array, out: np.ndarray | None = None) -> np.ndarray:
     out = np.empty(len(array)) if out is None else out
     with np.errstate(invalid="ignore"):  # a signalling NaN under a null
         out[:] = raw(array)
-    if (size := raw_unit(array.type)) != 1:
-        out *= size.numerator
-        out /= size.denominator
+    if (unit := raw_unit(array.type)) != 1:
+        out *= unit.numerator
+        out /= unit.denominator
     if array.null_count:
         out[np.flatnonzero(~is_present(array))] = np.nan
     return out
@@ -96,23 +89,25 @@ def from_floats(values: np.ndarray, type_: pa.DataType) -> pa.Array:
     """The nearest values that the type can hold; ties go to even."""
     low, high = raw_range(type_)
     if not types.is_floating(type_):
-        size = raw_unit(type_)
-        values = np.rint(values * size.denominator / size.numerator)
+        unit = raw_unit(type_)
+        values = np.rint(values * unit.denominator / unit.numerator)
         # The float nearest to a limit such as 2^63 - 1 may lie beyond it.
         low, high = (np.nextafter(float(v), 0) if abs(v) > 2**53 else v for v in (low, high))
     return from_raw(np.clip(values, low, high), type_)
 
 
 def divide(totals: np.ndarray, counts: np.ndarray | int) -> np.ndarray:
-    """The quotient in ticks: exact for whole numbers, with ties to even."""
+    """The quotient as a raw value: exact for integers, with ties rounded to even."""
     if totals.dtype.kind == "f":
         return totals / counts
-    quotient, twice_rest = totals // counts, 2 * (totals % counts)
-    return quotient + ((twice_rest > counts) | ((twice_rest == counts) & (quotient % 2 == 1)))
+    quotient, twice_remainder = totals // counts, 2 * (totals % counts)
+    return quotient + (
+        (twice_remainder > counts) | ((twice_remainder == counts) & (quotient % 2 == 1))
+    )
 
 
 def summable(values: np.ndarray, terms: int) -> np.ndarray:
-    """The ticks in a type that can add so many of them without overflow."""
+    """Cast raw values to a type in which `terms` of them can be added without overflow."""
     if values.dtype.kind == "f":
         return values.astype(np.float64, copy=False)
     largest = max(-int(values.min(initial=0)), int(values.max(initial=0)))
@@ -126,12 +121,17 @@ def midpoint(low: np.ndarray, high: np.ndarray) -> np.ndarray:
 
 
 def interpolate(start: np.ndarray, end: np.ndarray, share: np.ndarray) -> np.ndarray:
-    """The ticks that lie a share of the way from `start` to `end`."""
+    """Linear interpolation: the raw values a `share` of the way from `start` to `end`."""
     low, high = np.minimum(start, end), np.maximum(start, end)
     if start.dtype.kind == "f":
         return np.clip(start * (1 - share) + end * share, low, high)
-    # Floats hold only the rise, counted from an even number so that ties still go to even.
+    # Only the offset is a float. It is taken from an even integer, so ties still round to even.
     start, end = summable(np.stack([start, end]), 2)
-    rise = np.rint((start % 2).astype(float) + (end - start).astype(float) * share)
-    whole = np.frompyfunc(int, 1, 1)(rise) if start.dtype == object else rise.astype(np.int64)
+    offset = np.rint((start % 2).astype(float) + (end - start).astype(float) * share)
+    whole = np.frompyfunc(int, 1, 1)(offset) if start.dtype == object else offset.astype(np.int64)
     return np.clip(start - start % 2 + whole, low.astype(start.dtype), high.astype(start.dtype))
+
+
+def _dtype(type_: pa.DataType) -> np.dtype:
+    kind = "f" if types.is_floating(type_) else "u" if types.is_unsigned_integer(type_) else "i"
+    return np.dtype(f"{kind}{type_.byte_width}")

@@ -1,6 +1,6 @@
-"""What the pipeline needs of rows that are stored somewhere: in files, or in a frame.
+"""The interface to stored rows, and its implementation for a table in memory.
 
-A table in memory as a source, so that a frame runs the same code as a dataset.
+Through it, a data frame runs the same code as a dataset of files.
 """
 
 from abc import ABC, abstractmethod
@@ -14,6 +14,8 @@ import pyarrow as pa
 from impute_dask.table.arrays import contiguous, working
 from impute_dask.table.stored import stored
 from impute_dask.threads import blocks
+
+_BATCH_CELLS = 4_000_000
 
 
 class RawBatch(ABC):
@@ -34,16 +36,16 @@ class RawBatch(ABC):
         return
 
     def passing(self, names: Iterable[str]) -> Callable[[str], "RawBatch"]:
-        """For columns that are each read once: where to read one. It need not be kept."""
+        """For columns that are read once each: a batch to read one from, without caching it."""
         self.load(names)
         return lambda _: self
 
     def head(self, rows: int) -> "RawBatch":
-        """At least its first rows, for a look that should not pay for decoding the rest."""
+        """At least the first `rows` rows, if possible without decoding the rest."""
         return self
 
     def identities(self) -> np.ndarray:
-        """A number for each row that other rows, wherever they lie, do not have."""
+        """An identifier for each row that is unique in the dataset."""
         return np.arange(self.first, self.first + self.rows, dtype=np.uint64)
 
     def is_absent(self, name: str) -> bool:
@@ -55,7 +57,7 @@ class RawBatch(ABC):
         return False
 
     def null_count(self, name: str) -> int | None:
-        """None if only reading the column would tell."""
+        """None if it is unknown without reading the column."""
         return self[name].null_count
 
 
@@ -67,7 +69,7 @@ class BatchReader(Protocol):
 
     @property
     def keys(self) -> Mapping[str, pa.DataType]:
-        """The columns that stand in the files' paths only."""
+        """The partition keys, which are stored only in the files' paths."""
 
     def batches(self, task: Any) -> Iterator[RawBatch]: ...
 
@@ -90,10 +92,10 @@ class Source(Protocol):
 
 @stored("origins", "files firsts")
 class RowIndex:
-    """Turns ordinals back into files and positions."""
+    """Maps row ordinals to files and positions within them."""
 
     files: pa.Array
-    firsts: np.ndarray
+    first_ordinals: np.ndarray
 
     @classmethod
     def of(cls, firsts: Mapping[str, int]) -> "RowIndex":
@@ -101,13 +103,10 @@ class RowIndex:
 
     def locate(self, ordinals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         ends = ordinals.min(initial=2**62), ordinals.max(initial=0)
-        low, high = np.searchsorted(self.firsts, ends, side="right") - 1
-        # Donors are mostly of one file or two, among which a search is quicker than among all.
-        index = low + np.searchsorted(self.firsts[low + 1 : high + 1], ordinals, side="right")
-        return index.astype(np.int32), ordinals - self.firsts.take(index)
-
-
-_BATCH_CELLS = 4_000_000
+        low, high = np.searchsorted(self.first_ordinals, ends, side="right") - 1
+        # Donors mostly come from one or two files, so narrowing the search first is faster.
+        index = low + self.first_ordinals[low + 1 : high + 1].searchsorted(ordinals, side="right")
+        return index.astype(np.int32), ordinals - self.first_ordinals.take(index)
 
 
 class MemoryBatch(RawBatch):
@@ -126,15 +125,12 @@ class MemorySource:
         self.table, self.rows, self.layout = table, len(table), self
         self.types = dict(zip(table.schema.names, table.schema.types, strict=True))
         self.keys: dict[str, pa.DataType] = {}
+        self.row_index = RowIndex.of({"": 0})
 
     @cached_property
     def tasks(self) -> list[list[slice]]:
         parts = blocks(self.rows, max(_BATCH_CELLS // max(len(self.types), 1), 1))
         return [[part] for part in parts] or [[]]
-
-    @cached_property
-    def row_index(self) -> RowIndex:
-        return RowIndex.of({"": 0})
 
     def batches(self, task: Sequence[slice]) -> Iterator[MemoryBatch]:
         return (MemoryBatch(self.table[part], part.start, self.types) for part in task)

@@ -1,4 +1,4 @@
-"""How a class declares that it may be saved in a model, and what such a class may hold.
+"""The registry of classes that may be saved in a model.
 
 Fields may be None, booleans, numbers, fractions, strings, NumPy and Arrow arrays, Arrow types,
 lists, tuples, dictionaries, a `LazyArtifact`, or other stored classes. Loading builds only classes
@@ -30,13 +30,13 @@ BY_CLASS: dict[type, RecordType] = {}
 def stored(name: str, keys: str | None = None) -> Callable[[type[T]], type[T]]:
     """Make a frozen dataclass that is saved as a record called `name`.
 
-    `keys` has the file's word for each field, in the fields' order. Only these two arguments are
+    `keys` has the stored key of each field, in the fields' order. Only these two arguments are
     file format, so the class and its attributes can be renamed. Default: the fields' own names.
     """
 
     def declare(cls: type[T]) -> type[T]:
-        own = [item.name for item in fields(dataclass(frozen=True, eq=False)(cls))]  # type: ignore[arg-type]
-        attributes = dict(zip(keys.split() if keys else own, own, strict=True))
+        names = [item.name for item in fields(dataclass(frozen=True, eq=False)(cls))]  # type: ignore[arg-type]
+        attributes = dict(zip(keys.split() if keys else names, names, strict=True))
         BY_NAME[name] = BY_CLASS[cls] = RecordType(name, cls, attributes)
         return cls
 

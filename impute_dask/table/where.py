@@ -14,7 +14,7 @@ from impute_dask.table.batch import Batch
 from impute_dask.table.literals import LiteralText, LiteralTexts, parse
 
 _COMPARISONS = {"lt": pc.less, "le": pc.less_equal, "gt": pc.greater, "ge": pc.greater_equal}
-_SPELLINGS = {
+_ALIASES = {
     "=": "eq", "==": "eq", "!=": "ne", "<": "lt", "<=": "le", "lte": "le",
     ">": "gt", ">=": "ge", "gte": "ge",
 }  # fmt: skip
@@ -47,7 +47,7 @@ class Condition(BaseModel):
         if isinstance(value, Mapping):
             if not value or any(item is None for item in value.values()):
                 raise ValueError("each test needs a value, as in {ge: 18}")
-            return {_SPELLINGS.get(key, key): item for key, item in value.items()}
+            return {_ALIASES.get(key, key): item for key, item in value.items()}
         if isinstance(value, list | tuple | set):
             return {"in": value}
         if value is None or value in ("missing", "present"):
@@ -57,9 +57,7 @@ class Condition(BaseModel):
     @classmethod
     def __get_pydantic_json_schema__(cls, core: Any, handler: Any) -> dict[str, Any]:
         tests = dict(handler.resolve_ref_schema(handler(core)))
-        tests["properties"] |= {
-            word: tests["properties"][test] for word, test in _SPELLINGS.items()
-        }
+        tests["properties"] |= {key: tests["properties"][test] for key, test in _ALIASES.items()}
         return {"anyOf": [tests, {"type": ["string", "number", "boolean", "null", "array"]}]}
 
     def problems(self, type_: pa.DataType) -> Iterator[str]:
@@ -100,9 +98,11 @@ def matches(where: Where, batch: Batch) -> np.ndarray:
 
 
 def position_among(array: pa.Array, texts: list[str]) -> np.ndarray:
-    """For each cell, which of the texts spells its value, or -1."""
+    """For each cell, the position of the text that parses to its value, or -1."""
     if not texts or array.null_count == len(array):
         return np.full(len(array), -1)
     if types.is_floating(array.type):
-        array = pc.add(array, pa.scalar(0, array.type))  # -0.0 + 0 is 0.0, and they hash apart
+        array = pc.add(
+            array, pa.scalar(0, array.type)
+        )  # -0.0 + 0 is 0.0, and the two hash differently
     return codes(array, pa.concat_arrays([parse(text, array.type) for text in texts]))
