@@ -1,10 +1,7 @@
-"""Elements in which every string is text. Only `Markup` is taken as markup.
+"""HTML building blocks. The same body serves as a file, a notebook cell and a Markdown artifact.
 
-Pages are built by calls, not from templates, whose compiling every run would pay for.
-
-The parts of a page. The same body serves as a file and as a notebook cell.
-
-A page's body for a Markdown viewer, which keeps plain HTML but drops styles and inline SVG.
+Every string is escaped unless it is `Markup`. Pages are built by function calls, since every run
+would pay for compiling templates.
 """
 
 import re
@@ -17,30 +14,6 @@ from markupsafe import Markup, escape
 
 from impute_dask.drawing.text import format_cell
 
-_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ufffe\uffff]")
-
-
-def tag(name: str, /, *children: object, **attributes: object) -> Markup:
-    """`class_` stands for class, and `font_size` for font-size."""
-    spelt = "".join(
-        f' {key.rstrip("_").replace("_", "-")}="{_text(value)}"'
-        for key, value in attributes.items()
-    )
-    return Markup(f"<{name}{spelt}>{''.join(map(_text, children))}</{name}>")
-
-
-def join(*children: object) -> Markup:
-    return Markup("".join(map(_text, children)))
-
-
-def _text(value: object) -> str:
-    if isinstance(value, Markup):
-        return value
-    if isinstance(value, float):
-        return f"{value:.1f}"
-    return _NOT_IN_XML.sub("\ufffd", escape(value))
-
-
 OPENING = Markup(
     '<!doctype html><html lang="en"><meta charset="utf-8">'
     '<meta name="generator" content="impute-dask">'
@@ -52,6 +25,21 @@ _HEAD = Markup(
     '<link rel="icon" href="data:,">'
 )
 _MAX_ROWS = 200
+_SIGNS = {"failed": "✖ ", "warning": "⚠ ", "good": "✔ ", "note": ""}
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f\ufffe\uffff]")
+
+
+def tag(name: str, /, *children: object, **attributes: object) -> Markup:
+    """`class_` stands for class, and `font_size` for font-size."""
+    formatted = "".join(
+        f' {key.rstrip("_").replace("_", "-")}="{_escaped(value)}"'
+        for key, value in attributes.items()
+    )
+    return Markup(f"<{name}{formatted}>{''.join(map(_escaped, children))}</{name}>")
+
+
+def join(*children: object) -> Markup:
+    return Markup("".join(map(_escaped, children)))
 
 
 class Picture(NamedTuple):
@@ -68,38 +56,38 @@ def document(title: str, *parts: object) -> str:
     return str(join(OPENING, _HEAD, tag("title", title), tag("body", fragment(*parts))))
 
 
-def heading(title: str, subject: str, facts: Mapping[str, str]) -> Markup:
-    return join(tag("h1", title), remark(subject), tiles(facts))
+def heading(title: str, subject: str, figures: Mapping[str, str]) -> Markup:
+    return join(tag("h1", title), remark(subject), tiles(figures))
 
 
-def tiles(facts: Mapping[str, str]) -> Markup:
-    parts = [tag("div", tag("b", value), " ", label) for label, value in facts.items()]
+def tiles(figures: Mapping[str, str]) -> Markup:
+    parts = [tag("div", tag("b", value), " ", label) for label, value in figures.items()]
     return tag("div", *parts, class_="tiles") if parts else Markup()
 
 
 def section(title: str, lead: str, *parts: object) -> Markup:
-    """Nothing at all if there are no parts to show."""
+    """Empty if there are no parts to show."""
     if not any(parts):
         return Markup()
     return tag("section", tag("h2", title), remark(prose(lead)), *parts)
 
 
-def prose(said: str) -> Markup:
-    """Our own words, in which `backticks` mark code."""
-    return join(*(tag("code", part) if i % 2 else part for i, part in enumerate(said.split("`"))))
+def prose(text: str) -> Markup:
+    """Format the package's own text, in which `backticks` mark code."""
+    return join(*(tag("code", part) if i % 2 else part for i, part in enumerate(text.split("`"))))
 
 
-def remark(said: str) -> Markup:
-    return tag("p", said, class_="quiet") if said else Markup()
+def remark(text: str) -> Markup:
+    return tag("p", text, class_="quiet") if text else Markup()
 
 
 def notice(
-    level: str, said: str, advice: str = "", code: str = "", items: Sequence[str] = ()
+    level: str, text: str, advice: str = "", code: str = "", items: Sequence[str] = ()
 ) -> Markup:
     """The level is good, note, warning or failed."""
     listed = tag("ul", *(tag("li", item) for item in items)) if items else ""
     line = join(" ", tag("code", code)) if code else ""
-    return tag("div", tag("b", said), listed, prose(advice), line, class_=f"notice {level}")
+    return tag("div", tag("b", text), listed, prose(advice), line, class_=f"notice {level}")
 
 
 def folded(title: str, *parts: object) -> Markup:
@@ -123,24 +111,21 @@ def table(
     titles = [name[:1].upper() + name[1:] for name in headings]
     styles = [{"class_": "n"} if name in numbers else {} for name in headings]
 
-    def line(kind: str, cells: Sequence[object]) -> Markup:
-        return tag(
-            "tr", *(tag(kind, format_cell(c), **s) for c, s in zip(cells, styles, strict=True))
-        )
+    def table_row(cell_tag: str, cells: Sequence[object]) -> Markup:
+        styled = zip(map(format_cell, cells), styles, strict=True)
+        return tag("tr", *(tag(cell_tag, cell, **style) for cell, style in styled))
 
-    body = tag("tbody", *(line("td", row) for row in rows[:_MAX_ROWS]))
-    grid = tag("table", tag("thead", line("th", titles)), body)
+    body = tag("tbody", *(table_row("td", row) for row in rows[:_MAX_ROWS]))
+    grid = tag("table", tag("thead", table_row("th", titles)), body)
     more = f"And {len(rows) - _MAX_ROWS:,} more." if len(rows) > _MAX_ROWS else ""
     return join(tag("div", grid, class_="scroll"), remark(more))
 
 
-_SIGNS = {"failed": "✖ ", "warning": "⚠ ", "good": "✔ ", "note": ""}
-
-
 def as_markdown(body: Markup) -> str:
-    """One HTML block without a line break, in which a viewer reads nothing as Markdown.
+    """A page's body for a Markdown viewer, which keeps HTML but drops styles and inline SVG.
 
-    Users' text is escaped in `body`, so the patterns meet our own elements only.
+    The result is one HTML block without a line break, so nothing in it is read as Markdown. Users'
+    text is escaped in `body`, so the patterns match only the package's own elements.
     """
     html = re.sub("<svg .*?</svg>", lambda svg: _image(svg[0]), str(body), flags=re.DOTALL)
     html = re.sub(r"\r\n?|\n", "<br>", html)
@@ -151,6 +136,14 @@ def as_markdown(body: Markup) -> str:
     )
     html = html.replace(' class="n">', ' align="right">')
     return f"<div>{html}</div>"
+
+
+def _escaped(value: object) -> str:
+    if isinstance(value, Markup):
+        return value
+    if isinstance(value, float):
+        return f"{value:.1f}"
+    return _NOT_IN_XML.sub("\ufffd", escape(value))
 
 
 def _image(svg: str) -> str:

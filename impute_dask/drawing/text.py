@@ -1,14 +1,11 @@
-"""Numbers as people read them.
-
-A table before it is laid out, so that the terminal, a page and Prefect show the same one.
-"""
+"""Formatting of numbers, and the table type that the terminal, the pages and Prefect share."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 
 def percent(share: float) -> str:
-    """Only none is 0%, and only all is 100%."""
+    """Rounding never gives 0% or 100%: only exactly none and exactly all do."""
     if share in (0, 1):
         return f"{share:.0%}"
     return "<0.1%" if share < 0.001 else ">99.9%" if share > 0.999 else f"{share:.1%}"
@@ -28,6 +25,8 @@ def minute(timestamp: str) -> str:
 
 
 class Grid(NamedTuple):
+    """A table before it is laid out."""
+
     headings: Sequence[str]
     rows: Sequence[Sequence[object]]
     numbers: Sequence[str] = ()

@@ -1,1 +1,1 @@
-"""`profile`: what is missing, where, and with what."""
+"""The `profile` command: what is missing, where, and what predicts it."""

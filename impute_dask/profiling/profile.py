@@ -15,29 +15,28 @@ from impute_dask.io.location import Location, Place, locate
 from impute_dask.pipeline.check.data_quality import mistyped
 from impute_dask.pipeline.fit.view import DatasetView
 from impute_dask.pipeline.job import MethodSpec
-from impute_dask.profiling import conclusions, findings, little, page, relations
-from impute_dask.profiling.census import Census, take_census
-from impute_dask.profiling.facts import Class, ColumnProfile, Facts, Target
+from impute_dask.profiling import conclusions, mechanism, page
+from impute_dask.profiling.counts import GapCounts, count_gaps, count_patterns
+from impute_dask.profiling.measurements import ClassSize, ColumnProfile, Measurements, TargetProfile
 from impute_dask.profiling.starter import starter_recipe
-from impute_dask.profiling.systematic import blank_stretches
-from impute_dask.profiling.whereabouts import locate_gaps
+from impute_dask.profiling.systematic import find_systematic_gaps
 from impute_dask.progress import ProgressCallback
 from impute_dask.stats.summary import FEW_LEVELS
 from impute_dask.table.arrays import decoded
 from impute_dask.table.batch import Kind
 from impute_dask.table.literals import as_text
 
-_TEXTS = 1_000
+_SAMPLED_TEXTS = 1_000
 
 
 @dataclass(frozen=True, repr=False)
-class Profile(Facts):
+class Profile(Measurements):
     given: dict[str, Any]
-    """The recipe that it was taken under."""
+    """The recipe under which it was measured."""
 
     @cached_property
-    def findings(self) -> list[findings.Remark]:
-        return findings.findings(self)
+    def findings(self) -> list[conclusions.ProfileFinding]:
+        return conclusions.findings(self)
 
     @property
     def verdict(self) -> str:
@@ -52,7 +51,7 @@ class Profile(Facts):
         return page.document(self, self.findings, self.recipe)
 
     def document(self) -> dict[str, Any]:
-        measured = {name: getattr(self, name) for name in Facts.__dataclass_fields__}
+        measured = {name: getattr(self, name) for name in Measurements.__dataclass_fields__}
         return {
             "verdict": self.verdict,
             "caveat": conclusions.CAVEAT,
@@ -62,8 +61,8 @@ class Profile(Facts):
         } | measured
 
     def __repr__(self) -> str:
-        said = f"{self.missing:,} missing cells in {self.rows:,} rows. {self.verdict}"
-        return "\n".join([said, *(finding["message"] for finding in self.findings[:20])])
+        headline = f"{self.missing:,} missing cells in {self.rows:,} rows. {self.verdict}"
+        return "\n".join([headline, *(finding["message"] for finding in self.findings[:20])])
 
     def _repr_html_(self) -> str:
         return page.cell(self, self.findings, self.recipe)
@@ -78,7 +77,7 @@ class Saving:
 
 def profile(
     source: Any,
-    choice: MethodSpec,
+    spec: MethodSpec,
     saving: Saving,
     options: EngineOptions,
     callback: ProgressCallback,
@@ -88,17 +87,17 @@ def profile(
         raise InputError("The page and the recipe need a file each. Give two paths.")
     for location in filter(None, (html, recipe)):
         _refuse_to_replace(location, saving.overwrite, location is html)
-    with open_input(source, choice.draft(), choice.seed or 0, options, callback) as view:
-        found = _measure(view, name_of(source))
+    with open_input(source, spec.draft(), spec.seed or 0, options, callback) as view:
+        result = _measure(view, name_of(source))
     if html:
-        html.write(found.html().encode())
+        html.write(result.html().encode())
     if recipe:
-        recipe.write(found.recipe.encode())
-    return found
+        recipe.write(result.recipe.encode())
+    return result
 
 
 def _refuse_to_replace(location: Location, overwrite: bool, is_page: bool) -> None:
-    """Unasked, only an earlier page of ours is replaced. A recipe may have been edited."""
+    """Without `overwrite`, only an earlier page is replaced. A recipe may have been edited."""
     if location.stamp() is None:
         if location.exists():
             raise InputError(f"{location} is a folder. Give the path of a file.")
@@ -106,31 +105,30 @@ def _refuse_to_replace(location: Location, overwrite: bool, is_page: bool) -> No
     with location.open(fetch=False) as file:
         start = file.read(len(OPENING))
     if start.startswith(b"PAR1"):
-        raise InputError(
-            f"{location} is a Parquet file, which is never replaced. Give another path."
-        )
+        raise InputError(f"{location} is a Parquet file, and is never replaced. Give another path.")
     if not overwrite and not (is_page and start == OPENING.encode()):
         raise InputError(f"{location} exists. Add --overwrite to replace it, or give another path.")
 
 
 def _measure(view: DatasetView, url: str) -> Profile:
     model = view.bound_model.model
-    census = take_census(replace(view, label="Counting gaps"))
-    patterns, partitions, complete = locate_gaps(replace(view, label="Remark patterns"), census)
-    stretches = blank_stretches(replace(view, label="Confirming blank stretches"), census)
-    sets = relations.together(census)
-    predictors = relations.predictors(view, census, sets)
-    test, explained = little.study(view, census, predictors, sets)
+    counts = count_gaps(replace(view, label="Counting gaps"))
+    labelled = replace(view, label="Counting patterns")
+    patterns, partitions, complete_rows = count_patterns(labelled, counts)
+    systematic = find_systematic_gaps(replace(view, label="Confirming systematic gaps"), counts)
+    sets = mechanism.missing_together(counts)
+    predictors = mechanism.gap_predictors(view, counts, sets)
+    test, explained = mechanism.normal_model_checks(view, counts, predictors, sets)
     columns = {
         name: ColumnProfile(
             type=str(column.type),
             kind=str(column.kind),
             why=column.why,
-            missing=census.missing[name],
-            missing_share=census.share(name),
-            sentinels=census.sentinels.get(name, []),
+            missing=counts.missing[name],
+            missing_share=counts.missing[name] / (counts.cells[name] or 1),
+            sentinels=counts.sentinels.get(name, []),
             predictors=predictors.get(name, []),
-            never_observed=stretches.get(name),
+            never_observed=systematic.get(name),
             explained=explained.get(name),
             left_alone=model.unsafe.get(name),
         )
@@ -140,38 +138,38 @@ def _measure(view: DatasetView, url: str) -> Profile:
         input=url,
         rows=view.rows,
         files=sum(map(bool, view.source.row_index.files.to_pylist())),
-        complete_rows=complete,
-        sample_rows=len(census.sample),
+        complete_rows=complete_rows,
+        sample_rows=len(counts.sample),
         columns=columns,
         patterns=patterns,
         partitions=partitions,
         missing_together=sets,
-        mistyped=mistyped(model, _some_texts(view)),
+        mistyped=mistyped(model, _sample_texts(view)),
         little=test,
-        target=_target(view, census),
+        target=_target(view, counts),
         given=model.document,
     )
 
 
-def _some_texts(view: DatasetView) -> dict[str, pa.Array]:
-    """From the first rows only, since text is the dearest to read."""
+def _sample_texts(view: DatasetView) -> dict[str, pa.Array]:
+    """From the first rows only, since text is the most expensive to read."""
     names = [name for name, column in view.columns.items() if column.kind == Kind.TEXT]
     if not names or not view.rows:
         return {}
-    sample = next(view.parts()).sample(_TEXTS, names)
+    sample = next(view.parts()).sample(_SAMPLED_TEXTS, names)
     return {name: decoded(sample[name]).drop_null() for name in names}
 
 
-def _target(view: DatasetView, census: Census) -> Target | None:
+def _target(view: DatasetView, counts: GapCounts) -> TargetProfile | None:
     if (name := view.bound_model.model.recipe.target) is None:
         return None
     summary, classes = view.bound_model.model.summaries.get(name), []
     if summary and (levels := summary.levels):
-        is_category, counts = view.columns[name].kind == Kind.CATEGORY, levels.counts.tolist()
-        if is_category or len(counts) <= min(FEW_LEVELS, summary.observed / 2):
+        is_category, sizes = view.columns[name].kind == Kind.CATEGORY, levels.counts.tolist()
+        if is_category or len(sizes) <= min(FEW_LEVELS, summary.observed / 2):
             texts = as_text(levels.values).to_pylist()
             classes = [
-                Class(value=texts[i], rows=counts[i], share=counts[i] / summary.observed)
+                ClassSize(value=texts[i], rows=sizes[i], share=sizes[i] / summary.observed)
                 for i in np.argsort(-levels.counts, kind="stable")
             ]
-    return {"column": name, "missing": census.missing[name], "classes": classes}
+    return {"column": name, "missing": counts.missing[name], "classes": classes}

@@ -1,20 +1,21 @@
-"""Stretches of a table that never observe a column: a group, or all rows before or after a value.
+"""Systematic gaps: a group, or all rows before or after a value, that never observe a column.
 
-They are found on the sample and confirmed on all rows.
+Candidates are found on the sample and confirmed on all rows.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypedDict
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from impute_dask.pipeline.fit.view import DatasetView
-from impute_dask.profiling.census import Census
-from impute_dask.stats import significance, structural
+from impute_dask.profiling.counts import GapCounts
+from impute_dask.profiling.measurements import SystematicGaps
+from impute_dask.stats import structural
+from impute_dask.stats.significance import LEVEL, is_all_missing_significant
 from impute_dask.stats.structural import StructuralGaps
 from impute_dask.stats.summary import FEW_LEVELS, Summary
 from impute_dask.table import numbers
@@ -23,22 +24,12 @@ from impute_dask.table.batch import Batch, Kind
 from impute_dask.table.hashing import hash_rows
 from impute_dask.table.literals import as_text
 
-_FLAG_LEVELS = 3
-_MIN_EXPLAINED = 0.5
-_MIN_OF_THE_GAPS = 0.05
+# Rules of thumb.
+_FLAG_LEVELS = 3  # a column with no more levels is a flag
+_MAJOR_SHARE, _MIN_SHARE = 0.5, 0.05  # of a column's gaps
 
 
-class Stretch(TypedDict):
-    where: str
-    rows: int
-    does_not_exist: bool
-    """Whether a flag or a zero marks these rows, so that they probably have no such value."""
-    elsewhere: dict[str, Any] | None
-    """A recipe's `where` for all other rows, if the column is best confined to them."""
-
-
-@dataclass(frozen=True)
-class _Candidate:
+class _Candidate(NamedTuple):
     column: str
     reads: list[str]
     holds: Callable[[Batch], np.ndarray]
@@ -47,140 +38,130 @@ class _Candidate:
     is_marked: bool
 
 
-def blank_stretches(view: DatasetView, census: Census) -> dict[str, Stretch]:
-    """For each column that has any, the stretch that holds most of its gaps."""
-    candidates, gaps = [*_groups(view, census), *_ends(view, census)], census.gaps
+def find_systematic_gaps(view: DatasetView, counts: GapCounts) -> dict[str, SystematicGaps]:
+    """For each column that has any, the group or range that holds most of its gaps."""
+    candidates = [*_group_candidates(view, counts), *_cutoff_candidates(view, counts)]
+    masks = counts.masks
     if not candidates:
         return {}
 
     def count(batch: Batch) -> np.ndarray:
-        return np.array([np.sum(c.holds(batch) & gaps.of(batch, c.column)) for c in candidates])
+        gaps = (c.holds(batch) & masks.is_gap(batch, c.column) for c in candidates)
+        return np.array([np.sum(mask) for mask in gaps])
 
-    reads = [name for c in candidates for name in gaps.reads([c.column]) + c.reads]
-    counts = view.reduce(count, partial(np.sum, axis=0), reads).tolist()
-    tests, found = len(census.holed) * len(view.columns) * FEW_LEVELS, dict[str, Stretch]()
-    for candidate, rows in zip(candidates, counts, strict=True):
-        name, missing = candidate.column, census.missing[candidate.column]
-        if rows > (found[name]["rows"] if name in found else 0) and significance.is_never_observed(
-            rows, missing, census.cells[name], tests
-        ):
-            is_major = rows >= _MIN_EXPLAINED * missing
+    reads = [name for c in candidates for name in masks.reads([c.column]) + c.reads]
+    sizes = view.reduce(count, partial(np.sum, axis=0), reads).tolist()
+    level = LEVEL / (len(counts.incomplete) * len(view.columns) * FEW_LEVELS)
+    largest: dict[str, SystematicGaps] = {}
+    for candidate, rows in zip(candidates, sizes, strict=True):
+        name, missing = candidate.column, counts.missing[candidate.column]
+        is_largest = rows > (largest[name]["rows"] if name in largest else 0)
+        if is_largest and is_all_missing_significant(rows, missing, counts.cells[name], level):
+            is_major = rows >= _MAJOR_SHARE * missing
             is_dated = view.columns[candidate.reads[0]].kind == Kind.TIME
-            found[name] = {
+            largest[name] = {
                 "where": candidate.where,
                 "rows": rows,
                 "does_not_exist": candidate.is_marked and is_major,
                 "elsewhere": candidate.elsewhere if is_major or is_dated else None,
             }
-    return found
+    return largest
 
 
-def _in_groups(blank: StructuralGaps, batch: Batch) -> np.ndarray:
-    return blank.holds(batch, np.arange(len(batch)))
+def _in_groups(gaps: StructuralGaps, batch: Batch) -> np.ndarray:
+    return gaps.holds(batch, np.arange(len(batch)))
 
 
-def _groups(view: DatasetView, census: Census) -> Iterator[_Candidate]:
+def _group_candidates(view: DatasetView, counts: GapCounts) -> Iterator[_Candidate]:
     """The groups that a run would leave unfilled, and those of columns that it never fills."""
     model = view.bound_model.model
-    unfilled = [name for name in census.studied if name in model.unsafe and name in model.summaries]
+    unfilled = [n for n in counts.analysed if n in model.unsafe and n in model.summaries]
     groupings = structural.level_groups(model.summaries)
-    blanks = dict(model.structural_by_column)
-    for blank in structural.find_structural_gaps(view, unfilled, groupings, len(census.sample), {}):
-        blanks[blank.column] = [*blanks.get(blank.column, []), blank]
-    keys = {key for values, _ in view.source.partitions()[:1] for key in values} if blanks else ()
-    for name, own in blanks.items():
-        blank = max(own, key=lambda b: (np.sum(_in_groups(b, census.sample)), -len(b.labels)))
-        by, levels = blank.by[0], model.summaries[blank.by[0]].levels
+    by_column = dict(model.structural_by_column)
+    for gaps in structural.find_structural_gaps(view, unfilled, groupings, len(counts.sample), {}):
+        by_column[gaps.column] = [*by_column.get(gaps.column, []), gaps]
+    partitions = view.source.partitions()[:1] if by_column else []
+    keys = {key for values, _ in partitions for key in values}
+    for name, options in by_column.items():
+        gaps = max(options, key=lambda b: (np.sum(_in_groups(b, counts.sample)), -len(b.labels)))
+        by, levels = gaps.by[0], model.summaries[gaps.by[0]].levels
         elsewhere, is_flag = None, False
-        if len(blank.by) == 1 and levels is not None:
-            is_blank = find(blank.groups, hash_rows([levels.values], len(levels.values))) >= 0
-            values = as_text(levels.values.filter(is_blank)).to_pylist()
+        if len(gaps.by) == 1 and levels is not None:
+            is_unobserved = find(gaps.groups, hash_rows([levels.values], len(levels.values))) >= 0
+            values = as_text(levels.values.filter(is_unobserved)).to_pylist()
             is_none = len(values) == 1 and values[0].lower().split(" ")[0] in ("0", "no", "none")
             is_flag = by not in keys and (len(levels.counts) <= _FLAG_LEVELS or is_none)
             # A run leaves such groups unfilled anyway. A `where` also stops it counting them.
-            elsewhere = {by: {"not_in": values}} if is_flag and not census.missing[by] else None
-        where = blank.reason.removeprefix("never observed where ")
-        yield _Candidate(
-            name, list(blank.by), partial(_in_groups, blank), where, elsewhere, is_flag
-        )
+            elsewhere = {by: {"not_in": values}} if is_flag and not counts.missing[by] else None
+        holds = partial(_in_groups, gaps)
+        yield _Candidate(name, list(gaps.by), holds, gaps.condition, elsewhere, is_flag)
 
 
-def _beyond(axis: str, is_low: bool, edge: pa.Scalar, batch: Batch) -> np.ndarray:
+def _is_beyond(axis: str, is_low: bool, edge: pa.Scalar, batch: Batch) -> np.ndarray:
     return is_true((pc.less if is_low else pc.greater)(batch[axis], edge))
 
 
-def _ends(view: DatasetView, census: Census) -> Iterator[_Candidate]:
-    """Columns that are absent before or after some date or number."""
-    suspects = _suspected_ends(view, census)
-    if not suspects:
+def _cutoff_candidates(view: DatasetView, counts: GapCounts) -> Iterator[_Candidate]:
+    """Columns that are never observed before or after a cut-off, in a date or a number."""
+    cutoffs, sample = _sampled_cutoffs(view, counts), counts.sample
+    if not cutoffs:
         return
 
-    def reach(batch: Batch) -> list[Summary]:
-        return [Summary.of(batch[a].filter(is_present(batch[n]))) for n, (a, _) in suspects.items()]
+    def observed_ranges(batch: Batch) -> list[Summary]:
+        return [Summary.of(batch[a].filter(is_present(batch[n]))) for n, (a, _) in cutoffs.items()]
 
     def combine(parts: list[list[Summary]]) -> list[Summary]:
-        return [Summary.merge(own) for own in zip(*parts, strict=True)]
+        return [Summary.merge(summaries) for summaries in zip(*parts, strict=True)]
 
-    reads = [*suspects, *(axis for axis, _ in suspects.values())]
-    reached = view.reduce(reach, combine, reads)
-    for (name, (axis, is_low)), summary in zip(suspects.items(), reached, strict=True):
-        column, cells = view.columns[axis], census.sample[axis]
+    reads = [*cutoffs, *(axis for axis, _ in cutoffs.values())]
+    ranges = view.reduce(observed_ranges, combine, reads)
+    for (name, (axis, is_low)), summary in zip(cutoffs.items(), ranges, strict=True):
+        column, cells = view.columns[axis], sample[axis]
         if not summary.observed:
             continue
         edge = summary.extremes(column.type)[int(not is_low) :][:1]
-        text, holds = as_text(edge)[0].as_py(), partial(_beyond, axis, is_low, edge[0])
-        is_zero = (
-            column.kind == Kind.NUMBER and not numbers.floats(cells)[holds(census.sample)].any()
-        )
+        text, holds = as_text(edge)[0].as_py(), partial(_is_beyond, axis, is_low, edge[0])
+        is_zero = column.kind == Kind.NUMBER and not numbers.floats(cells)[holds(sample)].any()
         words = ("before", "after") if column.kind == Kind.TIME else ("below", "above")
         where = f"{axis} is {words[not is_low]} {text}"
-        # A `where` would shut out the rows that lack the axis, and new data may lack the target.
-        is_usable = not census.missing[axis] and axis != view.bound_model.model.recipe.target
+        # A `where` would exclude the rows that lack the axis, and new data may lack the target.
+        is_usable = not counts.missing[axis] and axis != view.bound_model.model.recipe.target
         elsewhere = {axis: {"ge" if is_low else "le": text}} if is_usable else None
         yield _Candidate(name, [axis], holds, where, elsewhere, is_zero)
 
 
-def _suspected_ends(view: DatasetView, census: Census) -> Mapping[str, tuple[str, bool]]:
-    """For each column, the axis and the end at which most of the sample's rows all lack it."""
-    names = census.studied
-    axes = [
-        n
-        for n in view.bound_model.model.summaries
-        if view.columns[n].kind in (Kind.TIME, Kind.NUMBER)
-    ]
+def _sampled_cutoffs(view: DatasetView, counts: GapCounts) -> Mapping[str, tuple[str, bool]]:
+    """For each column, the axis and end (low or high) with the sample's longest run of gaps."""
+    names, summaries = counts.analysed, view.bound_model.model.summaries
     # Dates come first, so that they win a tie against a serial number.
-    axes.sort(key=lambda name: view.columns[name].kind != Kind.TIME)
+    axes = [n for k in (Kind.TIME, Kind.NUMBER) for n in summaries if view.columns[n].kind == k]
     if not names:
         return {}
-    is_seen = np.stack([census.sampled_cells[n] & ~census.sampled_gaps[n] for n in names], 1)
+    is_observed = np.stack([counts.sampled_cells[n] & ~counts.sampled_gaps[n] for n in names], 1)
     longest, best = np.zeros(len(names), int), dict[str, tuple[str, bool]]()
     for axis in axes:
-        values = numbers.floats(census.sample[axis])
+        values = numbers.floats(counts.sample[axis])
         for is_low, signed in ((True, values), (False, -values)):
             order = np.argsort(signed)[: np.count_nonzero(~np.isnan(values))]
             if not len(order):
                 continue
-            first = _first_seen(is_seen, order)
+            first = _first_observed(is_observed, order)
             runs = np.searchsorted(signed[order], signed[order[first]])
-            best |= dict.fromkeys(
-                (names[j] for j in np.flatnonzero(runs > longest)), (axis, is_low)
-            )
+            best |= {names[j]: (axis, is_low) for j in np.flatnonzero(runs > longest)}
             longest = np.maximum(longest, runs)
-    suspects = {}
-    for name, run, seen in zip(names, longest, is_seen.sum(axis=0), strict=True):
-        missing, rows = len(is_seen) - seen, len(is_seen)
-        if (
-            run
-            and run >= _MIN_OF_THE_GAPS * missing
-            and significance.is_never_observed(run, missing, rows, 2 * len(axes) * len(names))
-        ):
-            suspects[name] = best[name]
-    return suspects
+    rows, tests = len(is_observed), 2 * len(axes) * len(names)
+    return {
+        name: best[name]
+        for name, run, missing in zip(names, longest, rows - is_observed.sum(axis=0), strict=True)
+        if run
+        and run >= _MIN_SHARE * missing
+        and is_all_missing_significant(run, missing, rows, LEVEL / tests)
+    }
 
 
-def _first_seen(is_seen: np.ndarray, order: np.ndarray) -> np.ndarray:
+def _first_observed(is_observed: np.ndarray, order: np.ndarray) -> np.ndarray:
     """For each column, the first position in `order` that observes it, or 0 if none does."""
-    head = is_seen[order[:64]]
+    head = is_observed[order[:64]]
     first, late = head.argmax(axis=0), np.flatnonzero(~head.any(axis=0))
-    first[late] = is_seen[:, late][order].argmax(axis=0)
+    first[late] = is_observed[:, late][order].argmax(axis=0)
     return first

@@ -1,1 +1,1 @@
-"""report.html. Everything on it is read from the manifest."""
+"""The report of a run, and the summaries that other front ends share. All read the manifest."""

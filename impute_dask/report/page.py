@@ -15,13 +15,10 @@ from impute_dask.incremental.remedies import Remedy, Wording
 from impute_dask.io.location import Location
 from impute_dask.io.manifest import REPORT, Manifest, RunRecord
 from impute_dask.report import pictures, summary
-from impute_dask.report import pictures as trend
 from impute_dask.report.advice import concerns, findings_without_hold
 
 _TITLE = "What filling did to the data"
-_MAX_NAMED = 12
-_MAX_HOLDS = 10
-_MAX_REASONS = 5
+_MAX_NAMED, _MAX_HOLDS, _MAX_REASONS = 12, 10, 5
 
 
 def report(manifest: Manifest, output: Location) -> str:
@@ -65,25 +62,22 @@ class Report:
     def overview(self) -> Markup:
         """This run first, and then the output that it belongs to."""
         manifest, record = self.manifest, self.record
-        own = whole = Markup()
-        if record and not summary.is_whole(manifest, record):
-            lead = "The gaps in the rows that this run wrote."
-            own = section("This run by column", lead, table(*summary.columns(manifest, record)))
+        this_run = whole = Markup()
         if not summary.is_whole(manifest, record):
-            lead = "With what earlier runs wrote."
-            whole = section("The whole output", lead, page.tiles(_facts(manifest)))
-        return join(
-            self.top(),
-            own,
-            self.trend,
-            whole,
-            section(
-                "Fills by column",
-                "The columns with most gaps, and what became of these.",
-                gallery(pictures.by_column(manifest)),
-                _columns(manifest),
-            ),
+            lead = "Including what earlier runs wrote."
+            whole = section("The whole output", lead, page.tiles(_output_figures(manifest)))
+            if record:
+                lead = "The gaps in the rows that this run wrote."
+                grid = summary.columns(manifest, record)
+                this_run = section("This run by column", lead, table(*grid))
+        grid = summary.fills(pictures.incomplete_columns(manifest))
+        fills = section(
+            "Fills by column",
+            "The columns with most gaps, and what happened to those gaps.",
+            gallery(pictures.by_column(manifest)),
+            folded(f"Methods and reasons for {counted(len(grid.rows), 'column')}", table(*grid)),
         )
+        return join(self.top(), this_run, self.trend, whole, fills)
 
     def top(self) -> Markup:
         """The run's figures, its partitions, the open holds and the warnings."""
@@ -98,28 +92,30 @@ class Report:
                 section("Earlier warnings", summary.last_change(manifest), *self._warnings()),
             )
         subject += f" · {minute(manifest['finished'])} UTC"
-        facts = _facts(manifest) if summary.is_whole(manifest, record) else _own_facts(record)
+        is_whole = summary.is_whole(manifest, record)
+        figures = _output_figures(manifest) if is_whole else _run_figures(record)
         if record["rows_removed"]:
-            facts["earlier rows removed or replaced"] = f"{record['rows_removed']:,}"
-        is_calm = not manifest["held"] and all(c.level == "note" for c in concerns(manifest))
+            figures["earlier rows removed or replaced"] = f"{record['rows_removed']:,}"
+        is_clean = not manifest["held"] and all(c.level == "note" for c in concerns(manifest))
         return join(
-            page.heading(_TITLE, subject, facts),
-            *(tag("p", said) for said in summary.partitions(record, _MAX_NAMED)),
-            page.notice("good", "No check failed, and there is no warning.") if is_calm else "",
+            page.heading(_TITLE, subject, figures),
+            *(tag("p", line) for line in summary.partitions(record, _MAX_NAMED)),
+            page.notice("good", "No check failed, and there is no warning.") if is_clean else "",
             *self._holds(),
             *self._warnings(),
         )
 
     @cached_property
     def trend(self) -> Markup:
-        records = history.records(self.output, self.manifest, trend.TREND_RUNS)
-        found = trend.trends(records)
+        records = history.records(self.output, self.manifest, pictures.TREND_RUNS)
+        trends = pictures.trends(records)
+        grid = pictures.trend_grid(trends)
         return section(
             "Missing share over the runs",
-            f"In the rows that each of the last {len(trend.nights(records))} runs wrote. The "
-            "columns that the latest moved furthest from their median come first.",
-            gallery(trend.trend_picture(records, found)),
-            folded(f"Figures for {counted(len(found), 'column')}", table(*trend.trend_grid(found))),
+            f"In the rows that each of the last {len(pictures.ingesting_runs(records))} runs "
+            "wrote. Columns whose latest share is furthest from their median come first.",
+            gallery(pictures.trend_picture(records, trends)),
+            folded(f"Figures for {counted(len(trends), 'column')}", table(*grid)),
         )
 
     def _holds(self) -> Iterator[Markup]:
@@ -136,12 +132,12 @@ class Report:
         return join(remedy.said, " ", code)
 
     def _warnings(self) -> Iterator[Markup]:
-        word = self.wording.text
-        for level, said, advice, code in concerns(self.manifest):
-            yield page.notice(level, word(said), word(advice), word(code))
+        for level, *texts in concerns(self.manifest):
+            message, advice, code = map(self.wording.text, texts)
+            yield page.notice(level, message, advice, code)
 
 
-def _own_facts(record: RunRecord) -> dict[str, str]:
+def _run_figures(record: RunRecord) -> dict[str, str]:
     return {
         f"rows in this run, in {counted(record['files'], 'file')}": f"{record['rows']:,}",
         "missing cells": f"{record['missing']:,}",
@@ -149,16 +145,16 @@ def _own_facts(record: RunRecord) -> dict[str, str]:
     }
 
 
-def _facts(manifest: Manifest) -> dict[str, str]:
+def _output_figures(manifest: Manifest) -> dict[str, str]:
     counts = manifest["counts"]
     share = percent(counts["missing"] / (counts["rows_in"] * len(manifest["columns"]) or 1))
-    facts = {
+    figures = {
         f"rows in {counted(counts['files'], 'file')}": counts["rows_in"],
         f"missing cells ({share})": counts["missing"],
         "filled": counts["filled"],
         "left missing": counts["unfilled"],
     } | {f"rows {verb}": n for verb in ("dropped", "added") if (n := counts[f"{verb}_rows"])}
-    return {label: f"{n:,}" for label, n in facts.items()}
+    return {label: f"{n:,}" for label, n in figures.items()}
 
 
 def _details(manifest: Manifest, wording: Wording) -> Markup:
@@ -186,22 +182,22 @@ def _details(manifest: Manifest, wording: Wording) -> Markup:
         ),
         section(
             "Held-out error",
-            "Observed cells were hidden and guessed. 1 is the error of the mean or mode, and 0 is "
-            "perfect. Real gaps can be harder than hidden ones. Draws add noise on purpose, and "
+            "Observed cells were hidden and predicted. 1 is the error of the mean or mode, and 0 "
+            "is perfect. Real gaps can be harder than hidden ones. Draws add noise on purpose, and "
             "score higher than best guesses.",
             gallery(pictures.held_out(manifest), captions=True),
-            _scores(manifest),
+            folded("Models, and errors in each column's units", table(*summary.held_out(manifest))),
         ),
         section(
             "Convergence",
-            "In standard deviations. The change that a sweep makes to a column should come down, "
+            "In standard deviations. The change that a sweep makes to a column should decrease, "
             "and the mean of a chain's fills should show no trend. If not, raise `sweeps`.",
             gallery(pictures.convergence(manifest), captions=True),
             _sweeps(manifest),
         ),
         section(
             "Dropped rows",
-            "How the rows that stay differ from all rows.",
+            "How the remaining rows differ from all rows.",
             table(*summary.shifts(manifest, 12)),
         ),
         section("Classes", "Rows before and after rebalancing.", _classes(manifest)),
@@ -212,16 +208,6 @@ def _details(manifest: Manifest, wording: Wording) -> Markup:
             _about(manifest),
         ),
     )
-
-
-def _columns(manifest: Manifest) -> Markup:
-    grid = summary.fills(pictures.holed(manifest))
-    return folded(f"Methods and reasons for {counted(len(grid.rows), 'column')}", table(*grid))
-
-
-def _scores(manifest: Manifest) -> Markup:
-    grid = summary.held_out(manifest)
-    return folded("Models, and errors in each column's units", table(*grid))
 
 
 def _sweeps(manifest: Manifest) -> Markup:
@@ -241,25 +227,23 @@ def _classes(manifest: Manifest) -> Markup:
 
 
 def _checks(manifest: Manifest, wording: Wording) -> Markup:
-    found = [f for hold in manifest["held"].values() for f in hold["checks"]]
-    found += sorted(findings_without_hold(manifest), key=lambda f: f["status"] != "failed")
+    findings = [f for hold in manifest["held"].values() for f in hold["checks"]]
+    findings += sorted(findings_without_hold(manifest), key=lambda f: f["status"] != "failed")
     rows = [
         [f["partition"] or "all", f["check"], f["status"], wording.text(f["message"])]
-        for f in found
+        for f in findings
     ]
     if rows:
         return table(["Partition", "Check", "Status", "Finding"], rows)
     if manifest["recipe"].get("checks") or not manifest["refitted"]:
         return page.remark("All checks passed.")
-    return page.remark(page.prose("The recipe sets none. `checks: {max_filled: 0.3}` is one."))
+    return page.remark(page.prose("The recipe has none, such as `checks: {max_filled: 0.3}`."))
 
 
 def _about(manifest: Manifest) -> Markup:
     rows = [[pictures.step_title(s), quoted_list(s["columns"], 12)] for s in manifest["steps"]]
-    rows += [
-        [title, quoted_list(names, 12)]
-        for title, names in summary.changed_columns(manifest).items()
-    ]
+    for title, names in summary.changed_columns(manifest).items():
+        rows.append([title, quoted_list(names, 12)])
     fitted = "fitted on these files" if manifest["refitted"] else "fitted earlier"
     rows += [
         ["Run", f"{manifest['run']}, seed {manifest['seed']}"],

@@ -1,16 +1,15 @@
-"""The tables of a run that the terminal, the report and the Prefect UI share.
+"""The sentences and tables about a run that the terminal, the report and the Prefect UI share."""
 
-What one run did and what is still held, in the words that every front uses.
-"""
-
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
 from impute_dask.drawing.text import Grid, counted, minute, number, percent
 from impute_dask.errors import quoted_list
 from impute_dask.incremental.remedies import Remedy, way_out
 from impute_dask.io.manifest import ColumnEntry, Head, Manifest, Outcome, RunRecord
+from impute_dask.table.batch import Basis
 
+IDLE = "Nothing has changed, so nothing was written."
 _MAX_OUTCOMES = 5
 
 
@@ -18,14 +17,12 @@ def fills(columns: Mapping[str, ColumnEntry]) -> Grid:
     rows = [
         [
             name,
-            c["kind"] if c["why"] == "its type" else f"{c['kind']} ({c['why']})",
+            c["kind"] if c["why"] == Basis.TYPE else f"{c['kind']} ({c['why']})",
             c["missing"],
             c["filled"],
-            "\n".join(
-                _outcomes(c["fills"], True) + [f"dropped ({c['dropped']:,})"] * bool(c["dropped"])
-            ),
+            _outcomes(c["fills"], with_method=True, dropped=c["dropped"]),
             c["unfilled"],
-            "\n".join(_outcomes(c["left"], False)),
+            _outcomes(c["left"], with_method=False),
         ]
         for name, c in columns.items()
     ]
@@ -33,25 +30,15 @@ def fills(columns: Mapping[str, ColumnEntry]) -> Grid:
     return Grid(headings, rows, ["missing", "filled", "left"])
 
 
-def _outcomes(outcomes: list[Outcome], with_method: bool) -> list[str]:
-    lines = [
-        ", ".join(filter(None, [part["method"] if with_method else None, part["reason"]]))
-        + f" ({part['cells']:,})" * (len(outcomes) > 1)
-        for part in outcomes[:_MAX_OUTCOMES]
-    ]
-    rest = sum(part["cells"] for part in outcomes[_MAX_OUTCOMES:])
-    return lines + [f"others ({rest:,})"] * bool(rest)
-
-
 def scores(manifest: Head, step: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """The held-out error of each column that the step filled; after a mere fit, of all."""
-    found, columns = step.get("held_out", {}), cast(Manifest, manifest).get("columns")
+    """The held-out error of each column that the step filled; of all, if the run only fitted."""
+    errors, columns = step.get("held_out", {}), cast(Manifest, manifest).get("columns")
     if columns is None:
-        return dict(found)
+        return dict(errors)
     return {
-        name: found[name]
+        name: errors[name]
         for name, column in columns.items()
-        if name in found and any(part["method"] == step["method"] for part in column["fills"])
+        if name in errors and any(part["method"] == step["method"] for part in column["fills"])
     }
 
 
@@ -73,24 +60,19 @@ def held_out(manifest: Head) -> Grid:
 
 
 def shifts(manifest: Head, most: int) -> Grid:
-    """The columns that dropping rows moved most."""
-    found = [(s["step"], *pair) for s in manifest["steps"] for pair in s.get("shifts", {}).items()]
-    rows = [
-        [name, step, f"share of {s['level']!r}", percent(s["before"]), percent(s["after"])]
-        if "level" in s
-        else [
-            name,
-            step,
-            f"mean, by {s['shift']:+.2f} standard deviations",
-            number(s["before"]),
-            number(s["after"]),
-        ]
-        for step, name, s in sorted(found, key=lambda item: -abs(item[2]["shift"]))[:most]
-        if s["shift"]
-    ]
-    return Grid(
-        ["column", "step", "dropping rows moved", "before", "after"], rows, ["before", "after"]
-    )
+    """The columns whose distribution was shifted most by dropping rows."""
+    moved = [(s["step"], *pair) for s in manifest["steps"] for pair in s.get("shifts", {}).items()]
+    rows = []
+    show: Callable[[float], str]
+    for step, name, s in sorted(moved, key=lambda item: -abs(item[2]["shift"]))[:most]:
+        if "level" in s:
+            what, show = f"share of {s['level']!r}", percent
+        else:
+            what, show = f"mean, by {s['shift']:+.2f} standard deviations", number
+        if s["shift"]:
+            rows.append([name, step, what, show(s["before"]), show(s["after"])])
+    figures = ["before", "after"]
+    return Grid(["column", "step", "dropping rows moved", *figures], rows, figures)
 
 
 def changed_columns(manifest: Manifest) -> dict[str, list[str]]:
@@ -100,9 +82,6 @@ def changed_columns(manifest: Manifest) -> dict[str, list[str]]:
         "Widened to one schema": list(manifest["widened_columns"]),
     }
     return {title: names for title, names in changed.items() if names}
-
-
-IDLE = "Nothing has changed, so nothing was written."
 
 
 class OpenHold(NamedTuple):
@@ -129,34 +108,29 @@ def headline(manifest: Manifest, record: RunRecord | None) -> str:
     """The figures of this run alone. `record` is None if it committed nothing."""
     if record is None:
         return IDLE
+    sentences = []
     if is_whole(manifest, record):
-        said = [totals(manifest)]
+        sentences.append(totals(manifest))
     elif record["files"]:
-        said = [f"{_filled(record['filled'], record['missing'], record['rows'])}."]
-    else:
-        said = []
+        sentences.append(f"{_filled(record['filled'], record['missing'], record['rows'])}.")
     if record["rows_removed"]:
-        said.append(f"Removed or replaced {counted(record['rows_removed'], 'earlier row')}.")
+        sentences.append(f"Removed or replaced {counted(record['rows_removed'], 'earlier row')}.")
     if record["fitted"] and record["command"] != "run" and manifest["commit"] > 1:
-        said.append("Fitted a new model.")
-    return " ".join(said) or "No rows were written."
+        sentences.append("Fitted a new model.")
+    return " ".join(sentences) or "No rows were written."
 
 
 def totals(manifest: Manifest) -> str:
     """The figures of the whole output."""
     counts = manifest["counts"]
-    said = _filled(counts["filled"], counts["missing"], counts["rows_in"])
+    text = _filled(counts["filled"], counts["missing"], counts["rows_in"])
     for verb in ("dropped", "added"):
-        said += f"; {verb} {counted(rows, 'row')}" if (rows := counts[f"{verb}_rows"]) else ""
-    return f"{said}."
-
-
-def _filled(filled: int, missing: int, rows: int) -> str:
-    return f"Filled {filled:,} of {counted(missing, 'missing cell')} in {counted(rows, 'row')}"
+        text += f"; {verb} {counted(rows, 'row')}" if (rows := counts[f"{verb}_rows"]) else ""
+    return f"{text}."
 
 
 def partitions(record: RunRecord | None, most: int) -> Iterator[str]:
-    """A sentence for each thing that the run did to partitions, naming up to `most`."""
+    """A sentence for each kind of change to partitions, naming up to `most` of them."""
     if record is None:
         return
     for verb, names in (
@@ -169,7 +143,7 @@ def partitions(record: RunRecord | None, most: int) -> Iterator[str]:
 
 
 def named(names: list[str], most: int) -> str:
-    """Of many partitions, the first and the last say most."""
+    """List partitions. Of many, the first few and the last are the most informative."""
     count = counted(len(names), "file" if all(".parq" in name for name in names) else "partition")
     if len(names) <= most:
         return f"{count}: {quoted_list(names, most)}."
@@ -177,7 +151,7 @@ def named(names: list[str], most: int) -> str:
 
 
 def brief(manifest: Manifest, record: RunRecord | None) -> str:
-    """The whole story in one line."""
+    """A one-line summary of the run and the open holds."""
     held = [f"Holding back {named(list(manifest['held']), 3)}"] if manifest["held"] else []
     return " ".join([headline(manifest, record), *partitions(record, 3), *held])
 
@@ -210,7 +184,7 @@ def holds(manifest: Manifest, record: RunRecord | None, output: str) -> list[Ope
             partition,
             hold["run"],
             partition in new,
-            [found["message"] for found in hold["checks"]],
+            [check["message"] for check in hold["checks"]],
             way_out(partition, hold, manifest["input"], output),
         )
         for partition, hold in ranked
@@ -218,7 +192,20 @@ def holds(manifest: Manifest, record: RunRecord | None, output: str) -> list[Ope
 
 
 def last_change(manifest: Manifest) -> str:
-    record = manifest["last_run"]
-    return (
-        f"The output was last changed at {minute(record['finished'])} UTC, by run {record['run']}."
-    )
+    run, finished = manifest["last_run"]["run"], minute(manifest["last_run"]["finished"])
+    return f"The output was last changed at {finished} UTC, by run {run}."
+
+
+def _outcomes(outcomes: list[Outcome], with_method: bool, dropped: int = 0) -> str:
+    lines = [
+        ", ".join(filter(None, [part["method"] if with_method else None, part["reason"]]))
+        + f" ({part['cells']:,})" * (len(outcomes) > 1)
+        for part in outcomes[:_MAX_OUTCOMES]
+    ]
+    rest = sum(part["cells"] for part in outcomes[_MAX_OUTCOMES:])
+    lines += [f"{label} ({n:,})" for label, n in (("others", rest), ("dropped", dropped)) if n]
+    return "\n".join(lines)
+
+
+def _filled(filled: int, missing: int, rows: int) -> str:
+    return f"Filled {filled:,} of {counted(missing, 'missing cell')} in {counted(rows, 'row')}"

@@ -196,7 +196,7 @@ class Observations:
         outside = np.flatnonzero(~self.exists)
         points = gaps.halo_index(outside % len(gaps), at.ravel()[outside])
         self._in_halo = outside[points >= 0]
-        self._halo_points = gaps.halo.take(points[points >= 0])
+        self._halo = gaps.halo.take(points[points >= 0])
         self.exists.put(self._in_halo, True)
         self._positions = gaps.observed.take(at.ravel(), mode="clip")
 
@@ -204,7 +204,7 @@ class Observations:
     def steps(self) -> np.ndarray:
         """Rows from the gap; negative for an earlier observation."""
         starts = self._segment.starts[self._gaps.runs[self._in_halo % len(self._gaps)]]
-        positions = self._merged(self._positions.copy(), starts + self._halo_points.ranks)
+        positions = self._merged(self._positions.copy(), starts + self._halo.ranks)
         return positions - self._gaps.positions
 
     @cached_property
@@ -212,22 +212,18 @@ class Observations:
         """Raw time from the gap, or rows if the order has no distances."""
         if self._segment.tick is None:
             return self.steps
-        times = self._merged(self._segment.times(self._positions), self._halo_points.times)
+        times = self._merged(self._segment.times(self._positions), self._halo.times)
         return times - self._gaps.times
 
     @cached_property
     def ordinals(self) -> np.ndarray:
-        return self._merged(
-            self._segment.batch.ordinals.take(self._rows), self._halo_points.ordinals
-        )
+        return self._merged(self._segment.batch.ordinals.take(self._rows), self._halo.ordinals)
 
     @cached_property
     def values(self) -> pa.Array:
         """One-dimensional, whatever the shape of the other attributes."""
         values = self._segment.batch[self._gaps.column].take(self._rows)
-        return (
-            patch(values, self._in_halo, self._halo_points.values) if len(self._in_halo) else values
-        )
+        return patch(values, self._in_halo, self._halo.values) if len(self._in_halo) else values
 
     @cached_property
     def ticks(self) -> np.ndarray:

@@ -114,9 +114,8 @@ def _scan(
     points = min(len(runs) * (reach.before + reach.after), len(batch)) * len(columns)
     if len(runs) == 1 or points <= points_per_row * len(batch):
         boundaries = Boundaries.of(segment, runs, columns, reach)
-    return _BatchScan(
-        batch.ordinals[0], sum(batch[name].null_count for name in columns), boundaries
-    )
+    gaps = sum(batch[name].null_count for name in columns)
+    return _BatchScan(batch.ordinals[0], gaps, boundaries)
 
 
 def _fill_by_shuffle(
@@ -211,11 +210,9 @@ def _read_blocks(
 ) -> dict[str, SeriesFills]:
     parts: dict[str, list[ColumnFills]] = {column: [] for column in gaps}
     for block in shuffle_blocks:
-        by_column = block.load()
-        for column in by_column.keys() & parts.keys():
-            parts[column].append(
-                by_column[column].between(batch.ordinals[0], batch.ordinals[-1] + 1)
-            )
+        loaded = block.load()
+        for column in loaded.keys() & parts.keys():
+            parts[column].append(loaded[column].between(batch.ordinals[0], batch.ordinals[-1] + 1))
         block.release(_LINGERING_BYTES)
     fills = {}
     for column, rows in gaps.items():

@@ -36,13 +36,12 @@ class Classes:
                 )
             return counts
 
-        if pa.types.is_null(data.columns[label].type):
+        def chunk(batch: Batch) -> Counts:
+            return checked(Counts.of(batch[label]))
+
+        if types.is_null(data.columns[label].type):
             return cls(label, pa.nulls(0), np.zeros(0, np.int64))
-        counts = data.reduce(
-            lambda batch: checked(Counts.of(batch[label])),
-            lambda p: checked(Counts.merge(p)),
-            [label],
-        )
+        counts = data.reduce(chunk, lambda parts: checked(Counts.merge(parts)), [label])
         return cls(label, counts.values, counts.counts)
 
     def codes(self, batch: Batch) -> np.ndarray:
@@ -52,7 +51,7 @@ class Classes:
     def count(self, batch: Batch) -> np.ndarray:
         return np.bincount(self.codes(batch) + 1, minlength=len(self.sizes) + 1)[1:]
 
-    def ranks(
+    def lots(
         self, batch: Batch, before: np.ndarray, wanted: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The rows of the wanted classes, their classes, and their random ranks.
@@ -70,9 +69,8 @@ class Classes:
                 raise InputError(f"The target {self.label!r} changed during the run. Run again.")
             if len(members):
                 positions = before[code] + np.arange(len(members))
-                ranks[members] = permuted(
-                    positions, int(self.sizes[code]), seed_of(batch.seed, code)
-                )
+                size, seed = int(self.sizes[code]), seed_of(batch.seed, code)
+                ranks[members] = permuted(positions, size, seed)
         return rows, classes, ranks
 
 

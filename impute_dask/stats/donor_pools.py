@@ -60,7 +60,7 @@ def sample_donor_pools(
         observed = [is_finite(batch[name]) for name in columns]
         for i, ((by, _), share) in enumerate(zip(groupings, shares, strict=True)):
             groups = batch.groups(by)
-            order, members = _choose_donors(groups, priorities, observed, share)
+            order, members = _select(groups, priorities, observed, share)
             rows = order[np.logical_or.reduce(members)]
             cells = (decoded(batch[name].take(rows)) for name in columns)
             tables[str(i)] = pa.table([groups[rows], batch.ordinals[rows], *cells], fields)
@@ -70,9 +70,7 @@ def sample_donor_pools(
         groups, ordinals = records["hash"].to_numpy(), records["ordinal"].to_numpy()
         cells = list(map(contiguous, records.columns[2:]))
         observed = list(map(is_finite, cells))
-        order, members = _choose_donors(
-            groups, uniform(ordinals, seed), observed, shares[int(name)]
-        )
+        order, members = _select(groups, uniform(ordinals, seed), observed, shares[int(name)])
         is_used = np.logical_or.reduce(members)
         rows = order[is_used]
         starts = run_starts(groups[rows])
@@ -91,7 +89,7 @@ def sample_donor_pools(
     return [pool for i in range(len(groupings)) for pool in pools.get(str(i), [])]
 
 
-def _choose_donors(
+def _select(
     groups: np.ndarray, priorities: np.ndarray, observed: list[np.ndarray], share: float
 ) -> tuple[np.ndarray, list[np.ndarray]]:
     """Candidate rows by group and priority, and for each column a mask of its donors among them."""

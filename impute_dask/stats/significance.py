@@ -37,4 +37,4 @@ def is_all_missing_significant(rows: int, all_gaps: int, all_rows: int, level: f
 
 
 def _n_log_n(counts: ArrayLike) -> np.ndarray:
-    return counts * np.log(np.maximum(counts, 1))
+    return np.multiply(counts, np.log(np.maximum(counts, 1)))

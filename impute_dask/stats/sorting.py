@@ -46,12 +46,8 @@ class Groups(NamedTuple):
 def ranks(array: pa.Array) -> np.ndarray:
     """Numbers that sort as the cells do, within this array. Arbitrary under nulls."""
     if types.is_dictionary(array.type):
-        level_ranks = ranks(array.dictionary)
-        return (
-            level_ranks.take(numbers.raw(array.indices), mode="clip")
-            if len(level_ranks)
-            else level_ranks
-        )
+        levels = ranks(array.dictionary)
+        return levels.take(numbers.raw(array.indices), mode="clip") if len(levels) else levels
     if numbers.is_quantity(array.type) and not types.is_decimal(array.type):
         return numbers.raw(array)
     return pc.rank(array, tiebreaker="dense").to_numpy()

@@ -130,9 +130,8 @@ class SamplingPass:
 
         results = thread_map(scan, self.columns)
         sample = {name: array for name, (_, array) in zip(self.columns, results, strict=True)}
-        return [summary for summary, _ in results if summary], Batch.of(
-            sample, batch.ordinals[rows]
-        )
+        summaries = [summary for summary, _ in results if summary]
+        return summaries, Batch.of(sample, batch.ordinals[rows])
 
     def combine(self, parts: list[SummariesAndSample]) -> SummariesAndSample:
         by_column = zip(*(summaries for summaries, _ in parts), strict=True)

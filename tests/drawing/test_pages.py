@@ -44,10 +44,10 @@ def browser():
 @pytest.fixture
 def shown(browser, tmp_path):
     """Opens a page, checks what holds for all pages, and gives its text."""
-    page, troubles, path = browser.new_page(offline=True), [], tmp_path / "shown.html"
-    page.on("request", lambda r: r.url == path.as_uri() or troubles.append(r.url))
+    page, problems, path = browser.new_page(offline=True), [], tmp_path / "shown.html"
+    page.on("request", lambda r: r.url == path.as_uri() or problems.append(r.url))
     for event in ("console", "pageerror", "dialog"):
-        page.on(event, lambda what: troubles.append(str(what)))
+        page.on(event, lambda what: problems.append(str(what)))
 
     def show(html):
         path.write_text(html if html.startswith("<!") else f'<meta charset="utf-8">{html}', "utf-8")
@@ -57,7 +57,7 @@ def shown(browser, tmp_path):
         assert page.evaluate(BADLY_PLACED) == []
         assert page.locator("img, script").count() == 0
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-        assert troubles == []
+        assert problems == []
         return page.inner_text("body")
 
     yield show
@@ -87,8 +87,8 @@ def test_markup_stays_text_and_long_names_fit(shown, tmp_path):
         x = rng.normal(size=8)
         columns = {NAME: x * 1e9, "W" * 90: x + rng.normal(size=8), "欠損値の列" * 9: x**2 * 1e-7}
         columns["label"] = rng.choice([VALUE, "{x}&amp;", "N/A"], 8)
-        gappy = {name: pa.array(v, mask=rng.random(8) < 0.2) for name, v in columns.items()}
-        write(source / f"site=<img src=y>{part}" / "0.parquet", gappy)
+        incomplete = {name: pa.array(v, mask=rng.random(8) < 0.2) for name, v in columns.items()}
+        write(source / f"site=<img src=y>{part}" / "0.parquet", incomplete)
 
     profile = imp.profile(source, target="label")
     result = imp.run(source, tmp_path / "out", method="mice")
@@ -109,7 +109,7 @@ def test_markup_stays_text_and_long_names_fit(shown, tmp_path):
     assert "imputation-1/report.html" in shown(several._repr_html_())
 
 
-def test_a_night_with_a_hold_and_a_trend(shown, tmp_path):
+def test_an_incremental_run_with_a_hold_and_a_trend(shown, tmp_path):
     source, output = tmp_path / "in", tmp_path / "out"
     for day, gaps in enumerate([2, 3, 40, 5]):
         values = pa.array(np.arange(40.0), mask=np.arange(40) < gaps)

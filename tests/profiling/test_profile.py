@@ -8,20 +8,20 @@ import pyarrow.parquet as pq
 import pytest
 
 import impute_dask as imp
-from impute_dask.profiling import little
+from impute_dask.profiling import mechanism
 from tests.support import OUTSIDE_DATA, command, needs_outside_data, real_table, write
 
 
-def holed(values, mask):
+def with_gaps(values, mask):
     return pa.array(values, mask=np.asarray(mask))
 
 
 def kinds(profile):
-    return {found["kind"]: found for found in profile.findings}
+    return {finding["kind"]: finding for finding in profile.findings}
 
 
 def alarms(profile):
-    return [found["message"] for found in profile.findings if found["alarm"]]
+    return [finding["message"] for finding in profile.findings if finding["alarm"]]
 
 
 @pytest.fixture
@@ -31,23 +31,23 @@ def profile(tmp_path):
 
 @needs_outside_data
 def test_the_delays_and_times_of_flights_go_missing_together():
-    found = imp.profile(real_table("flights"))
+    result = imp.profile(real_table("flights"))
     times = {"dep_time", "dep_delay", "arr_time", "arr_delay", "air_time"}
-    assert [set(names) for names in found.missing_together] == [times]
+    assert [set(names) for names in result.missing_together] == [times]
     frame = pq.read_table(real_table("flights")).to_pandas().isna()
-    assert {n: c["missing"] for n, c in found.columns.items()} == frame.sum().to_dict()
+    assert {n: c["missing"] for n, c in result.columns.items()} == frame.sum().to_dict()
     expected = {frozenset(frame.columns[list(k)]): n for k, n in frame.value_counts().items()}
-    assert {frozenset(p["missing"]): p["rows"] for p in found.patterns} == expected
-    assert "sentinel" not in kinds(found)
+    assert {frozenset(p["missing"]): p["rows"] for p in result.patterns} == expected
+    assert "sentinel" not in kinds(result)
 
 
 @needs_outside_data
 def test_wind_gust_is_mostly_absent_and_not_filled(tmp_path):
-    found = imp.profile(real_table("weather"))
-    assert kinds(found)["mostly_absent"]["columns"] == ["wind_gust"]
-    assert found.columns["wind_gust"]["predictors"][0]["column"] == "wind_speed"
-    assert found.little["rejects"]
-    assert "wind_gust: {fill: false}" in found.recipe
+    result = imp.profile(real_table("weather"))
+    assert kinds(result)["mostly_absent"]["columns"] == ["wind_gust"]
+    assert result.columns["wind_gust"]["predictors"][0]["column"] == "wind_speed"
+    assert result.little["rejects"]
+    assert "wind_gust: {fill: false}" in result.recipe
 
 
 @needs_outside_data
@@ -59,19 +59,19 @@ def test_a_planted_state_gap_and_sentinel_are_found(tmp_path, partitioned):
     frame.loc[frame.index[::50], "Expenses"] = -999
     frame.to_parquet(tmp_path / "in", partition_cols=["state"] if partitioned else None)
 
-    found = imp.profile(tmp_path / "in", write_recipe=tmp_path / "r.yaml", target="Status")
-    stretch, texans = found.columns["Age"]["never_observed"], (frame["state"] == "TX").sum()
-    assert (stretch["where"], stretch["rows"]) == ("state=TX", texans)
-    assert kinds(found)["systematic"]["columns"] == ["Age"]
-    assert found.document()["worth_collecting"][0]["where"] == "state=TX"
-    [sentinel] = found.columns["Expenses"]["sentinels"]
+    result = imp.profile(tmp_path / "in", write_recipe=tmp_path / "r.yaml", target="Status")
+    systematic, texans = result.columns["Age"]["never_observed"], (frame["state"] == "TX").sum()
+    assert (systematic["where"], systematic["rows"]) == ("state=TX", texans)
+    assert kinds(result)["systematic"]["columns"] == ["Age"]
+    assert result.document()["worth_collecting"][0]["where"] == "state=TX"
+    [sentinel] = result.columns["Expenses"]["sentinels"]
     assert (sentinel["value"], sentinel["cells"], sentinel["likely"]) == ("-999", 90, True)
-    assert {c["value"]: c["rows"] for c in found.target["classes"]} == Counter(frame["Status"])
+    assert {c["value"]: c["rows"] for c in result.target["classes"]} == Counter(frame["Status"])
 
-    result = imp.run(tmp_path / "in", tmp_path / "out", recipe=tmp_path / "r.yaml")
-    assert (result.columns["Expenses"]["filled"], result.columns["Age"]["filled"]) == (90, 0)
+    ran = imp.run(tmp_path / "in", tmp_path / "out", recipe=tmp_path / "r.yaml")
+    assert (ran.columns["Expenses"]["filled"], ran.columns["Age"]["filled"]) == (90, 0)
     again = imp.profile(tmp_path / "in", recipe=tmp_path / "r.yaml")
-    assert (again.columns["Expenses"]["missing"], again.target) == (90, found.target)
+    assert (again.columns["Expenses"]["missing"], again.target) == (90, result.target)
     assert "sentinel" not in kinds(again)
 
 
@@ -82,9 +82,11 @@ def test_random_gaps_in_real_tables_raise_no_alarm(profile, name, share):
     table, rng = pq.read_table(real_table(name)), np.random.default_rng(1)
     whole = [n for n in table.column_names if not table[n].null_count]
     rows = np.arange(len(table))
-    found = profile({n: table[n].take(holed(rows, rng.random(len(rows)) < share)) for n in whole})
-    assert found.missing > 0
-    assert alarms(found) == []
+    result = profile(
+        {n: table[n].take(with_gaps(rows, rng.random(len(rows)) < share)) for n in whole}
+    )
+    assert result.missing > 0
+    assert alarms(result) == []
 
 
 @pytest.mark.parametrize(("rows", "share"), [(40, 0.3), (1_000, 0.95), (400_000, 0.1)])
@@ -99,12 +101,12 @@ def test_random_gaps_raise_no_alarm(tmp_path, rows, share):
             "level": rng.choice(list("abcdefgh"), len(base)),
             "day": (part * 100 + rng.integers(100, size=len(base)) + 19_000).astype("M8[D]"),
         }
-        gappy = {name: holed(v, rng.random(len(v)) < share) for name, v in columns.items()}
-        write(tmp_path / f"part={part}" / "0.parquet", gappy)
-    found = imp.profile(tmp_path)
-    assert alarms(found) == []
-    assert "completely at random" in found.verdict
-    assert "not at random" in found.document()["caveat"]
+        incomplete = {name: with_gaps(v, rng.random(len(v)) < share) for name, v in columns.items()}
+        write(tmp_path / f"part={part}" / "0.parquet", incomplete)
+    result = imp.profile(tmp_path)
+    assert alarms(result) == []
+    assert "completely at random" in result.verdict
+    assert "not at random" in result.document()["caveat"]
 
 
 @needs_outside_data
@@ -121,34 +123,38 @@ def test_littles_statistic_is_that_of_a_plain_em():
         mean, covariance = completed.mean(0), np.cov(completed.T, ddof=0) + hidden / len(values)
     expected = 0
     for o in np.unique(seen, axis=0):
-        own = values[(seen == o).all(1)][:, o]
-        distance = own.mean(0) - mean[o]
-        expected += len(own) * distance @ np.linalg.solve(covariance[np.ix_(o, o)], distance)
+        rows = values[(seen == o).all(1)][:, o]
+        distance = rows.mean(0) - mean[o]
+        expected += len(rows) * distance @ np.linalg.solve(covariance[np.ix_(o, o)], distance)
 
     columns = np.ascontiguousarray(values.T)
-    found = little.test(columns, little.fit(columns), list("abcdef"))
-    assert (found["statistic"], found["degrees"]) == (pytest.approx(expected, rel=0.005), 14)
+    result = mechanism.little_test(columns, mechanism.fit_normal(columns), list("abcdef"))
+    assert (result["statistic"], result["degrees"]) == (pytest.approx(expected, rel=0.005), 14)
 
 
 def test_the_cause_of_gaps_is_named(profile):
     rng = np.random.default_rng(2)
     age, noise, x = rng.normal(size=(3, 5_000))
     is_gap = rng.random(5_000) < np.where(age > 0, 0.3, 0.05)
-    found = profile({"noise": noise, "age": age, "x": holed(x, is_gap)})
-    [predictor] = found.columns["x"]["predictors"]
+    result = profile({"noise": noise, "age": age, "x": with_gaps(x, is_gap)})
+    [predictor] = result.columns["x"]["predictors"]
     assert predictor["column"] == "age"
     assert predictor["highest"]["share"] == pytest.approx(0.3, abs=0.06)
-    assert found.little["rejects"]
+    assert result.little["rejects"]
 
 
 def test_a_column_that_starts_on_a_date_is_not_filled_before_it(profile, tmp_path):
     rng, days = np.random.default_rng(3), np.arange(80_000) // 100
     dates = np.datetime64("2020-01-01") + days
     is_gap = (dates < np.datetime64("2020-06-01")) | (rng.random(len(days)) < 0.05)
-    columns = {"n": np.arange(len(days)), "day": dates, "x": holed(rng.random(len(days)), is_gap)}
-    found = profile(columns, write_recipe=tmp_path / "r.yaml")
-    stretch = found.columns["x"]["never_observed"]
-    assert (stretch["where"], stretch["rows"]) == ("day is before 2020-06-01", 15_200)
+    columns = {
+        "n": np.arange(len(days)),
+        "day": dates,
+        "x": with_gaps(rng.random(len(days)), is_gap),
+    }
+    result = profile(columns, write_recipe=tmp_path / "r.yaml")
+    systematic = result.columns["x"]["never_observed"]
+    assert (systematic["where"], systematic["rows"]) == ("day is before 2020-06-01", 15_200)
     again = imp.profile(tmp_path / "t.parquet", recipe=tmp_path / "r.yaml")
     assert again.missing == is_gap.sum() - 15_200
     assert alarms(again) == []
@@ -157,10 +163,10 @@ def test_a_column_that_starts_on_a_date_is_not_filled_before_it(profile, tmp_pat
 def test_a_rating_that_was_never_given_does_not_exist(profile):
     rng = np.random.default_rng(4)
     watched = rng.random(2_000) < 0.3
-    found = profile({"watched": watched, "rating": holed(rng.integers(1, 6, 2_000), ~watched)})
-    assert kinds(found)["does_not_exist"]["columns"] == ["rating"]
-    assert found.document()["worth_collecting"] == []
-    assert "rating: {where: {watched: {not_in: [false]}}}" in found.recipe
+    result = profile({"watched": watched, "rating": with_gaps(rng.integers(1, 6, 2_000), ~watched)})
+    assert kinds(result)["does_not_exist"]["columns"] == ["rating"]
+    assert result.document()["worth_collecting"] == []
+    assert "rating: {where: {watched: {not_in: [false]}}}" in result.recipe
 
 
 def test_partitions_are_counted_and_a_bad_one_is_named(tmp_path, tiny_splits):
@@ -169,11 +175,11 @@ def test_partitions_are_counted_and_a_bad_one_is_named(tmp_path, tiny_splits):
         masks = rng.random((2, 1_500)) < (0.5 if day == 7 else 0.05)
         expected[f"day={day}"] = {"x": masks.sum()}
         for i, mask in enumerate(masks):
-            columns = {"x": holed(rng.random(1_500), mask)}
+            columns = {"x": with_gaps(rng.random(1_500), mask)}
             write(tmp_path / f"day={day}" / f"{i}.parquet", columns, row_group_size=400)
-    found = imp.profile(tmp_path)
-    assert {p["name"]: p["columns"] for p in found.partitions} == expected
-    assert "day=7" in kinds(found)["partition"]["message"]
+    result = imp.profile(tmp_path)
+    assert {p["name"]: p["columns"] for p in result.partitions} == expected
+    assert "day=7" in kinds(result)["partition"]["message"]
 
 
 DAYS = [datetime.date(2020, 1, 1) + datetime.timedelta(i) for i in range(300)]
@@ -199,8 +205,8 @@ DAYS = [datetime.date(2020, 1, 1) + datetime.timedelta(i) for i in range(300)]
     ],
 )
 def test_sentinels(profile, tmp_path, values, likely):
-    found = profile({"x": values}, write_recipe=tmp_path / "r.yaml").columns["x"]["sentinels"]
-    assert {s["value"]: s["cells"] for s in found if s["likely"]} == likely
+    result = profile({"x": values}, write_recipe=tmp_path / "r.yaml").columns["x"]["sentinels"]
+    assert {s["value"]: s["cells"] for s in result if s["likely"]} == likely
     assert imp.profile(tmp_path / "t.parquet", recipe=tmp_path / "r.yaml").missing == sum(
         likely.values()
     )
@@ -223,12 +229,12 @@ def test_the_starter_recipe_takes_any_column_name(profile, tmp_path):
     names += ["<<", "- [x]", " pad ", "00123", "*a", "-", "long " * 300]
     rng = np.random.default_rng(6)
     flag = rng.random(400) < 0.5
-    columns = {n: holed(np.r_[-999, rng.random(399)], np.r_[False, flag[1:]]) for n in names}
+    columns = {n: with_gaps(np.r_[-999, rng.random(399)], np.r_[False, flag[1:]]) for n in names}
     flags = np.where(np.r_[False, flag[1:]], "it's: #no", "y")
     profile(columns | {"{flag}": flags}, write_recipe=tmp_path / "r.yaml")
-    result = imp.run(tmp_path / "t.parquet", tmp_path / "out", recipe=tmp_path / "r.yaml")
-    assert result.manifest["recipe"]["missing_values"] == {name: ["-999"] for name in names}
-    assert set(result.manifest["recipe"]["columns"]) == set(names)
+    ran = imp.run(tmp_path / "t.parquet", tmp_path / "out", recipe=tmp_path / "r.yaml")
+    assert ran.manifest["recipe"]["missing_values"] == {name: ["-999"] for name in names}
+    assert set(ran.manifest["recipe"]["columns"]) == set(names)
 
 
 def test_files_are_not_replaced_unasked(profile, tmp_path):
@@ -241,8 +247,8 @@ def test_files_are_not_replaced_unasked(profile, tmp_path):
             profile({"x": [1, None]}, overwrite=True, **{option: tmp_path / "t.parquet"})
     assert mine.read_text() == "mine"
     profile({"x": [1, None]}, html=page)
-    found = profile({"y": [1, None]}, html=page, write_recipe=mine, overwrite=True)
-    assert mine.read_text() == found.recipe
+    result = profile({"y": [1, None]}, html=page, write_recipe=mine, overwrite=True)
+    assert mine.read_text() == result.recipe
     assert profile({"z": [1, None]}, html=page).html() == page.read_text()
 
 
@@ -257,20 +263,20 @@ def test_files_are_not_replaced_unasked(profile, tmp_path):
     ],
 )
 def test_tiny_and_odd_tables(profile, values, missing):
-    found = profile({"x": values, "y": values}, target="y")
-    assert found.columns["x"]["missing"] == found.target["missing"] == missing
-    assert "</body>" in found.html()
-    json.dumps(found.document(), allow_nan=False)
+    result = profile({"x": values, "y": values}, target="y")
+    assert result.columns["x"]["missing"] == result.target["missing"] == missing
+    assert "</body>" in result.html()
+    json.dumps(result.document(), allow_nan=False)
 
 
 @needs_outside_data
 def test_every_kind_of_parquet_file():
     for path in sorted((OUTSIDE_DATA / "parquet").glob("*.parquet")):
-        found, table = imp.profile(path), pq.ParquetFile(path).read()
+        result, table = imp.profile(path), pq.ParquetFile(path).read()
         for name, cells in zip(table.column_names, table.columns, strict=True):
             nans = sum(v != v for v in cells.to_pylist()) if pa.types.is_floating(cells.type) else 0
-            assert found.columns[name]["missing"] == cells.null_count + nans, (path.name, name)
-        assert found.verdict in found.html()
+            assert result.columns[name]["missing"] == cells.null_count + nans, (path.name, name)
+        assert result.verdict in result.html()
 
 
 def test_too_little_memory_is_refused(profile):

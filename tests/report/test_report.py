@@ -22,8 +22,8 @@ def table(rows, seed=0, share=0.3):
     }
 
 
-def said(result):
-    return " ".join(concern.said for concern in concerns(result.manifest))
+def messages(result):
+    return " ".join(concern.message for concern in concerns(result.manifest))
 
 
 @pytest.mark.parametrize("method", ["mean", "mice"])
@@ -44,7 +44,7 @@ def test_effects_on_a_small_table_are_exact(run, method):
         assert shares == pytest.approx(np.histogram(values, edges)[0] / len(values), abs=1e-4)
     expected = before.kind.value_counts(normalize=True)[kind["levels"]].tolist()
     assert kind["observed"] == pytest.approx(expected, abs=1e-4)
-    assert ("Filling narrowed 'y'" in said(ran.result)) == (method == "mean")
+    assert ("Filling narrowed 'y'" in messages(ran.result)) == (method == "mean")
 
 
 def test_many_unequal_files_are_sampled_in_proportion(run):
@@ -87,26 +87,26 @@ def test_every_kind_of_run_publishes_its_report(tmp_path, monkeypatch):
     assert failure.value.result.manifest["effects"]["rows"] == 0
 
 
-def test_fallbacks_extrapolation_and_gaps_that_are_left_are_told(run):
+def test_fallbacks_extrapolation_and_gaps_that_are_left_are_reported(run):
     state = np.repeat(["CA", "TX"], 200)
     columns = {"state": state, "age": pa.array(np.arange(400.0), mask=state == "TX")}
-    assert "200 gaps (100% of all) left in 'age'" in said(run(columns, method="mean").result)
-    named = said(run(columns, method="mean", columns=["age"], by=["state"]).result)
+    assert "200 gaps (100% of all) left in 'age'" in messages(run(columns, method="mean").result)
+    named = messages(run(columns, method="mean", columns=["age"], by=["state"]).result)
     assert "200 fills were extrapolated" in named
     assert "200 fills were made by a fallback" in named
 
 
-def test_a_swollen_category_is_told(run):
+def test_an_inflated_category_is_reported(run):
     even = ["a", "b"] * 50
     columns = {"much": even + [None] * 30, "little": even + even[:29] + [None]}
-    assert "grew by over 5 points in 'much'." in said(run(columns, method="mode").result)
+    assert "grew by over 5 points in 'much'." in messages(run(columns, method="mode").result)
 
 
 @pytest.mark.parametrize("method", ["mice", "soft_impute"])
 def test_too_few_sweeps_are_a_warning(run, method):
     result = run(table(300), method=method, sweeps=1, tolerance=1e-9).result
-    [found] = [c for c in concerns(result.manifest) if "did not converge" in c.said]
-    assert found.level == "warning"
+    [concern] = [c for c in concerns(result.manifest) if "did not converge" in c.message]
+    assert concern.level == "warning"
 
 
 def test_no_single_value_shows(run):
@@ -165,3 +165,11 @@ def test_a_step_is_scored_only_on_the_columns_that_it_filled(run):
     assert [(row["column"], row["step"]) for row in summary.held_out(manifest).records()] == [
         ("b", 2)
     ]
+
+
+def test_a_column_name_inside_a_reason_is_not_taken_for_a_remark(run):
+    columns = {"x": [1.0, None], "none": pa.array([None, None], "f8"), "clipped": [2.0, 3.0]}
+    step = {"method": "copy", "columns": ["x"], "from": ["none", "clipped"]}
+    reported = messages(run(columns, recipe={"steps": [step]}).result)
+    assert "1 fill was made by a fallback" in reported
+    assert "clipped to" not in reported

@@ -1,4 +1,4 @@
-"""What the summary and the report say of a night."""
+"""What the summary and the report say of an incremental run."""
 
 import os
 import subprocess
@@ -24,8 +24,8 @@ def land(source, partition, **gaps):
 
 
 @pytest.fixture
-def places(tmp_path):
-    """An output whose last night wrote day=d3 and held back a partition with an odd name."""
+def paths(tmp_path):
+    """An output whose last run wrote day=d3 and held back a partition with an odd name."""
     source, output = tmp_path / "in put", tmp_path / "out"
     land(source, "day=d1")
     imp.run(source, output, method="mean", incremental=True)
@@ -36,9 +36,9 @@ def places(tmp_path):
     return source, output
 
 
-def test_a_night_gives_its_own_figures_before_the_whole_outputs(places):
-    land(places[0], "day=d4", rising=12)
-    lines = command("run", *places, "--incremental").stdout.splitlines()
+def test_an_incremental_run_gives_its_own_figures_before_the_whole_outputs(paths):
+    land(paths[0], "day=d4", rising=12)
+    lines = command("run", *paths, "--incremental").stdout.splitlines()
     assert lines[:2] == [
         "Filled 22 of 22 missing cells in 100 rows.",
         "Wrote 1 partition: 'day=d4'.",
@@ -46,23 +46,23 @@ def test_a_night_gives_its_own_figures_before_the_whole_outputs(places):
     assert ["rising", "12", "12", "12.0%", "9.0%"] in [line.split() for line in lines]
     assert "Whole output: Filled 57 of 57 missing cells in 300 rows." in lines
 
-    page = (places[1] / "report.html").read_text()
+    page = (paths[1] / "report.html").read_text()
     order = ["rows in this run", "day=d4", "Still held back", "over the runs", "The whole output"]
     assert sorted(order, key=page.index) == order
 
 
-def test_an_idle_night_shows_the_open_hold_whose_remedy_works_as_printed(places):
-    land(places[0], "day=d4")
-    imp.run(*places, incremental=True)
-    said = command("run", *places, "--incremental").stdout
-    assert said.startswith(summary.IDLE)
-    assert "Wrote" not in said
-    assert 'Still held back: "day=it\'s $2"' in said
+def test_an_idle_run_shows_the_open_hold_whose_remedy_works_as_printed(paths):
+    land(paths[0], "day=d4")
+    imp.run(*paths, incremental=True)
+    printed = command("run", *paths, "--incremental").stdout
+    assert printed.startswith(summary.IDLE)
+    assert "Wrote" not in printed
+    assert 'Still held back: "day=it\'s $2"' in printed
 
-    (remedy,) = [line for line in said.splitlines() if line.strip().startswith("impute-dask ")]
+    (remedy,) = [line for line in printed.splitlines() if line.strip().startswith("impute-dask ")]
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     subprocess.run(["sh", "-c", remedy], check=True, env=os.environ | {"PATH": path})
-    idle = imp.run(*places, incremental=True)
+    idle = imp.run(*paths, incremental=True)
     assert (idle.held, idle.this_run, idle.document()["this_run"]) == ({}, None, None)
     assert summary.IDLE in idle._repr_html_()
 
@@ -72,17 +72,17 @@ def test_many_partitions_are_named_by_the_first_and_the_last():
     assert summary.named(names, 3) == "1,000 partitions: 'day=1', 'day=2', ..., 'day=1000'."
 
 
-def test_the_worst_movers_come_first_and_reprocessing_is_no_night():
-    def night(command="incremental", rows=100, **gaps):
+def test_the_largest_changes_come_first_and_reprocessing_does_not_count():
+    def record(command="incremental", rows=100, **gaps):
         columns = {name: {"missing": missing} for name, missing in gaps.items()}
         return {"command": command, "rows": rows, "columns": columns}
 
     records = [
-        night(steady=50, rising=1, falling=20),
-        night(steady=50, rising=3, falling=20),
-        night("reprocess", steady=99),
-        night(rows=0),
-        night(steady=51, rising=32),
+        record(steady=50, rising=1, falling=20),
+        record(steady=50, rising=3, falling=20),
+        record("reprocess", steady=99),
+        record(rows=0),
+        record(steady=51, rising=32),
     ]
     assert pictures.trends(records[:1]) == []
     assert [(row[0], row[-1]) for row in pictures.trend_grid(pictures.trends(records)).rows] == [
