@@ -217,7 +217,7 @@ def _systematic(profile: Measurements) -> Iterator[ProfileFinding]:
 
 def _together(profile: Measurements) -> Iterator[ProfileFinding]:
     for names in profile.missing_together:
-        message = f"{quoted_list(names, 8)} are mostly missing in the same rows."
+        message = f"{quoted_list(names, 8)} tend to be missing together."
         yield _finding("together", names, message, alarm=True)
 
 
