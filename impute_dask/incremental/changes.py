@@ -1,12 +1,12 @@
-"""Compares the input's listing with the manifest: which files stand, arrive and leave."""
+"""Compares the input's listing with the manifest, to find unchanged, new and departed files."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import chain, count
 from typing import Literal, NamedTuple
 
-from impute_dask.incremental.request import Request, finding, folder_of, partition_of
+from impute_dask.incremental.request import Request, folder_of, make_finding, partition_of
 from impute_dask.io.listing import Listing, may_hold_rows
 from impute_dask.io.location import Stamp
 from impute_dask.io.manifest import (
@@ -24,17 +24,17 @@ Removal = Literal["replaced", "deleted", "renamed", "forgotten", "lost"]
 
 
 class Policy(NamedTuple):
-    """What becomes of a published file that has left the input: keep, drop or fail."""
+    """What to do with a published file that has left the input: keep, drop or fail."""
 
     replaced: str
-    """If its folder has other files."""
+    """Applies if its folder still has other files; otherwise `deleted` does."""
     deleted: str
 
     @classmethod
     def of(cls, request: Request, listing: Listing, manifest: Manifest | None) -> "Policy":
-        checks, is_nightly = request.recipe.checks, manifest and manifest["incremental"]
+        checks, is_incremental = request.recipe.checks, manifest and manifest["incremental"]
         is_declared = checks.replaced != "fail" or checks.deleted is not None
-        is_mirror = request.command == "run" and not is_nightly and not is_declared
+        is_mirror = request.command == "run" and not is_incremental and not is_declared
         if listing.declared is not None or is_mirror:
             return cls("drop", "drop")
         return cls(checks.replaced, checks.deleted or ("keep" if is_declared else "fail"))
@@ -61,16 +61,17 @@ class FileSource:
         return cls("output", entry["path"], stamp, entry["partition"])
 
     def is_file(self, file: HeldFile) -> bool:
-        return self.place == "held" or (self.path, self.stamp) == _held_as(file)
+        return self.place == "held" or (self.path, self.stamp) == _held_stamp(file)
 
 
 @dataclass(frozen=True)
 class FileChanges:
-    """All files are named by their path in the output."""
+    """How the input differs from the output. Files are named by their path in the output."""
 
-    standing: dict[str, FileSource] = field(default_factory=dict)
+    unchanged: dict[str, FileSource] = field(default_factory=dict)
     """The published files whose content is still in the input."""
     arrivals: dict[str, FileSource] = field(default_factory=dict)
+    """The files that are new or changed, or still held."""
     departures: dict[str, Removal] = field(default_factory=dict)
     renamed: dict[str, str] = field(default_factory=dict)
     """For an arrival, the departure that has the same content."""
@@ -86,19 +87,21 @@ class FileChanges:
     findings: list[Finding] = field(default_factory=list)
 
 
-def unidentified(request: Request, listing: Listing, manifest: Manifest | None) -> list[str]:
-    """The input's files whose checksums a plan needs: their stamps are new, their sizes not."""
+def needs_checksum(request: Request, listing: Listing, manifest: Manifest | None) -> list[str]:
+    """The input files that need a checksum: those with a new stamp but a known size."""
     stamps, sizes = set[tuple[str, tuple[int, str]]](), Counter[int]()
     is_landing = Policy.of(request, listing, manifest).is_landing
     if manifest:
         held = held_files(manifest).values()
-        stamps = set(map(_published_as, manifest["files"]))
+        stamps = set(map(_published_stamp, manifest["files"]))
         if is_landing:
-            stamps |= {_held_as(file) for file in held if "copy" in file}
+            stamps |= {_held_stamp(file) for file in held if "copy" in file}
             ignored = {} if request.accept else manifest["ignored"]
             stamps |= {(path, Stamp(*stamp)) for path, stamp in ignored.items()}
-        known = [entry["source"]["size"] for entry in manifest["files"]]
-        sizes.update([*known, *(file["size"] for file in (*held, *manifest["forgotten"]))])
+        published_sizes = [entry["source"]["size"] for entry in manifest["files"]]
+        sizes.update(
+            [*published_sizes, *(file["size"] for file in (*held, *manifest["forgotten"]))]
+        )
     new = {path: s.size for path, s in listing.files.items() if (path, s) not in stamps}
     if is_landing and request.command != "run":
         sizes.update(size for size, files in Counter(new.values()).items() if files > 1)
@@ -111,11 +114,11 @@ def compare(
     return _Comparison(request, listing, manifest, lost).changes
 
 
-def _published_as(entry: FileEntry) -> tuple[str, Stamp]:
+def _published_stamp(entry: FileEntry) -> tuple[str, Stamp]:
     return source_path(entry), Stamp(entry["source"]["size"], entry["source"]["version"])
 
 
-def _held_as(file: HeldFile) -> tuple[str, Stamp]:
+def _held_stamp(file: HeldFile) -> tuple[str, Stamp]:
     return file["source"], Stamp(file["size"], file["version"])
 
 
@@ -127,9 +130,10 @@ class _Comparison:
         self._policy = Policy.of(request, listing, manifest)
         self._entries = {entry["path"]: entry for entry in manifest["files"]} if manifest else {}
         self._ignored = {p: Stamp(*s) for p, s in manifest["ignored"].items()} if manifest else {}
+        self._held = held_files(manifest) if manifest else {}
         self._copies = {
             path: file
-            for path, file in (held_files(manifest) if manifest else {}).items()
+            for path, file in self._held.items()
             if "copy" in file and f"{HELD}/{path}" not in lost
         }
         self.changes = FileChanges()
@@ -140,38 +144,42 @@ class _Comparison:
         self._add_skipped()
         self._add_copies()
         self._add_departures()
-        self._note_withdrawals()
+        self._warn_of_withdrawals()
 
     def _source(self, path: str) -> FileSource:
         stamp = self._listing.files.get(path) or self._listing.skipped[path]
         return FileSource("input", path, stamp, self._listing.partition(path))
 
     def _match_paths(self) -> None:
-        """In a table, a file is known by its path."""
+        """In a table, a file is identified by its path."""
         for path, stamp in self._listing.files.items():
             entry = self._entries.get(path)
-            stands = entry and (
-                _published_as(entry) == (path, stamp)
+            is_same = entry and (
+                _published_stamp(entry) == (path, stamp)
                 or self._listing.checksums.get(path) == entry["source"]["checksum"]
             )
-            (self.changes.standing if stands else self.changes.arrivals)[path] = self._source(path)
-            if not stands and any(own["partition"] is None for own in self._tombstones(path)):
+            (self.changes.unchanged if is_same else self.changes.arrivals)[path] = self._source(
+                path
+            )
+            if not is_same and any(
+                tombstone["partition"] is None for tombstone in self._tombstones(path)
+            ):
                 self.changes.erased.add(path)
 
     def _tombstones(self, path: str) -> list[Tombstone]:
         checksum = self._listing.checksums.get(path)
         forgotten = self._manifest["forgotten"] if self._manifest and checksum else []
-        return [own for own in forgotten if own["checksum"] == checksum]
+        return [tombstone for tombstone in forgotten if tombstone["checksum"] == checksum]
 
     def _match_deliveries(self) -> None:
-        """In a landing folder, a file is known by its content."""
+        """In a landing folder, a file is identified by its content."""
         changes, checksums = self.changes, self._listing.checksums
-        published = {_published_as(entry): path for path, entry in self._entries.items()}
-        held = {_held_as(file): path for path, file in self._copies.items()}
+        published = {_published_stamp(entry): path for path, entry in self._entries.items()}
+        held = {_held_stamp(file): path for path, file in self._copies.items()}
         unknown = []
         for path, stamp in self._listing.files.items():
             if (path, stamp) in published:
-                changes.standing[published[path, stamp]] = self._source(path)
+                changes.unchanged[published[path, stamp]] = self._source(path)
             elif (path, stamp) in held:
                 changes.arrivals[held[path, stamp]] = self._source(path)
             elif self._ignored.get(path) == stamp and partition_of(path) not in self._accept:
@@ -185,7 +193,7 @@ class _Comparison:
                 by_content.setdefault(entry["source"]["checksum"], []).append(path)
         for path, file in self._copies.items():
             by_content.setdefault(file["copy"]["checksum"], []).append(path)
-        # A file that was only touched takes its place first, so that no other is taken for it.
+        # Match files that were only touched first, so that no duplicate takes their place.
         touched = {p for p in unknown if p in by_content.get(checksums.get(p, ""), ())}
         for path in sorted(unknown, key=lambda path: path not in touched):
             same = by_content.setdefault(checksums[path], []) if path in checksums else []
@@ -194,26 +202,25 @@ class _Comparison:
                 changes.arrivals[same[-1]] = self._source(path)
 
     def _is_repeated(self, path: str, same: list[str]) -> bool:
-        """Whether the file is a delivery that is known, which `same` has under other paths."""
-        changes, source, partition = self.changes, self._source(path), partition_of(path)
+        """Whether the file repeats a known delivery. `same` are the files with its content."""
+        changes, source = self.changes, self._source(path)
+        is_accepted = partition_of(path) in self._accept
         for tombstone in self._tombstones(path):
             if tombstone["partition"] is None:
                 return self._ignore(path, "It is a delivery from which rows were erased.")
-            if tombstone["partition"] == source.partition and partition not in self._accept:
+            if tombstone["partition"] == source.partition and not is_accepted:
                 return self._ignore(path, "It was forgotten. If it is wanted after all, accept it.")
-        present = changes.standing | changes.arrivals if same else {}
+        absent = [p for p in same if p not in changes.unchanged and p not in changes.arrivals]
         alike = [other for other in same if self._partition(other) == source.partition]
-        if gone := [other for other in alike if other not in present and other in self._entries]:
-            changes.standing[path if path in gone else gone[0]] = source
+        if gone := [other for other in alike if other in absent and other in self._entries]:
+            changes.unchanged[path if path in gone else gone[0]] = source
             return True
         if alike:
             return self._ignore(path, f"It has the content of {alike[0]!r}.")
         # Under other partition keys it has other rows, unless it has only moved.
-        if (gone := [other for other in same if other not in present]) and (
-            partition not in self._accept
-        ):
-            said = f"It has the content of {gone[0]!r}. If it is a delivery of its own, accept it."
-            return self._ignore(path, said)
+        if absent and not is_accepted:
+            why = f"It has the content of {absent[0]!r}. If it is a delivery of its own, accept it."
+            return self._ignore(path, why)
         return False
 
     def _partition(self, path: str) -> Mapping[str, str | None]:
@@ -223,83 +230,84 @@ class _Comparison:
 
     def _ignore(self, path: str, why: str, check: str = "repeated") -> bool:
         self.changes.ignored[path] = self._source(path).stamp
-        said = f"{path!r} is not published. {why}"
-        self.changes.findings.append(finding(check, "warn", partition_of(path), None, said))
+        self._warn(check, path, f"{path!r} is not published. {why}")
         return True
 
+    def _warn(self, check: str, path: str, message: str) -> None:
+        self.changes.findings.append(make_finding(check, "warn", partition_of(path), None, message))
+
     def _free_path(self, path: str) -> str:
-        """Earlier deliveries keep their paths."""
-
-        def names() -> Iterator[str]:
-            stem, dot, extensions = path.rpartition("/")[2].partition(".")
-            folder = path[: path.rfind("/") + 1]
-            yield path
-            for number in count(2):
-                if (name := f"{folder}{stem}_{number}{dot}{extensions}") not in self._listing.files:
-                    yield name
-
+        """The path, or else NAME_2 and so on, since earlier deliveries keep their paths."""
+        stem, dot, extensions = path.rpartition("/")[2].partition(".")
+        folder = path[: path.rfind("/") + 1]
+        numbered = (f"{folder}{stem}_{number}{dot}{extensions}" for number in count(2))
+        names = chain([path], (name for name in numbered if name not in self._listing.files))
         taken = self._entries, self._copies, self.changes.arrivals
-        return next(name for name in names() if not any(name in paths for paths in taken))
+        return next(name for name in names if not any(name in paths for paths in taken))
 
     def _add_skipped(self) -> None:
-        """An empty or foreign file is a broken arrival where it stands in for Parquet files."""
+        """An empty or non-Parquet file is a faulty arrival if it takes the place of Parquet
+        files."""
         changes, listing = self.changes, self._listing
         if not (skipped := list(filter(may_hold_rows, listing.skipped))):
             return
-        served, supplied = set(map(folder_of, listing.files)), set(map(folder_of, changes.arrivals))
-        gone = self._entries.keys() - changes.standing.keys() - changes.arrivals.keys()
-        bereft = {folder_of(path) for path in gone if not self._entries[path].get("left")}
-        held = {f["source"] for f in held_files(self._manifest).values()} if self._manifest else ()
-        is_flat = "" in served or "" in map(folder_of, self._entries)
+        with_parquet, with_arrivals = (
+            set(map(folder_of, listing.files)),
+            set(map(folder_of, changes.arrivals)),
+        )
+        gone = self._entries.keys() - changes.unchanged.keys() - changes.arrivals.keys()
+        with_departures = {folder_of(path) for path in gone if not self._entries[path].get("left")}
+        held = {file["source"] for file in self._held.values()}
+        is_flat = "" in with_parquet or "" in map(folder_of, self._entries)
         for path in skipped:
             folder, stamp = folder_of(path), listing.skipped[path]
             if stamp.size:
-                stands_in = folder not in served or (folder in bereft and folder not in supplied)
+                replaces_data = folder not in with_parquet or (
+                    folder in with_departures and folder not in with_arrivals
+                )
             else:
-                stands_in = folder not in served or folder in bereft or path in held
+                replaces_data = (
+                    folder not in with_parquet or folder in with_departures or path in held
+                )
             is_known = self._ignored.get(path) == stamp or partition_of(path) in self._accept
-            is_side_file = not (folder or is_flat) or (path.endswith(".json") and not stands_in)
+            is_side_file = not (folder or is_flat) or (path.endswith(".json") and not replaces_data)
             if is_known or is_side_file:
                 changes.ignored[path] = stamp
-            elif self._manifest and stands_in:
-                own = self._free_path(path) if self._policy.is_landing else path
-                changes.arrivals[own] = self._source(path)
-                changes.not_parquet.add(own)
+            elif self._manifest and replaces_data:
+                target = self._free_path(path) if self._policy.is_landing else path
+                changes.arrivals[target] = self._source(path)
+                changes.not_parquet.add(target)
             else:
                 self._ignore(path, "It is empty, or not Parquet.", "skipped")
 
     def _add_copies(self) -> None:
-        """A held file that has left the input is held on, if a published one would be kept."""
-        present = {folder_of(source.path) for source in self._present().values()}
+        """A held file that has left the input stays held, if a published one would be kept."""
+        present = self._input_folders()
         for path, file in self._copies.items():
             policy = self._policy.replaced if folder_of(path) in present else self._policy.deleted
             if path not in self.changes.arrivals and policy != "drop":
                 stamp = Stamp(file["copy"]["size"], file["copy"]["checksum"])
                 self.changes.arrivals[path] = FileSource("held", path, stamp, file["partition"])
 
-    def _note_withdrawals(self) -> None:
+    def _warn_of_withdrawals(self) -> None:
         """A delivery that could not be read has no copy, and its hold ends when it leaves."""
-        supplied = set(map(folder_of, self.changes.arrivals)) - {""}
-        held = held_files(self._manifest) if self._manifest and "keep" in self._policy else {}
-        for path, file in held.items():
-            is_there = (
-                file["source"] in self._listing.files or file["source"] in self._listing.skipped
-            )
-            if "unreadable" in file and not is_there and folder_of(path) not in supplied:
-                said = f"{file['source']!r} could not be read, and has left the input unpublished."
-                self.changes.findings.append(
-                    finding("skipped", "warn", partition_of(path), None, said)
-                )
+        with_arrivals = set(map(folder_of, self.changes.arrivals)) - {""}
+        for path, file in self._held.items() if "keep" in self._policy else ():
+            source = file["source"]
+            is_listed = source in self._listing.files or source in self._listing.skipped
+            if "unreadable" in file and not is_listed and folder_of(path) not in with_arrivals:
+                message = f"{source!r} could not be read, and has left the input unpublished."
+                self._warn("skipped", path, message)
 
-    def _present(self) -> dict[str, FileSource]:
-        sources = self.changes.standing | self.changes.arrivals
-        return {path: source for path, source in sources.items() if source.place == "input"}
+    def _input_folders(self) -> set[str]:
+        sources = self.changes.unchanged | self.changes.arrivals
+        return {folder_of(source.path) for source in sources.values() if source.place == "input"}
 
     def _add_departures(self) -> None:
         changes, policy = self.changes, self._policy
-        gone = {path: e for path, e in self._entries.items() if path not in changes.standing}
-        present = {folder_of(source.path) for source in self._present().values()}
-        # An expired partition is history: a later one with the same content has not moved.
+        gone = {path: e for path, e in self._entries.items() if path not in changes.unchanged}
+        present = self._input_folders()
+        # A later partition with the content of an expired one is not a rename of it.
         expired = {p for p, e in gone.items() if e.get("left") and folder_of(p) not in present}
         by_content: dict[str, list[str]] = {}
         for path in (path for path in gone if path not in expired):

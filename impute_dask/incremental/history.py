@@ -36,8 +36,8 @@ SCHEMA = pa.schema(
         "filled": pa.int64(),
     }
 )
-_RECORD = b"impute-dask.run"
-_READERS = 8
+_RECORD_KEY = b"impute-dask.run"
+_READER_THREADS = 8
 
 logger = logging.getLogger(__name__)
 
@@ -58,9 +58,9 @@ def encode(record: RunRecord, entries: Mapping[str, FileEntry], columns: Sequenc
     for source, entry in entries.items():
         for column, outcome, _, _, cells in entry["tally"]:
             if column in positions:
-                at = partitions[partition_of(source)], positions[column]
-                missing[at] += cells
-                filled[at] += cells * (outcome == Action.FILLED)
+                cell = partitions[partition_of(source)], positions[column]
+                missing[cell] += cells
+                filled[cell] += cells * (outcome == Action.FILLED)
 
     by_partition, by_column = np.indices(missing.shape).reshape(2, -1)
     constants = {
@@ -82,7 +82,7 @@ def encode(record: RunRecord, entries: Mapping[str, FileEntry], columns: Sequenc
     sink = pa.BufferOutputStream()
     with pq.ParquetWriter(sink, SCHEMA, compression="zstd", store_schema=False) as writer:
         writer.write_table(pa.table(arrays, SCHEMA))
-        writer.add_key_value_metadata({_RECORD: json.dumps(record, separators=(",", ":"))})
+        writer.add_key_value_metadata({_RECORD_KEY: json.dumps(record, separators=(",", ":"))})
     return bytes(sink.getvalue())
 
 
@@ -92,26 +92,26 @@ def history(output: str | os.PathLike[str]) -> list[RunRecord]:
     return records(folder, read_manifest(folder))
 
 
-def records(folder: Location, manifest: Manifest, most: int | None = None) -> list[RunRecord]:
-    """The last `most` runs, oldest first. The manifest need not be committed yet."""
+def records(folder: Location, manifest: Manifest, limit: int | None = None) -> list[RunRecord]:
+    """The last `limit` runs, oldest first. The manifest need not be committed yet."""
     last = manifest["last_run"]
-    own = path(last["run"])
-    paths = [p for p in manifest["other_files"] if p.startswith(f"{FOLDER}/") and p != own]
+    last_path = path(last["run"])
+    paths = [p for p in manifest["other_files"] if p.startswith(f"{FOLDER}/") and p != last_path]
     # A run's name is its time to the second, a dash and random digits. Ties stay as listed.
     paths.sort(key=lambda p: p.partition("-")[0])
-    if most is not None:
-        paths = paths[max(len(paths) - most + 1, 0) :]
-    with ThreadPoolExecutor(_READERS) as pool:
-        found = pool.map(_record, (folder / p for p in paths))
-        return [*filter(None, found), last]
+    if limit is not None:
+        paths = paths[max(len(paths) - limit + 1, 0) :]
+    with ThreadPoolExecutor(_READER_THREADS) as pool:
+        earlier = pool.map(_read_record, (folder / p for p in paths))
+        return [*filter(None, earlier), last]
 
 
-def _record(file: Location) -> RunRecord | None:
+def _read_record(file: Location) -> RunRecord | None:
     """A lost or damaged file leaves a gap in the history, and stops no run."""
 
     def read() -> RunRecord:
         with file.open(fetch=False) as opened:
-            return json.loads((pq.read_metadata(opened).metadata or {})[_RECORD])
+            return json.loads((pq.read_metadata(opened).metadata or {})[_RECORD_KEY])
 
     try:
         return retried(read)

@@ -1,4 +1,4 @@
-"""The ways to release a hold, as data that each front words for its own users."""
+"""The ways to release a hold, as data that each front end formats for its users."""
 
 import shlex
 from collections.abc import Mapping
@@ -13,14 +13,14 @@ class Command:
     name: Literal["run", "reprocess", "forget"]
     arguments: tuple[str, ...]
     options: Mapping[str, str | Literal[True]]
-    """By the name that the command line and the flows share. A switch has True."""
+    """Keyed by the name that the command line and the flows share. A flag has True."""
 
     def line(self) -> str:
         """The command as it can be pasted into a shell."""
         words = ["impute-dask", self.name, *self.arguments]
         for option, value in self.options.items():
             words += [f"--{option}"] if value is True else [f"--{option}", value]
-        return " ".join(map(_quoted, words))
+        return " ".join(map(shell_quote, words))
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Remedy:
 
 
 class Wording:
-    """How a front words advice. As it stands, for the command line."""
+    """Formats advice for the command line. Other front ends override its methods."""
 
     def text(self, said: str) -> str:
         """A message, which may name options of the command line."""
@@ -51,13 +51,12 @@ def way_out(partition: str, hold: Hold, input: str, output: str) -> list[Remedy]
     """The alternatives that end the hold, the safest first. Any one of them is enough."""
     places = input, output
     repair = Remedy("Repair its files in the input, and the next run checks them again.")
-    if all(found["check"] == "lost" for found in hold["checks"]):
-        accept = Command("run", places, {"incremental": True, "accept": partition})
+    accept = Command("run", places, {"incremental": True, "accept": partition})
+    if all(finding["check"] == "lost" for finding in hold["checks"]):
         restore = Remedy("Put its files back into the output from a backup.")
         return [restore, Remedy("Or, if there is none, give up what is lost:", accept)]
     match hold["release"]:
         case "accept":
-            accept = Command("run", places, {"incremental": True, "accept": partition})
             remedies = [repair, Remedy("Or publish it as it is:", accept)]
         case "refit":
             refit = Command("reprocess", places, {"refit": True, "accept": partition})
@@ -65,26 +64,26 @@ def way_out(partition: str, hold: Hold, input: str, output: str) -> list[Remedy]
         case "repair":
             remedies = [repair]
         case "wait":
-            said = "Rows may have moved between it and {!r}: it is released when that one is."
-            remedies = [Remedy(said.format(hold["waits_for"]))]
+            message = "Rows may have moved between it and {!r}: it is released when that one is."
+            remedies = [Remedy(message.format(hold["waits_for"]))]
     if any("copy" in file for file in hold["files"].values()):
-        said = (
+        message = (
             "Its held files outlast the input in the output's held/ folder. Only if they were "
             "delivered again and published, or are not wanted, discard those once they have left:"
         )
         discard = Command("forget", (output,), {"partition": f"{HELD}/{partition}"})
-        remedies.append(Remedy(said, discard))
+        remedies.append(Remedy(message, discard))
     return remedies
 
 
-def _quoted(word: str) -> str:
-    """Characters that a screen cannot show are spelt out, in the $'...' quotes of POSIX shells."""
+def shell_quote(word: str) -> str:
+    """Quotes for a POSIX shell. Unprintable characters are escaped, inside $'...'."""
     if word.isprintable():
         return shlex.quote(word)
-    spelt = (
-        letter
-        if letter.isprintable() and letter not in "'\\"
-        else "".join(f"\\{byte:03o}" for byte in letter.encode(errors="surrogateescape"))
-        for letter in word
+    escaped = (
+        char
+        if char.isprintable() and char not in "'\\"
+        else "".join(f"\\{byte:03o}" for byte in char.encode(errors="surrogateescape"))
+        for char in word
     )
-    return f"$'{''.join(spelt)}'"
+    return f"$'{''.join(escaped)}'"

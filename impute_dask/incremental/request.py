@@ -1,7 +1,4 @@
-"""What a plan is made from, besides the listing and the manifest.
-
-The partitions that paths lie in, and ranges of them.
-"""
+"""The inputs of a plan besides the listing and the manifest, and ranges of partitions."""
 
 import datetime
 import re
@@ -21,7 +18,10 @@ from impute_dask.recipe import Recipe
 Command = Literal["run", "incremental", "reprocess", "forget"]
 
 OTHER_INPUT, DELTA_CHANGE = "input", "delta"
-"""What can be accepted besides partitions."""
+"""The values of `--accept` that are not partitions."""
+
+_DATE_DIGITS = 6
+"""Partition numbers that all have one length, of at least this many digits, are dates: 202603."""
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,10 @@ class Erasure:
     """The files that hold rows which are to be forgotten."""
 
     whole: frozenset[str] = frozenset()
+    """Published files that lose all their rows."""
     partly: frozenset[str] = frozenset()
     held: frozenset[str] = frozenset()
-    """Copies of held files."""
+    """Copies of held files to delete."""
     earlier: bool = False
     """Whether such rows may also be among those that earlier runs removed."""
     by_values: bool = False
@@ -41,6 +42,8 @@ class Erasure:
 
 @dataclass(frozen=True)
 class Request:
+    """What the user asked a run to do."""
+
     command: Command
     recipe: Recipe
     fits: bool = False
@@ -57,20 +60,20 @@ class Request:
 
 @dataclass(frozen=True)
 class Fault:
-    """What a check found in one partition's new files."""
+    """A failed check or a warning, for one partition's new files."""
 
     finding: Finding
     release: Release = "accept"
-    is_lasting: bool = True
+    is_persistent: bool = True
     """False if it can go away while the files stay as they are, as a repeated key can."""
     is_table_wide: bool = False
-    """All of the table has changed, and none of the published files fits the new ones."""
+    """Whether the whole table has changed, so that no published file fits the new ones."""
     unreadable: tuple[str, ...] = ()
     """The files whose rows cannot be read."""
     sentinels: tuple[str, ...] = ()
     sample: RowSample | None = None
     since: str | None = None
-    """The sample and the run of an earlier hold, whose rows have moved here."""
+    """`sample` and `since` come from an earlier hold, whose rows have moved here."""
 
     @property
     def partition(self) -> str:
@@ -86,35 +89,35 @@ class Fault:
 
     @property
     def tag(self) -> str:
-        """How a file's entry names the check once it is accepted."""
+        """The name under which a file's manifest entry records this check as accepted."""
         return f"{self.finding['check']}:{self.finding['column']}"
 
 
 class Overlap(NamedTuple):
-    """Some rows are in exactly these published files and these new ones."""
+    """A set of published files and a set of new files that have rows in common."""
 
     old: frozenset[str]
     new: frozenset[str]
 
 
 @dataclass(frozen=True)
-class Evidence:
-    """What only reading files can tell. A run plans again whenever it has learnt more."""
+class ScanResults:
+    """Facts that come from reading files. A run plans again whenever it learns a new one."""
 
     lost: frozenset[str] = frozenset()
-    """The output's files that are missing or cut short."""
+    """The output's files that are missing or truncated."""
     faults: tuple[Fault, ...] = ()
     rows: Mapping[str, int] = field(default_factory=dict)
-    """Of the new files."""
+    """The row count of each new file."""
     overlaps: Mapping[Overlap, int] = field(default_factory=dict)
-    """How many rows the changing files have in common."""
+    """The number of rows that are in exactly the files of each overlap."""
     superseded: frozenset[str] = frozenset()
     """The copies of held files that have been delivered again."""
     moved: frozenset[str] = frozenset()
     """The files that seem to have expired, and whose rows are all in new ones."""
 
 
-def finding(
+def make_finding(
     check: str, level: str, partition: str | None, column: str | None, message: str
 ) -> Finding:
     status = "failed" if level == "fail" else "warning"
@@ -125,10 +128,6 @@ def finding(
         "column": column,
         "message": message,
     }
-
-
-_DATE_DIGITS = 6
-"""Numbers that all have one length, of at least this many digits, spell dates: 202603."""
 
 
 def folder_of(path: str) -> str:
@@ -145,7 +144,9 @@ def in_range(paths: Collection[str], start: str | None, end: str | None) -> set[
     chosen = set(paths)
     for bound, side in ((start, 1), (end, -1)):
         if bound is not None:
-            chosen &= {path for path, order in _compared(paths, bound).items() if order != -side}
+            chosen &= {
+                path for path, order in _compare_to_bound(paths, bound).items() if order != -side
+            }
     if paths and not chosen:
         ordered = sorted(paths, key=natural)
         raise InputError(
@@ -155,7 +156,7 @@ def in_range(paths: Collection[str], start: str | None, end: str | None) -> set[
     return chosen
 
 
-def _compared(paths: Collection[str], bound: str) -> dict[str, int]:
+def _compare_to_bound(paths: Collection[str], bound: str) -> dict[str, int]:
     """Whether each path lies before (-1), in (0) or after (1) the bound. A null lies nowhere.
 
     A bound may name the upper folders only, and may leave out their keys: 2026/03.
@@ -164,18 +165,18 @@ def _compared(paths: Collection[str], bound: str) -> dict[str, int]:
     orders = dict.fromkeys(paths, 0)
     for depth, name in enumerate(_stem(bound.strip()).strip("/").split("/")):
         key, text = _level(name)
-        found = {path: own[depth] for path, own in levels.items() if depth < len(own)}
+        at_depth = {path: parts[depth] for path, parts in levels.items() if depth < len(parts)}
         try:
-            if not found or key not in {"", *(other for other, _ in found.values())}:
+            if not at_depth or key not in {"", *(other for other, _ in at_depth.values())}:
                 raise ValueError(name)
-            parse = _parser({value for _, value in found.values()} - set(HIVE_NULLS))
+            parse = _parser({value for _, value in at_depth.values()} - set(HIVE_NULLS))
             limit = parse(text)
         except ValueError as error:
             example = partition_of(min(paths, key=natural, default=""))
             raise InputError(
-                f"{bound!r} is not spelt like the partitions, such as {example!r}."
+                f"{bound!r} is not formatted like the partitions, such as {example!r}."
             ) from error
-        for path, (_, value) in found.items():
+        for path, (_, value) in at_depth.items():
             if orders.get(path) == 0 and value in HIVE_NULLS:
                 del orders[path]
             elif orders.get(path) == 0:
@@ -205,13 +206,14 @@ def _parser(values: set[str]) -> Callable[[str], Any]:
             raise ValueError(text)
         return int(text)
 
-    def words(text: str) -> Any:
+    def label(text: str) -> Any:
         if not text or (_shape(text) not in shapes and all("0" in shape for shape in shapes)):
             raise ValueError(text)
         return natural(text)[0]
 
-    return number if types.is_integer(type_) else words
+    return number if types.is_integer(type_) else label
 
 
 def _shape(text: str) -> str:
+    """The text's pattern, with 0 for each run of digits and a for each run of letters."""
     return re.sub(r"[^\W\d]+", "a", re.sub(r"\d+", "0", text))

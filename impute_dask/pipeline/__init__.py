@@ -1,1 +1,1 @@
-"""The one sequence behind every front: discover, profile, fit, fill, check, publish."""
+"""The sequence that every front end runs: discover, profile, fit, fill, check, publish."""

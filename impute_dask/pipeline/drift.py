@@ -19,6 +19,10 @@ from impute_dask.table.stored import stored
 _BINS = 10
 _ROWS_PER_BATCH = 4_096
 _MAX_CODES = 20
+"""Deciles are the convention for the stability index. The other two limits bound the cost."""
+
+BinCountsJson = str
+"""The `BinCounts` of each column, as JSON, since the driver holds one for each split."""
 
 
 class BinCounts(TypedDict):
@@ -28,18 +32,14 @@ class BinCounts(TypedDict):
     new: int
     """The cells whose category the model never saw."""
     codes: dict[str, int]
-    """The cells of the commonest such categories. Of numbers, those in the bins that are 0, or
-    extremes that look like codes for a gap."""
+    """Counts of the commonest such categories. For numbers, counts of 0 and of extreme values that
+    look like sentinels."""
     expected: int
-    """The gaps in groups that never observed the column."""
+    """The structural gaps: those in groups that never observed the column."""
 
 
 def empty_counts() -> BinCounts:
     return {"bins": [], "new": 0, "codes": {}, "expected": 0}
-
-
-BinCountsJson = str
-"""The `BinCounts` of each column, as JSON, since the driver holds one for each split."""
 
 
 @stored("reference", "counts edges levels")
@@ -60,54 +60,52 @@ class Reference:
         if column.kind != Kind.NUMBER or not len(values := np.sort(_finite(sample))):
             return None
         edges = np.unique(values[np.arange(1, _BINS) * len(values) // _BINS])
-        return cls(
-            np.diff(np.searchsorted(values, edges, "right"), prepend=0, append=len(values)), edges
-        )
+        ends = np.searchsorted(values, edges, "right")
+        return cls(np.diff(ends, prepend=0, append=len(values)), edges)
 
     def count(self, array: pa.Array) -> BinCounts:
         if self.levels is None:
             assert self.edges is not None
-            some = array.take(np.arange(0, len(array), max(len(array) // _ROWS_PER_BATCH, 1)))
-            values = _finite(some)
+            subsample = array.take(np.arange(0, len(array), max(len(array) // _ROWS_PER_BATCH, 1)))
+            values = _finite(subsample)
             bins = np.bincount(np.searchsorted(self.edges, values), minlength=len(self.counts))
             ends = {values.min(initial=0), values.max(initial=0)}
             suspects = {0, *(end for end in ends if sentinels.is_code(end, is_time=False))}
             cells = {f"{v:.15g}": int(np.count_nonzero(values == v)) for v in suspects}
             return empty_counts() | {"bins": bins.tolist(), "codes": dict(+Counter(cells))}
-        found = codes(array, self.levels)
-        bins = np.bincount(np.clip(found, -1, _BINS) + 1, minlength=_BINS + 2)
+        positions = codes(array, self.levels)
+        bins = np.bincount(np.clip(positions, -1, _BINS) + 1, minlength=_BINS + 2)
         if not (new := int(bins[0]) - array.null_count):
             return empty_counts() | {"bins": bins[1:].tolist()}
-        counted = Counts.of(array.filter((found < 0) & is_present(array)))
-        top = np.argsort(-counted.counts, kind="stable")[:_MAX_CODES]
-        texts = as_text(counted.values.take(top)).to_pylist()
-        cells = dict(zip(texts, counted.counts[top].tolist(), strict=True))
+        unknown = Counts.of(array.filter((positions < 0) & is_present(array)))
+        top = np.argsort(-unknown.counts, kind="stable")[:_MAX_CODES]
+        texts = as_text(unknown.values.take(top)).to_pylist()
+        cells = dict(zip(texts, unknown.counts[top].tolist(), strict=True))
         return empty_counts() | {"bins": bins[1:].tolist(), "new": new, "codes": cells}
 
-    def instability(self, seen: BinCounts) -> float:
+    def instability(self, observed: BinCounts) -> float:
         """The population stability index, or 0 where chance alone could give as much."""
-        now = np.array(seen["bins"])
+        now = np.array(observed["bins"])
         if not now.sum():
             return 0.0
         rows = 1 / (1 / now.sum() + 1 / self.counts.sum())
         p, q = (c / c.sum() + 0.5 / rows for c in (self.counts, now))
         index = float(np.sum((q - p) * np.log(q / p)))
-        # Rows times the index is about chi-square with one degree for each bin: p < 1e-6.
+        # Rows times the index is about chi-square with a degree of freedom per bin; 50 is p < 1e-6.
         return index if index * rows > 50 else 0.0
 
 
 def merge(total: dict[str, BinCounts], more: Mapping[str, BinCounts]) -> None:
-    for name, seen in more.items():
+    for name, counts in more.items():
         if before := total.get(name):
-            seen = {
-                "bins": list(map(operator.add, before["bins"], seen["bins"])),
-                "new": before["new"] + seen["new"],
-                "codes": dict(
-                    (Counter(before["codes"]) + Counter(seen["codes"])).most_common(_MAX_CODES)
-                ),
-                "expected": before["expected"] + seen["expected"],
+            cells = Counter(before["codes"]) + Counter(counts["codes"])
+            counts = {
+                "bins": list(map(operator.add, before["bins"], counts["bins"])),
+                "new": before["new"] + counts["new"],
+                "codes": dict(cells.most_common(_MAX_CODES)),
+                "expected": before["expected"] + counts["expected"],
             }
-        total[name] = seen
+        total[name] = counts
 
 
 def _finite(array: pa.Array) -> np.ndarray:

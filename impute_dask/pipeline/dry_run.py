@@ -51,8 +51,8 @@ def plan(job: Job, callback: ProgressCallback) -> DryRun:
         sources = Sources(session, restores=False)
         binder, saved = Binder(session, sources), session.settings.model
         planned = Discovery(session, session.settings.request, sources).plan(reads_rows=False)
-        if session.settings.request.command == "run" and not planned.write:
-            planned = planned.refilling(planned.keep)  # what it would take, if it were not done
+        if session.command == "run" and not planned.write:
+            planned = planned.with_refills(planned.keep)  # estimate the work as if it were not done
         draft = binder.draft(planned)
         saved = saved if draft.plan.fit is None else None
         model = saved.model if saved else _unfitted(session, binder.profile(draft.dataset, None))
@@ -65,12 +65,11 @@ def plan(job: Job, callback: ProgressCallback) -> DryRun:
     for step in model.steps:
         for name in steps.keys() & step.targets:
             steps[name].append(methods[step.number].name)
+    summaries = {} if saved else model.summaries
     columns = {
         name: {
             "kind": str(model.columns[name].kind) if name in model.columns else "unknown",
-            "missing": None
-            if saved or name not in model.summaries
-            else model.summaries[name].missing,
+            "missing": summaries[name].missing if name in summaries else None,
             "steps": names,
             "left_alone": summary.left_alone(model, name),
         }
@@ -97,14 +96,14 @@ def _partitions(planned: RunPlan) -> dict[str, list[str]]:
     return {
         "write": list(dict.fromkeys(map(partition_of, written))),
         "remove": list(dict.fromkeys(map(partition_of, removed))),
-        "hold": list(planned.holding.holds),
+        "hold": list(planned.holds),
     }
 
 
 def _unfitted(session: Session, view: DatasetView) -> Model:
     """The model with each step's columns chosen, and nothing learnt."""
     steps = []
-    for number, method in enumerate(session.settings.recipe.steps):
+    for number, method in enumerate(session.recipe.steps):
         targets = list(for_step(view, number, session.settings.errors.origin).targets)
         steps.append(FittedStep(number, targets, [], targets if method.indicator else [], [], None))
         view = replace(view, columns=with_columns_of(view.columns, steps[-1]))

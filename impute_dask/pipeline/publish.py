@@ -1,7 +1,4 @@
-"""Builds the manifest of what is staged and what is kept, and commits it.
-
-The manifest's entries of the files that a run wrote, with what they inherit.
-"""
+"""Builds the manifest of the staged and the kept files, and commits it."""
 
 from collections.abc import Mapping
 
@@ -29,13 +26,13 @@ from impute_dask.pipeline.fill import summary
 from impute_dask.pipeline.fill.report_sample import measure
 from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.sources import Sources
-from impute_dask.pipeline.stage import Staged
+from impute_dask.pipeline.stage import StagedRun
 from impute_dask.report.page import report
 
 
-def publish(session: Session, staged: Staged, sources: Sources) -> Manifest:
-    plan, command = staged.bound.plan, session.settings.request.command
-    written = written_entries(session, staged)
+def publish(session: Session, staged: StagedRun, sources: Sources) -> Manifest:
+    plan, command = staged.bound.plan, session.command
+    written = _written_entries(session, staged)
     entries = _numbered(plan.keep | written, staged)
     attachments = Attachments(session, staged)
     manifest = _manifest(session, staged, entries, written)
@@ -48,16 +45,14 @@ def publish(session: Session, staged: Staged, sources: Sources) -> Manifest:
     manifest["other_files"] = attachments.listed
     attachments.add(REPORT, report(manifest, session.output.folder).encode())
 
-    read = (
-        plan.sources[file.path] for file in staged.bound.dataset.files if file.path in plan.sources
-    )
+    read = filter(None, (plan.sources.get(file.path) for file in staged.bound.dataset.files))
     session.refuse_changed_input(source.path for source in read if source.place == "input")
     files = {p: staged.filled.staged[p] for entry in written.values() for p in entry["outputs"]}
     _commit(session, plan, manifest, files | attachments.staged)
     return manifest
 
 
-def note_listing(session: Session, plan: RunPlan) -> Manifest:
+def record_listing(session: Session, plan: RunPlan) -> Manifest:
     """For a run that changes no row: record which files were touched, or have left the input."""
     before = session.previous
     assert before is not None
@@ -76,16 +71,16 @@ def note_listing(session: Session, plan: RunPlan) -> Manifest:
 def _commit(session: Session, plan: RunPlan, manifest: Manifest, files: Mapping) -> None:
     before = session.previous
     copies = held_files(before).keys() if before else set()
-    # A copy is let go if the input has replaced it, or if `forget` was asked to.
-    is_asked = session.settings.request.command == "forget"
+    # A held copy may be deleted if the input has replaced it, or on `forget`.
+    is_asked = session.command == "forget"
     arrivals = plan.changes.arrivals
     released = {p for p in copies if is_asked or p not in arrivals or arrivals[p].place != "held"}
     refuse_loss(before, manifest, plan.arrivals, plan.remove, released)
-    session.output.commit(files, manifest, session.area, session.engine.map if files else None)
+    session.output.commit(files, manifest, session.staging, session.engine.map if files else None)
 
 
-def _numbered(entries: Mapping[str, FileEntry], staged: Staged) -> list[FileEntry]:
-    """In order, each with its number in the key index."""
+def _numbered(entries: Mapping[str, FileEntry], staged: StagedRun) -> list[FileEntry]:
+    """The entries in file order, each with its number in the key index."""
     ids, ordered = staged.index.ids if staged.index else {}, []
     for path in sorted(entries, key=natural):
         ordered.append(entry := entries[path].copy())
@@ -100,27 +95,27 @@ def _ignored(plan: RunPlan) -> dict:
 
 
 def _manifest(
-    session: Session, staged: Staged, entries: list[FileEntry], written: Mapping[str, FileEntry]
+    session: Session, staged: StagedRun, entries: list[FileEntry], written: Mapping[str, FileEntry]
 ) -> Manifest:
-    """All but its holds, models and other files."""
+    """The manifest without its holds, models and other files."""
     bound, filled, previous = staged.bound, staged.filled, session.previous
     plan, layout, model = bound.plan, bound.dataset.layout, bound.saved.model
-    command = session.settings.request.command
-    before: Mapping = previous if previous and command != "run" else {}
+    command = session.command
+    before: Mapping = session.base or {}
 
     tally = summary.total(entries)
     columns = summary.column_entries(model, layout.types, layout.keys, tally)
     schemas = before.get("source_schemas", {}) | filled.source_schemas
-    skips_steps = bound.bound_model.new_files is None or bool(
-        bound.bound_model.new_files & plan.write
-    )
+    new_files = bound.bound_model.new_files
+    skips_steps = new_files is None or bool(new_files & plan.write)
     notes = summary.notes(model, session.listing, plan.fit is not None, skips_steps)
-    head = session.head("run", bound.saved.id, model.diagnostics(), notes)
+    header = session.header("run", bound.saved.id, model.diagnostics(), notes)
     widened = {} if plan.writes_all else before.get("widened_columns", {})
     gone = sum("left" in entry for entry in entries)
+    acceptances = _acceptances(session, staged)
     manifest: Manifest = {
-        **head,
-        "last_run": _record(session, staged, head, written),
+        **header,
+        "last_run": _run_record(session, staged, header, written, acceptances),
         "refitted": set(plan.fit or ()) == written.keys() == {entry["path"] for entry in entries},
         "incremental": session.job.incremental
         or bool((previous and previous["incremental"]) or gone),
@@ -128,10 +123,10 @@ def _manifest(
         "counts": summary.counts(entries, columns, tally)
         | {"files_written": len(written), "files_gone": gone},
         "columns": columns,
-        "effects": measure([g for path in written for g in filled.glimpses[path]], model),
+        "effects": measure([g for path in written for g in filled.samples[path]], model),
         "checks": staged.findings,
         "held": {},
-        "accepted": before.get("accepted", []) + _acceptances(session, staged),
+        "accepted": before.get("accepted", []) + acceptances,
         "dropped_columns": model.dropped_columns,
         "added_columns": model.added_columns,
         "widened_columns": widened | _widened(layout),
@@ -189,21 +184,25 @@ def _widened(layout: Layout) -> dict[str, str]:
     }
 
 
-def _acceptances(session: Session, staged: Staged) -> list[Acceptance]:
+def _acceptances(session: Session, staged: StagedRun) -> list[Acceptance]:
     plan = staged.bound.plan
     touched = {*map(partition_of, [*plan.write, *plan.remove, *plan.changes.ignored])}
     return [
         {
             "run": session.run,
             "partition": name,
-            "checks": [found for found in staged.findings if found["partition"] == name],
+            "checks": [finding for finding in staged.findings if finding["partition"] == name],
         }
-        for name in sorted(plan.holding.accepted & {*touched, OTHER_INPUT, DELTA_CHANGE})
+        for name in sorted(plan.hold_plan.accepted & {*touched, OTHER_INPUT, DELTA_CHANGE})
     ]
 
 
-def _record(
-    session: Session, staged: Staged, head: Head, written: Mapping[str, FileEntry]
+def _run_record(
+    session: Session,
+    staged: StagedRun,
+    header: Head,
+    written: Mapping[str, FileEntry],
+    acceptances: list[Acceptance],
 ) -> RunRecord:
     plan, layout = staged.bound.plan, staged.bound.dataset.layout
     tally = summary.total(written.values())
@@ -215,12 +214,12 @@ def _record(
         for path in gone
         if path in written and plan.remove[path] in ("forgotten", "lost")
     )
-    failed = (found["partition"] for found in staged.findings if found["status"] == "failed")
+    failed = (finding["partition"] for finding in staged.findings if finding["status"] == "failed")
     return {
         "run": session.run,
-        "finished": head["finished"],
-        "command": session.settings.request.command,
-        "model": head["model"],
+        "finished": header["finished"],
+        "command": session.command,
+        "model": header["model"],
         "fitted": plan.fit is not None,
         "files": len(written),
         "rows": sum(entry["source"]["rows"] for entry in written.values()),
@@ -234,21 +233,23 @@ def _record(
         "written": list(dict.fromkeys(map(partition_of, written))),
         "removed": sorted(set(map(partition_of, gone)), key=natural),
         "held": list(dict.fromkeys(filter(None, failed))),
-        "accepted": [record["partition"] for record in _acceptances(session, staged)],
+        "accepted": [record["partition"] for record in acceptances],
         "rows_removed": rows_removed,
     }
 
 
-def written_entries(session: Session, staged: Staged) -> dict[str, FileEntry]:
+def _written_entries(session: Session, staged: StagedRun) -> dict[str, FileEntry]:
+    """The manifest entries of the written files, with what they inherit from earlier ones."""
     plan, bound_model = staged.bound.plan, staged.bound.bound_model
-    before = session.extended_entries
-    # Rows can have come from any file that goes, but hardly from one that its folder replaces.
+    before = session.base_entries
+    # Rows may come from any removed file, but hardly from one replaced within its own folder.
     rewritten = set(map(folder_of, plan.arrivals))
     since: dict[str | None, int] = {}
     for path in before.keys() & plan.remove.keys():
         folder = folder_of(path) if folder_of(path) in rewritten else None
         since[folder] = min(before[path]["since"], since.get(folder, before[path]["since"]))
     skips_new_data = not all(step.applies_to_new_data() for step in bound_model.model.recipe.steps)
+    new_files = bound_model.new_files
 
     entries = {}
     for entry in (entry.copy() for entry in staged.filled.entries if entry["path"] in plan.write):
@@ -259,18 +260,14 @@ def written_entries(session: Session, staged: Staged) -> dict[str, FileEntry]:
             entry["added"], entry["since"] = same["added"], same["since"]
             tags.update(same.get("accepted", []))
         else:
-            entry["since"] = min(since.get(own, entry["since"]) for own in (folder_of(path), None))
+            entry["since"] = min(since.get(key, entry["since"]) for key in (folder_of(path), None))
         if path in plan.keep:
             entry["source"] = plan.keep[path]["source"]
         elif source.place == "input" and source.path != path:
             entry["source"] = entry["source"] | {"path": source.path}
         if plan.keep[path].get("left") if path in plan.keep else source.place != "input":
             entry["left"] = True
-        if (
-            skips_new_data
-            and bound_model.new_files is not None
-            and path not in bound_model.new_files
-        ):
+        if skips_new_data and new_files is not None and path not in new_files:
             entry["fitted"] = True
         if tags:
             entry["accepted"] = sorted(tags)

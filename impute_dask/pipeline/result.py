@@ -1,4 +1,4 @@
-"""What `run` and `fit` give back."""
+"""The results of `run` and `fit`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from impute_dask.io.manifest import REPORT, ColumnEntry, Head, Hold, Manifest, R
 from impute_dask.report import page
 from impute_dask.report.pictures import main_pictures
 
-_BULK = ("files", "other_files", "source_schemas", "schema", "keys", "effects")
+_LARGE_KEYS = ("files", "other_files", "source_schemas", "schema", "keys", "effects")
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Result:
 
     @property
     def counts(self) -> dict[str, int]:
-        """Of the whole output."""
+        """Files, rows and cells of the whole output."""
         return self.manifest["counts"]
 
     @property
@@ -57,9 +57,9 @@ class Result:
 
     def document(self) -> dict[str, Any]:
         """The manifest without its lists of files, as `--json` prints it."""
-        places = {"output": self.output, "data": self.data, "audit": self.audit}
-        own = {"report": self.report, "changed": self.changed, "this_run": self.this_run}
-        return places | own | _brief(self.manifest)
+        paths = {"output": self.output, "data": self.data, "audit": self.audit}
+        status = {"report": self.report, "changed": self.changed, "this_run": self.this_run}
+        return paths | status | _brief(self.manifest)
 
     def pictures(self) -> list[tuple[str, str]]:
         """The report's main pictures: a title and a standalone SVG document for each."""
@@ -106,4 +106,4 @@ class FitResult:
 
 
 def _brief(manifest: Head) -> dict[str, Any]:
-    return {k: v for k, v in manifest.items() if k not in _BULK}
+    return {k: v for k, v in manifest.items() if k not in _LARGE_KEYS}

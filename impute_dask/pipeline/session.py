@@ -1,13 +1,13 @@
-"""What stays the same throughout a run: its job, settings, listing, output and engine."""
+"""The state that is fixed throughout a run: its job, settings, listing, output and engine."""
 
 import datetime
 import platform
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 from uuid import uuid4
 
 import numpy as np
@@ -15,9 +15,9 @@ import pyarrow as pa
 
 from impute_dask.engine import Engine, open_engine
 from impute_dask.errors import ImputeError, InputError, quoted_list
-from impute_dask.incremental.changes import unidentified
+from impute_dask.incremental.changes import needs_checksum
 from impute_dask.incremental.plan import RunPlan, plan
-from impute_dask.incremental.request import Command, Evidence, Request
+from impute_dask.incremental.request import Command, Request, ScanResults
 from impute_dask.io import manifest
 from impute_dask.io.artifacts import clear_artifact_cache
 from impute_dask.io.dataset import TASK_BYTES, TASK_FILES
@@ -26,11 +26,15 @@ from impute_dask.io.listing import Listing, list_input
 from impute_dask.io.location import Location, locate
 from impute_dask.io.output import Output
 from impute_dask.pipeline.job import Job
-from impute_dask.pipeline.settings import Settings, fills, resolve
+from impute_dask.pipeline.settings import Settings, fill_settings, resolve
 from impute_dask.progress import ProgressCallback
+from impute_dask.recipe import Recipe
 from impute_dask.retry import retried
 from impute_dask.threads import bundles
 from impute_dask.version import __version__
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -43,28 +47,50 @@ class Session:
     run: str
     _resources: ExitStack
 
+    @property
+    def command(self) -> Command:
+        return self.settings.request.command
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.settings.recipe
+
     @cached_property
     def previous(self) -> manifest.Manifest | None:
         """The output's manifest, if it is that of a run."""
-        found = self.output.previous
-        return found if found and found["kind"] == "run" else None
+        previous = self.output.previous
+        return previous if previous and previous["kind"] == "run" else None
 
     @cached_property
     def entries(self) -> dict[str, manifest.FileEntry]:
         return {entry["path"]: entry for entry in self.previous["files"]} if self.previous else {}
 
     @property
-    def extended(self) -> manifest.Manifest | None:
-        """The manifest that this command builds on. A plain run inherits nothing."""
-        return self.previous if self.settings.request.command != "run" else None
+    def holds(self) -> dict[str, manifest.Hold]:
+        """The holds that earlier runs left."""
+        return self.previous["held"] if self.previous else {}
+
+    @cached_property
+    def schema(self) -> pa.Schema:
+        """The columns of the published files' sources. Empty on a first run."""
+        return manifest.decode_schema(self.previous["schema"]) if self.previous else pa.schema([])
+
+    @cached_property
+    def partition_keys(self) -> pa.Schema:
+        return manifest.decode_schema(self.previous["keys"]) if self.previous else pa.schema([])
 
     @property
-    def extended_entries(self) -> dict[str, manifest.FileEntry]:
-        return self.entries if self.extended else {}
+    def base(self) -> manifest.Manifest | None:
+        """The manifest that this command builds on. A plain run inherits nothing."""
+        return self.previous if self.command != "run" else None
+
+    @property
+    def base_entries(self) -> dict[str, manifest.FileEntry]:
+        return self.entries if self.base else {}
 
     @cached_property
     def engine(self) -> Engine:
-        """Started when it is first needed, which on an idle night is never."""
+        """Started on first use, so a run with nothing to do never starts it."""
         engine = self._resources.enter_context(open_engine(self.job.engine, self.callback.progress))
         self._resources.callback(clear_artifact_cache)
         if engine.dashboard:
@@ -72,50 +98,66 @@ class Session:
         return engine
 
     def start(self) -> None:
-        """Before the first stage, so that a cluster that will not do is no stage's failure."""
+        """Starts the engine, so that an unusable cluster is not reported as a stage's failure."""
         _ = self.engine
 
     @cached_property
-    def area(self) -> Location:
-        """For unfinished work. It is the same for two runs exactly if one may resume the other."""
-        settings, found = self.settings, self.listing
+    def staging(self) -> Location:
+        """The folder for unfinished work. Two runs share it exactly if one may resume the other."""
+        settings, listing = self.settings, self.listing
         model = settings.model and settings.model.id
-        how = [model, fills(settings.recipe.document()), settings.recipe.aliases(), settings.seed]
-        read = [found.root.url, list(found.files.items()), self.output.next_commit]
-        # Work that was done before rows were forgotten holds them, so `forget` takes up none.
+        config = [
+            model,
+            fill_settings(settings.recipe.document()),
+            settings.recipe.aliases(),
+            settings.seed,
+        ]
+        read = [listing.root.url, list(listing.files.items()), self.output.next_commit]
+        # Work from before rows were forgotten contains them, so `forget` resumes none.
         command = settings.request.command
         purpose = self.run if command == "forget" else [command, settings.request.fits]
-        return self.output.staging(fingerprint(__version__, purpose, how, read))
+        return self.output.staging(fingerprint(__version__, purpose, config, read))
 
-    def discard_work(self) -> None:
-        """Unless a commit still needs it."""
-        if "area" in vars(self) and not self.output.unfinished():
-            self.area.remove()
+    def discard_staging(self) -> None:
+        """Removes the staging folder, unless an unfinished commit still needs it."""
+        if "staging" in vars(self) and not self.output.unfinished():
+            self.staging.remove()
 
     @property
     def writes_delta(self) -> bool:
-        usual = self.listing.declared is not None or (self.previous and self.previous["delta"])
-        return bool(usual if self.job.delta is None else self.job.delta)
+        default = self.listing.declared is not None or (self.previous and self.previous["delta"])
+        return bool(default if self.job.delta is None else self.job.delta)
 
-    def plan(self, request: Request, evidence: Evidence) -> RunPlan:
-        return plan(request, self._identified, self.previous, evidence, self.run)
+    def plan(self, request: Request, scan: ScanResults) -> RunPlan:
+        return plan(request, self._listing_with_checksums, self.previous, scan, self.run)
+
+    def map_bundled(
+        self, work: Callable[[T], R], items: Sequence[T], sizes: Iterable[int], label: str
+    ) -> list[R]:
+        """`work` for each item, on the workers. Small items share a task."""
+        return list(chain(*self.engine.map(partial(_each, work), as_tasks(items, sizes), label)))
+
+    def map_files(self, work: Callable[[Listing], R], files: Listing, label: str) -> dict[str, R]:
+        """`work` for each file, by path."""
+        sizes = (stamp.size for stamp in files.files.values())
+        results = self.map_bundled(work, files.each(), sizes, label)
+        return dict(zip(files.files, results, strict=True))
 
     @cached_property
-    def _identified(self) -> Listing:
-        """The listing, with the checksums that tell a changed file from a touched one."""
-        found = self.listing
-        if not (paths := unidentified(self.settings.request, found, self.previous)):
-            return found
-        tasks = bundles(paths, lambda path: found.files[path].size, TASK_BYTES, TASK_FILES)
-        located = [list(map(found.location, task)) for task in tasks]
-        if sum(found.files[path].size for path in paths) <= TASK_BYTES and len(tasks) == 1:
-            checksums = retried(lambda: _checksums(located[0]))  # too little to start workers for
+    def _listing_with_checksums(self) -> Listing:
+        """With the checksums that tell a changed file from a touched one."""
+        listing = self.listing
+        if not (paths := needs_checksum(self.settings.request, listing, self.previous)):
+            return listing
+        files, sizes = list(map(listing.location, paths)), [listing.files[p].size for p in paths]
+        if sum(sizes) <= TASK_BYTES and len(paths) <= TASK_FILES:  # too little to start workers for
+            checksums = retried(lambda: _each(_checksum, files))
         else:
-            checksums = list(chain(*self.engine.map(_checksums, located, "Comparing files")))
-        return replace(found, checksums=dict(zip(paths, checksums, strict=True)))
+            checksums = self.map_bundled(_checksum, files, sizes, "Comparing files")
+        return replace(listing, checksums=dict(zip(paths, checksums, strict=True)))
 
     def refuse_changed_input(self, read: Iterable[str]) -> None:
-        """Files that arrived meanwhile are left to the next run; those we read must stand."""
+        """The files that were read must be unchanged. New ones are left to the next run."""
         if self.listing.declared is not None or not (read := list(read)):
             return  # a Delta snapshot's files never change
         try:
@@ -128,7 +170,7 @@ class Session:
                 "Run again when its writer has finished."
             )
 
-    def head(
+    def header(
         self, kind: str, model: str, steps: list[dict[str, Any]], notes: list[str]
     ) -> manifest.Head:
         versions = {"impute-dask": __version__, "python": platform.python_version()}
@@ -140,7 +182,7 @@ class Session:
             "run": self.run,
             "finished": _now().isoformat(timespec="seconds"),
             "input": self.listing.source.url,
-            "recipe": self.settings.recipe.document(),
+            "recipe": self.recipe.document(),
             "seed": self.settings.seed,
             "versions": versions | {"pyarrow": pa.__version__, "numpy": np.__version__},
             "model": model,
@@ -159,39 +201,45 @@ def open_session(
     kind: str = "run",
     writes: bool = True,
 ) -> Iterator[Session]:
-    """Claims the output. A failure that a change of the input explains is reported as that."""
-    command = command or (
-        "reprocess" if job.reprocess else "incremental" if job.incremental else "run"
-    )
+    """Takes the output's lease. An error that a changed input explains is reported as that."""
+    if command is None:
+        command = "reprocess" if job.reprocess else "incremental" if job.incremental else "run"
     output = Output(locate(job.output))
     try:
-        found = list_input(locate(job.input), may_be_empty=command != "run")
+        listing = list_input(locate(job.input), may_be_empty=command != "run")
     except InputError:
         if job.choice.model is None:
             job.choice.draft()[1].raise_any()
         raise
-    output.refuse_overlap(found)
+    output.refuse_overlap(listing)
     with output.claim() if writes else nullcontext(), ExitStack() as resources:
         if not writes:
             output.refuse_foreign()
         elif output.previous is None:
-            restrict(output.folder, map(found.location, found.files))
+            restrict(output.folder, map(listing.location, listing.files))
         settings = resolve(job, output, command, kind)
         run = f"{_now():%Y%m%dT%H%M%SZ}-{uuid4().hex[:6]}"
-        session = Session(job, callback, output, settings, found, run, resources)
+        session = Session(job, callback, output, settings, listing, run, resources)
         try:
             yield session
         except (InputError, FileNotFoundError):
-            session.refuse_changed_input(found.files)
+            session.refuse_changed_input(listing.files)
             raise
 
 
-def _checksums(locations: list[Location]) -> list[str]:
-    found = []
-    for location in locations:
-        with location.open() as file:
-            found.append(checksum(file))
-    return found
+def as_tasks(items: Iterable[T], sizes: Iterable[int]) -> list[list[T]]:
+    """Groups consecutive files into tasks, by their sizes in bytes."""
+    tasks = bundles(zip(items, sizes, strict=True), lambda pair: pair[1], TASK_BYTES, TASK_FILES)
+    return [[item for item, _ in task] for task in tasks]
+
+
+def _each(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    return list(map(work, items))
+
+
+def _checksum(location: Location) -> str:
+    with location.open() as file:
+        return checksum(file)
 
 
 def _now() -> datetime.datetime:

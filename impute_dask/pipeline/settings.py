@@ -1,4 +1,4 @@
-"""The recipe, seed and model of a run: those that were asked for, or else the output's own."""
+"""The recipe, seed and model of a run: those that were requested, or else the output's own."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,9 +14,9 @@ from impute_dask.recipe import Recipe
 from impute_dask.recipe.document import ValidationErrors
 
 _KINDS = {"run": "the output of a run", "model": "a saved model", "imputations": "imputations"}
-_SHOWN_OF_ID = 8
+_SHORT_ID_LENGTH = 8
 """The digits of a model's id that `history` prints."""
-_DECLARATIONS = ("replaced", "deleted")
+_INPUT_KIND_CHECKS = ("replaced", "deleted")
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ def resolve(job: Job, output: Output, command: Command, kind: str = "run") -> Se
     if previous and previous["kind"] != kind:
         output.refuse_replacing()
     last = previous if previous and previous["kind"] == "run" == kind else None
-    extends, wanted = last is not None and command != "run", job.reprocess or Reprocess()
-    if job.reprocess and last is None and job.choice.is_open and not wanted.refit:
+    extends, reprocess = last is not None and command != "run", job.reprocess or Reprocess()
+    if job.reprocess and last is None and job.choice.is_open and not reprocess.refit:
         raise InputError(
             f"{output.folder} holds no output to reprocess. Check the path, or give a method, a "
             "recipe or a model to start one there."
@@ -47,40 +47,37 @@ def resolve(job: Job, output: Output, command: Command, kind: str = "run") -> Se
 
     given = _given_model(job.choice, output, last)
     if last and extends and job.choice.is_open:
-        recipe, errors, seed = (
-            Recipe.model_validate(last["recipe"]),
-            ValidationErrors(),
-            last["seed"],
-        )
+        recipe, errors = Recipe.model_validate(last["recipe"]), ValidationErrors()
+        seed = last["seed"]
     else:
         recipe, errors = (given.model.recipe, ValidationErrors()) if given else job.choice.draft()
         seed = given.model.seed if given else job.choice.seed or 0
         if last and (extends or last["incremental"]):
-            recipe, seed = _continued(job.choice, recipe, seed, last, extends)
+            recipe, seed = _inherit_settings(job.choice, recipe, seed, last, extends)
     request = Request(
         command,
         recipe,
-        fits=given is None and (not extends or job.overwrite or wanted.refit),
+        fits=given is None and (not extends or job.overwrite or reprocess.refit),
         has_model=given is not None,
         overwrite=job.overwrite,
         accept=frozenset(partition.strip().strip("/") for partition in job.accept),
-        start=wanted.start,
-        end=wanted.end,
-        fit_from=wanted.fit_from,
+        start=reprocess.start,
+        end=reprocess.end,
+        fit_from=reprocess.fit_from,
     )
     if command == "incremental" and request.fits:
-        _refuse_steps_that_later_nights_skip(recipe, errors)
+        _refuse_first_run_only_steps(recipe, errors)
     settings = Settings(request, seed, errors, given)
-    is_renewed = job.overwrite or (extends and job.reprocess and (wanted.refit or given))
+    is_renewed = job.overwrite or (extends and job.reprocess and (reprocess.refit or given))
     if previous and not is_renewed and not errors.found:
         _refuse_other_recipe(settings, output, kind)
     if extends and given is None and not request.fits:
         errors.raise_any()
-        return replace(settings, model=own_model(output))
+        return replace(settings, model=current_model(output))
     return settings
 
 
-def own_model(output: Output) -> SavedModel:
+def current_model(output: Output) -> SavedModel:
     if lost := sorted(path for path in output.lost_files() if path.startswith("model/")):
         raise InputError(
             f"{output.folder / lost[0]} is missing or cut short. Put it back from a backup, or fit "
@@ -89,52 +86,50 @@ def own_model(output: Output) -> SavedModel:
     return SavedModel.load(output.folder / "model")
 
 
-def fills(recipe: dict[str, Any]) -> dict[str, Any]:
+def fill_settings(recipe: dict[str, Any]) -> dict[str, Any]:
     """The part of a recipe's document that decides the fills."""
     rules = {
         name: {setting: value for setting, value in rule.items() if setting != "aliases"}
         for name, rule in recipe.get("columns", {}).items()
     }
-    return recipe | {"checks": None, "columns": {name: own for name, own in rules.items() if own}}
+    return recipe | {
+        "checks": None,
+        "columns": {name: rule for name, rule in rules.items() if rule},
+    }
 
 
 def _given_model(choice: MethodSpec, output: Output, last: Manifest | None) -> SavedModel | None:
-    """By its folder, or by the id of one that the output keeps."""
+    """The model that the user named, by its folder or by the id of one that the output keeps."""
     if choice.model is None:
         return None
     for model in last["models"] if last else ():
-        if choice.model in (model, model[:_SHOWN_OF_ID]):
-            is_current = model == output.previous["model"]
-            return (
-                own_model(output)
-                if is_current
-                else SavedModel.load(output.folder / f"models/{model}")
-            )
+        if choice.model in (model, model[:_SHORT_ID_LENGTH]):
+            if model == output.previous["model"]:
+                return current_model(output)
+            return SavedModel.load(output.folder / f"models/{model}")
     return SavedModel.load(locate(choice.model))
 
 
-def _continued(
+def _inherit_settings(
     choice: MethodSpec, recipe: Recipe, seed: int, last: Manifest, extends: bool
 ) -> tuple[Recipe, int]:
-    """What the user leaves unsaid stays as it was. Above all, what kind of input this is."""
-    own = Recipe.model_validate(last["recipe"])
+    """Settings that the user omits stay as they were, above all the kind of input."""
+    stored = Recipe.model_validate(last["recipe"])
     if choice.recipe is None:
-        return _with_aliases(recipe, own).model_copy(update={"checks": own.checks}), seed
+        return _with_aliases(recipe, stored).model_copy(update={"checks": stored.checks}), seed
     checks = recipe.checks
-    if checks.model_fields_set.isdisjoint(_DECLARATIONS):
-        checks = checks.model_copy(update={n: getattr(own.checks, n) for n in _DECLARATIONS})
+    if checks.model_fields_set.isdisjoint(_INPUT_KIND_CHECKS):
+        checks = checks.model_copy(
+            update={n: getattr(stored.checks, n) for n in _INPUT_KIND_CHECKS}
+        )
     is_amendment = recipe.model_fields_set <= {"checks", "columns"} and all(
         rule.model_fields_set == {"aliases"} for rule in recipe.columns.values()
     )
-    if (
-        extends
-        and is_amendment
-        and recipe.model_fields_set
-        and replace(choice, recipe=None).is_open
-    ):
-        said = {name: getattr(checks, name) for name in (*checks.model_fields_set, *_DECLARATIONS)}
-        own = own.model_copy(update={"checks": own.checks.model_copy(update=said)})
-        return _with_aliases(own, recipe), last["seed"]
+    is_recipe_only = replace(choice, recipe=None).is_open
+    if extends and is_amendment and recipe.model_fields_set and is_recipe_only:
+        changed = {n: getattr(checks, n) for n in (*checks.model_fields_set, *_INPUT_KIND_CHECKS)}
+        stored = stored.model_copy(update={"checks": stored.checks.model_copy(update=changed)})
+        return _with_aliases(stored, recipe), last["seed"]
     return recipe.model_copy(update={"checks": checks}), seed
 
 
@@ -149,20 +144,20 @@ def _with_aliases(recipe: Recipe, other: Recipe) -> Recipe:
     return recipe.model_copy(update={"columns": recipe.columns | rules})
 
 
-def _refuse_steps_that_later_nights_skip(recipe: Recipe, errors: ValidationErrors) -> None:
+def _refuse_first_run_only_steps(recipe: Recipe, errors: ValidationErrors) -> None:
     for number, step in enumerate(recipe.steps):
         if not step.applies_to_new_data():
             remedy = "Remove the step" if step.rebalances else "Add `on_new_data: true`"
-            said = f"{step.name} would change the rows of the first night only. {remedy}."
-            errors.add(("steps", number), said)
+            message = f"{step.name} would change the rows of the first night only. {remedy}."
+            errors.add(("steps", number), message)
 
 
 def _refuse_other_recipe(settings: Settings, output: Output, kind: str) -> None:
     previous, command = output.previous, settings.request.command
-    asked = fills(settings.recipe.document()), settings.seed
+    asked = fill_settings(settings.recipe.document()), settings.seed
     if previous["kind"] != kind:
         other = _KINDS[previous["kind"]]
-    elif (fills(previous["recipe"]), previous["seed"]) != asked:
+    elif (fill_settings(previous["recipe"]), previous["seed"]) != asked:
         methods = ", ".join(step["method"] for step in previous["recipe"]["steps"])
         other = f"the result of another recipe or seed ({methods}; seed {previous['seed']})"
     elif settings.model and previous["model"] != settings.model.id:
@@ -174,7 +169,6 @@ def _refuse_other_recipe(settings: Settings, output: Output, kind: str) -> None:
     if previous.get("incremental"):
         options = f"--incremental and {option}" if command == "run" else option
         remedy = f"Add {options} to fill all its rows anew, which keeps every one of them."
-        remedy += " It was built with --incremental: add that to go on with it." * (
-            command == "run"
-        )
+        if command == "run":
+            remedy += " It was built with --incremental: add that to go on with it."
     raise InputError(f"{output.folder} holds {other}. {remedy}")

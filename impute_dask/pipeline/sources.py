@@ -1,9 +1,8 @@
 """Reads a plan's files wherever they are: in the input, in held/, or only in the output."""
 
 import logging
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
-from itertools import chain
 from uuid import uuid4
 
 import numpy as np
@@ -13,7 +12,7 @@ from impute_dask.auditing.restore import file_problems, write_original
 from impute_dask.drawing.text import counted
 from impute_dask.errors import InputError
 from impute_dask.incremental.changes import FileSource
-from impute_dask.io.dataset import TASK_BYTES, TASK_FILES, Dataset, Inspected, inspect_files
+from impute_dask.io.dataset import Dataset, Inspected, inspect_files
 from impute_dask.io.listing import Listing
 from impute_dask.io.location import Location, Stamp
 from impute_dask.io.manifest import HELD, FileEntry
@@ -23,7 +22,6 @@ from impute_dask.pipeline.model import Model
 from impute_dask.pipeline.session import Session
 from impute_dask.recipe.validation import check
 from impute_dask.table.edits import Action
-from impute_dask.threads import bundles
 
 Footers = dict[str, Inspected | InputError]
 Located = tuple[Location, Stamp]
@@ -47,9 +45,9 @@ class Sources:
         without: Mapping[str, np.ndarray] | None = None,
         restores: bool = True,
     ) -> None:
-        """`without` has the rows of published files that are to be left out. A run that may write
-        nothing `restores` nothing, and takes published files as they are."""
-        self._session, self._without, self._restores = session, without or {}, restores
+        """`without` has the rows to leave out of published files. A dry run may write nothing, so
+        it sets `restores` to False and reads published files as they are."""
+        self._session, self._excluded_rows, self._restores = session, without or {}, restores
         self._restored: dict[str, Located] = {}
         self._footers: dict[Location, Inspected | InputError] = {}
 
@@ -59,29 +57,44 @@ class Sources:
         """With `columns`, a published file in which those are untouched is read as it is."""
         session = self._session
         published = [path for path, source in sources.items() if source.place == "output"]
-        undone = {path for path in published if columns is None or self._is_edited(path, columns)}
-        undone = undone if self._restores else set()
-        self._restore([path for path in published if path in undone and path not in self._restored])
+        to_restore = {
+            path for path in published if columns is None or self._is_edited(path, columns)
+        }
+        to_restore = to_restore if self._restores else set()
+        self._restore(
+            [path for path in published if path in to_restore and path not in self._restored]
+        )
         folders = {"held": HELD, "data": "data", "output": "data"}
         files, elsewhere = {}, {}
         for path, source in sources.items():
             files[path] = source.stamp
-            if path in undone:
+            if path in to_restore:
                 elsewhere[path], files[path] = self._restored[path]
             elif source.place != "input":
                 elsewhere[path] = session.output.folder / f"{folders[source.place]}/{path}"
             elif source.path != path:
                 elsewhere[path] = session.listing.location(source.path)
-        found, partitions = session.listing, {p: source.partition for p, source in sources.items()}
+        listing, partitions = (
+            session.listing,
+            {p: source.partition for p, source in sources.items()},
+        )
         return Listing(
-            found.source, found.root, files, {}, partitions, found.declared, elsewhere=elsewhere
+            listing.source,
+            listing.root,
+            files,
+            {},
+            partitions,
+            listing.declared,
+            elsewhere=elsewhere,
         )
 
-    def footers(self, found: Listing) -> Footers:
-        engine, locations = self._session.engine, {p: found.location(p) for p in found.files}
-        engine.expect(len(found.files), sum(stamp.size for stamp in found.files.values()))
-        unread = found.only(path for path in locations if locations[path] not in self._footers)
-        self._footers |= {locations[p]: own for p, own in inspect_files(unread, engine.map).items()}
+    def footers(self, listing: Listing) -> Footers:
+        engine, locations = self._session.engine, {p: listing.location(p) for p in listing.files}
+        engine.expect(len(listing.files), sum(stamp.size for stamp in listing.files.values()))
+        unread = listing.only(path for path in locations if locations[path] not in self._footers)
+        self._footers |= {
+            locations[p]: footer for p, footer in inspect_files(unread, engine.map).items()
+        }
         return {path: self._footers[location] for path, location in locations.items()}
 
     def dataset(
@@ -91,11 +104,12 @@ class Sources:
         known: pa.Schema | None = None,
         known_keys: pa.Schema | None = None,
     ) -> Dataset:
-        """Refuses a model, or else a recipe, or a memory limit that does not fit the files."""
-        settings, found = self._session.settings, self.listing(sources)
+        """The files as a dataset. Refuses a model, recipe or memory limit that does not suit
+        them."""
+        settings, listing = self._session.settings, self.listing(sources)
         hints = {name: column.type for name, column in model.columns.items()} if model else {}
         aliases = settings.recipe.aliases()
-        dataset = Dataset.of(found, self.footers(found), known, hints, known_keys, aliases)
+        dataset = Dataset.of(listing, self.footers(listing), known, hints, known_keys, aliases)
         if model and (self._restores or all(s.place != "output" for s in sources.values())):
             steps.check_model(model, dataset.layout)
         if model is None or aliases:
@@ -104,15 +118,14 @@ class Sources:
             settings.errors.raise_any()
         self._session.engine.admit(*memory_need(dataset, settings.recipe))
         if sources:
-            logger.info(
-                "Found %s in %s", counted(dataset.rows, "row"), counted(len(sources), "file")
-            )
+            rows, files = counted(dataset.rows, "row"), counted(len(sources), "file")
+            logger.info("Found %s in %s", rows, files)
         return dataset
 
     def _is_edited(self, path: str, columns: Collection[str]) -> bool:
         entry = self._session.entries[path]
         return (
-            path in self._without
+            path in self._excluded_rows
             or any(output.startswith("removed/") for output in entry["outputs"])
             or any(
                 column is None or (column in columns and outcome == Action.FILLED)
@@ -120,17 +133,18 @@ class Sources:
             )
         )
 
-    def _restore(self, paths: Iterable[str]) -> None:
+    def _restore(self, paths: list[str]) -> None:
         session = self._session
-        if not (items := [(session.entries[p], self._without.get(p)) for p in paths]):
+        if not paths:
             return
         assert session.previous is not None
-        session.engine.expect(len(items), sum(entry["source"]["size"] for entry, _ in items))
-        schemas, folder = session.previous["source_schemas"], session.area / "originals"
-        tasks = bundles(items, lambda item: item[0]["source"]["size"], TASK_BYTES, TASK_FILES)
-        work = partial(_restore, session.output.folder, schemas, folder)
-        damaged = []
-        for path, result in chain(*session.engine.map(work, tasks, "Restoring")):
+        items = [(session.entries[path], self._excluded_rows.get(path)) for path in paths]
+        sizes = [entry["source"]["size"] for entry, _ in items]
+        session.engine.expect(len(items), sum(sizes))
+        schemas, folder = session.previous["source_schemas"], session.staging / "originals"
+        work, damaged = partial(_restore_file, session.output.folder, schemas, folder), []
+        results = session.map_bundled(work, items, sizes, "Restoring")
+        for path, result in zip(paths, results, strict=True):
             if isinstance(result, list):
                 damaged += result
             else:
@@ -139,21 +153,18 @@ class Sources:
             raise DamagedError(damaged)
 
 
-def _restore(
+def _restore_file(
     output: Location,
     schemas: Mapping[str, str],
     folder: Location,
-    items: list[tuple[FileEntry, np.ndarray | None]],
-) -> list[tuple[str, Located | list[str]]]:
-    """For each file, where its original now is, or its parts that are damaged."""
-    results: list[tuple[str, Located | list[str]]] = []
-    for entry, without in items:
-        if damaged := [p for p, w in entry["outputs"].items() if any(file_problems(output, p, w))]:
-            results.append((entry["path"], damaged))
-            continue
-        target = folder / f"{uuid4().hex}/{entry['path']}"
-        write_original(output, entry, schemas.get(entry.get("source_schema", "")), target, without)
-        stamp = target.stamp()
-        assert stamp is not None
-        results.append((entry["path"], (target, Stamp(stamp.size, ""))))
-    return results
+    item: tuple[FileEntry, np.ndarray | None],
+) -> Located | list[str]:
+    """Where the file's original is now, or else the paths of its damaged parts."""
+    entry, without = item
+    if damaged := [p for p, w in entry["outputs"].items() if any(file_problems(output, p, w))]:
+        return damaged
+    target = folder / f"{uuid4().hex}/{entry['path']}"
+    write_original(output, entry, schemas.get(entry.get("source_schema", "")), target, without)
+    stamp = target.stamp()
+    assert stamp is not None
+    return target, Stamp(stamp.size, "")

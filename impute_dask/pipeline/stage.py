@@ -1,4 +1,4 @@
-"""Fills and checks what a plan writes. A fault is new evidence, from which it plans again."""
+"""Fills and checks the files that a plan writes, and plans again whenever a check finds a fault."""
 
 import logging
 from collections.abc import Sequence
@@ -7,16 +7,16 @@ from functools import partial
 
 from impute_dask.errors import CheckError, InputError
 from impute_dask.incremental.plan import RunPlan
-from impute_dask.incremental.request import Evidence, Fault, Request, finding, partition_of
+from impute_dask.incremental.request import Fault, Request, ScanResults, make_finding, partition_of
 from impute_dask.io.files import fingerprint
 from impute_dask.io.manifest import Finding
 from impute_dask.io.schemas import has_grown
 from impute_dask.pipeline.check import acceptance, checks
-from impute_dask.pipeline.check.checks import ExpectedGaps, check_volume
+from impute_dask.pipeline.check.checks import MissingnessBaseline, check_volume
 from impute_dask.pipeline.check.data_quality import data_quality_warnings
-from impute_dask.pipeline.check.key_index import Indexed, check_keys
-from impute_dask.pipeline.fill.observers import Baseline
-from impute_dask.pipeline.fill.tasks import Filled, FillTask, fill
+from impute_dask.pipeline.check.key_index import StagedIndex, check_keys
+from impute_dask.pipeline.fill.observers import DriftObserver
+from impute_dask.pipeline.fill.tasks import FillOutput, FillTask, fill
 from impute_dask.pipeline.plan.binding import Binder, BoundPlan, PlannedInput
 from impute_dask.pipeline.plan.discovery import Discovery
 from impute_dask.pipeline.session import Session
@@ -28,35 +28,36 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Staged:
-    """What is ready to be published."""
+class StagedRun:
+    """A run whose files are filled and checked, and ready to be published."""
 
     request: Request
     bound: BoundPlan
-    filler: FillTask
-    filled: Filled
+    fill_task: FillTask
+    filled: FillOutput
     """It may have more files than the plan writes."""
-    evidence: Evidence
+    scan: ScanResults
     findings: list[Finding]
     accepted: dict[str, set[str]]
-    """By partition, the tags of the checks that its new files fail with consent."""
-    index: Indexed | None
+    """For each partition, the tags of the failed checks that the user has accepted."""
+    index: StagedIndex | None
 
 
-def failure(findings: Sequence[Finding], outcome: str, result: object = None) -> CheckError:
-    failed = [found for found in findings if found["status"] == "failed"]
-    lines = [f"  {checks.format_finding(found)}" for found in failed[:_FAILURES_SHOWN]]
-    lines += [f"  and {len(failed) - _FAILURES_SHOWN:,} more"] * (len(failed) > _FAILURES_SHOWN)
+def check_error(findings: Sequence[Finding], outcome: str, result: object = None) -> CheckError:
+    failed = [finding for finding in findings if finding["status"] == "failed"]
+    lines = [f"  {checks.format_finding(finding)}" for finding in failed[:_FAILURES_SHOWN]]
+    if len(failed) > _FAILURES_SHOWN:
+        lines.append(f"  and {len(failed) - _FAILURES_SHOWN:,} more")
     count = "A check" if len(failed) == 1 else f"{len(failed):,} checks"
     return CheckError("\n".join([f"{count} failed:", *lines, outcome]), findings, result)
 
 
-def refusal(findings: Sequence[Finding]) -> CheckError:
+def nothing_published(findings: Sequence[Finding]) -> CheckError:
     outcome = "Nothing was published. Repair the input, or change `checks` in the recipe."
-    return failure(findings, outcome)
+    return check_error(findings, outcome)
 
 
-def stage(session: Session, request: Request, sources: Sources) -> Staged:
+def stage(session: Session, request: Request, sources: Sources) -> StagedRun:
     stager = _Stager(session, request, sources)
     while (staged := stager.attempt()) is None:
         logger.info("Starting again, without what is held back")
@@ -66,34 +67,32 @@ def stage(session: Session, request: Request, sources: Sources) -> Staged:
 class _Stager:
     def __init__(self, session: Session, request: Request, sources: Sources) -> None:
         self._session, self._request, self._sources = session, request, sources
-        self._discovery, self._binder = (
-            Discovery(session, request, sources),
-            Binder(session, sources),
-        )
+        self._discovery = Discovery(session, request, sources)
+        self._binder = Binder(session, sources)
         self._plan: RunPlan | None = None
 
-    def attempt(self) -> Staged | None:
-        """None if it has found a fault that its work depends on."""
+    def attempt(self) -> StagedRun | None:
+        """One try at filling and checking. None if a new fault has invalidated its work."""
         discovery, callback = self._discovery, self._session.callback
         try:
             draft = callback.stage("Discover", self._draft)
             bound = self._binder.bind(draft, self._accepted_outages(draft.plan))
-            baseline = self._usual() if self._compared(bound.plan) else None
-            filler = self._filler(bound, baseline)
+            baseline = self._baseline() if self._drift_checked(bound.plan) else None
+            fill_task = self._fill_task(bound, baseline)
             engine, commit = self._session.engine, self._session.output.next_commit
             written = bound.dataset.only(bound.plan.write)
             filled = callback.stage(
-                "Fill", lambda: fill(written, filler, engine, bound.saved.id, commit)
+                "Fill", lambda: fill(written, fill_task, engine, bound.saved.id, commit)
             )
-            return callback.stage("Check", lambda: self._check(bound, baseline, filler, filled))
+            return callback.stage("Check", lambda: self._check(bound, baseline, fill_task, filled))
         except DamagedError as error:
-            if error.paths <= discovery.evidence.lost:
+            if error.paths <= discovery.scan.lost:
                 raise
-            lost = discovery.evidence.lost | error.paths
-            discovery.evidence = replace(discovery.evidence, lost=lost)
+            lost = discovery.scan.lost | error.paths
+            discovery.scan = replace(discovery.scan, lost=lost)
         except InputError:
             plan = self._plan
-            if not (plan and plan.is_nightly and discovery.add(discovery.undecodable(plan))):
+            if not (plan and plan.is_incremental and discovery.add(discovery.undecodable(plan))):
                 raise
             self._plan = None
         return None
@@ -102,99 +101,100 @@ class _Stager:
         self._plan = None
         plan = self._plan = self._discovery.plan()
         has_output = self._session.previous is not None
-        if plan.holding.holds and not (plan.is_nightly and (has_output or plan.write)):
-            findings = [found for hold in plan.holding.holds.values() for found in hold["checks"]]
+        if plan.holds and not (plan.is_incremental and (has_output or plan.write)):
+            findings = [finding for hold in plan.holds.values() for finding in hold["checks"]]
             self._session.callback.checked(findings)
-            raise refusal(findings)
+            raise nothing_published(findings)
         return self._binder.draft(plan)
 
     def _accepted_outages(self, plan: RunPlan) -> set[str]:
-        previous = self._session.previous
-        faults = [f.finding for f in self._discovery.evidence.faults]
-        faults += (
-            [f for own in previous["held"].values() for f in own["checks"]] if previous else []
-        )
-        return {
-            str(found["column"])
-            for found in faults
-            if found["check"] == "outage" and found["partition"] in plan.holding.accepted
-        }
+        findings = [fault.finding for fault in self._discovery.scan.faults]
+        findings += [f for hold in self._session.holds.values() for f in hold["checks"]]
+        outages = (finding for finding in findings if finding["check"] == "outage")
+        return {str(f["column"]) for f in outages if f["partition"] in plan.hold_plan.accepted}
 
-    def _usual(self) -> ExpectedGaps | None:
+    def _baseline(self) -> MissingnessBaseline | None:
         previous, saved = self._session.previous, self._session.settings.model
-        if (model := self._binder.earlier_model()) is None:
+        if (model := self._binder.earlier_model) is None:
             return None
-        record = (
-            previous["models"].get(saved.id if saved else previous["model"]) if previous else None
-        )
-        return ExpectedGaps(model, record.get("outages", {}) if record else {})
+        record = previous and previous["models"].get(saved.id if saved else previous["model"])
+        return MissingnessBaseline(model, record.get("outages", {}) if record else {})
 
-    def _compared(self, plan: RunPlan) -> frozenset[str]:
+    def _drift_checked(self, plan: RunPlan) -> frozenset[str]:
         """The files that are checked for drift. Rows that were published once have passed."""
         if self._request.command == "forget":
             return frozenset()
-        if plan.is_nightly:
+        if plan.is_incremental:
             return frozenset(plan.arrivals) - plan.changes.renamed.keys()
         return plan.write if plan.fit is None else frozenset()
 
-    def _filler(self, bound: BoundPlan, baseline: ExpectedGaps | None) -> FillTask:
-        session, layout, compared = self._session, bound.dataset.layout, self._compared(bound.plan)
+    def _fill_task(self, bound: BoundPlan, baseline: MissingnessBaseline | None) -> FillTask:
+        session, layout, compared = (
+            self._session,
+            bound.dataset.layout,
+            self._drift_checked(bound.plan),
+        )
         read = [(file.path, file.stamp) for file in bound.dataset.files]
-        name = fingerprint(
-            bound.saved.id, read, sorted(bound.plan.write), layout.schema.to_string()
-        )
-        observer = Baseline.of(baseline.model, layout.types, compared) if baseline else None
-        filler = FillTask(
-            layout, bound.bound_model, session.area / f"fill-{name}", session.run, observer
-        )
+        inputs = bound.saved.id, read, sorted(bound.plan.write), layout.schema.to_string()
+        folder = session.staging / f"fill-{fingerprint(*inputs)}"
+        observer = DriftObserver.of(baseline.model, layout.types, compared) if baseline else None
+        fill_task = FillTask(layout, bound.bound_model, folder, session.run, observer)
         if session.writes_delta:
             from impute_dask.io import delta
 
-            delta.table_schema(filler.schema, layout.keys)
-        return filler
+            delta.table_schema(fill_task.schema, layout.keys)
+        return fill_task
 
     def _check(
-        self, bound: BoundPlan, baseline: ExpectedGaps | None, filler: FillTask, filled: Filled
-    ) -> Staged | None:
+        self,
+        bound: BoundPlan,
+        baseline: MissingnessBaseline | None,
+        fill_task: FillTask,
+        filled: FillOutput,
+    ) -> StagedRun | None:
         session, discovery, plan = self._session, self._discovery, bound.plan
         faults = self._faults(bound, baseline, filled)
-        before = session.extended_entries
+        before = session.base_entries
         trace = partial(discovery.overlaps, plan, ignoring=faults)
         inherited = partial(acceptance.inherited, plan, before, filled.entries, faults, trace)
-        accepted = inherited(acceptance.consents)
-        excused = accepted | inherited(acceptance.blanks)
+        accepted = inherited(acceptance.accepted_tags)
+        excused = accepted | inherited(acceptance.outage_tags)
         faults = [fault for fault in faults if (fault.partition, fault.tag) not in excused]
-        if before and plan.is_nightly:
+        if before and plan.is_incremental:
             trace = partial(discovery.unchanged, plan, [f for f in faults if f.is_failure])
             excused = acceptance.rearranged(plan, filled.entries, faults, trace)
             faults = [fault for fault in faults if (fault.partition, fault.tag) not in excused]
-        # Only a night can hold a partition back, and only one that has new files.
-        holdable = set(map(partition_of, plan.arrivals)) if plan.is_nightly else set()
-        tolerated = holdable | plan.holding.accepted
-        index, is_news = None, discovery.add(faults)
+        # Only an incremental run can hold a partition back, and only one that has new files.
+        holdable = set(map(partition_of, plan.arrivals)) if plan.is_incremental else set()
+        tolerated = holdable | plan.hold_plan.accepted
+        index, has_new_fault = None, discovery.add(faults)
         while not (fatal := [f for f in faults if f.is_failure and f.partition not in tolerated]):
-            if is_news:
+            if has_new_fault:
                 if (revised := self._revised(bound)) is None:
                     return None
                 bound, plan = revised, revised.plan
             if not self._has_index():
                 break
-            keys, lost = bound.dataset.layout.keys, discovery.evidence.lost
+            keys, lost = bound.dataset.layout.keys, discovery.scan.lost
             index, repeated = check_keys(session, self._sources, plan, keys, lost)
             faults += (repeated := [] if self._request.command == "forget" else repeated)
-            if not (is_news := discovery.add(repeated)):
+            if not (has_new_fault := discovery.add(repeated)):
                 break
 
         findings = self._findings(plan, [*discovery.warnings, *faults], bool(fatal))
         session.callback.checked(findings)
         if fatal:
-            raise refusal(findings)
-        consented = (f for f in discovery.evidence.faults if f.partition in plan.holding.accepted)
+            raise nothing_published(findings)
+        accepted_faults = (
+            f for f in discovery.scan.faults if f.partition in plan.hold_plan.accepted
+        )
         tags: dict[str, set[str]] = {}
-        for partition, tag in accepted | {(fault.partition, fault.tag) for fault in consented}:
+        for partition, tag in accepted | {
+            (fault.partition, fault.tag) for fault in accepted_faults
+        }:
             tags.setdefault(partition, set()).add(tag)
-        return Staged(
-            self._request, bound, filler, filled, discovery.evidence, findings, tags, index
+        return StagedRun(
+            self._request, bound, fill_task, filled, discovery.scan, findings, tags, index
         )
 
     def _has_index(self) -> bool:
@@ -204,38 +204,40 @@ class _Stager:
         return bool(self._request.recipe.key) and command != "run"
 
     def _faults(
-        self, bound: BoundPlan, baseline: ExpectedGaps | None, filled: Filled
+        self, bound: BoundPlan, baseline: MissingnessBaseline | None, filled: FillOutput
     ) -> list[Fault]:
         request, plan, entries = self._request, bound.plan, self._session.entries
-        settings, compared = request.recipe.checks, self._compared(plan)
+        settings, compared = request.recipe.checks, self._drift_checked(plan)
         new = {entry["path"]: entry for entry in filled.entries if entry["path"] in compared}
         faults = []
         if request.fits and settings.doubts == "warn":
-            said = data_quality_warnings(bound.saved.model)
-            faults += [Fault(finding("doubts", "warn", None, None, each)) for each in said]
+            warnings = data_quality_warnings(bound.saved.model)
+            faults += [Fault(make_finding("doubts", "warn", None, None, text)) for text in warnings]
         # Files that are written again only for the sake of others have passed before.
         is_asked = request.command in ("run", "reprocess") or request.overwrite
         limited = filled.entries if is_asked else list(new.values())
-        faults += checks.check_limits(request.recipe, limited, plan.is_nightly)
+        faults += checks.check_limits(request.recipe, limited, plan.is_incremental)
         if baseline and new:
             faults += checks.check_drift(
-                settings, baseline, list(new.values()), filled.seen, plan.is_nightly
+                settings, baseline, list(new.values()), filled.bin_counts, plan.is_incremental
             )
-        if baseline and plan.is_nightly:
+        if baseline and plan.is_incremental:
             known = {(fault.partition, fault.tag) for fault in faults}
             replaced = [entries[path] for path, why in plan.remove.items() if why == "replaced"]
-            found = checks.check_compacted(settings, baseline, new.values(), replaced)
-            faults += [fault for fault in found if (fault.partition, fault.tag) not in known]
+            compacted = checks.check_compacted(settings, baseline, new.values(), replaced)
+            faults += [fault for fault in compacted if (fault.partition, fault.tag) not in known]
             arrived = {e["path"]: e for e in filled.entries if e["path"] not in plan.keep}
             faults += check_volume(settings.volume, plan, entries, arrived)
         return faults
 
     def _revised(self, bound: BoundPlan) -> BoundPlan | None:
-        """The plan under the latest evidence, if what is filled already serves it. A held file
-        must have had no part in the model, the schema or a series."""
+        """The plan under the latest scan results, if the files already filled are valid for it. A
+        held file must have had no part in the model, the schema or a series."""
         old, plan = bound.plan, self._discovery.plan()
         if (plan.arrivals, plan.remove) == (old.arrivals, old.remove):
-            return replace(bound, plan=plan.refilling(old.write)) if plan.fit == old.fit else None
+            return (
+                replace(bound, plan=plan.with_refills(old.write)) if plan.fit == old.fit else None
+            )
         has_series = any(step.is_series for step in self._request.recipe.steps)
         if has_series or old.fit is not None or plan.fit is not None or plan.write - old.write:
             return None
@@ -243,37 +245,28 @@ class _Stager:
         is_same = not has_grown(draft.dataset.layout.schema, bound.dataset.layout.schema)
         is_same &= draft.plan.write <= old.write
         # An old version that now stays is another file than the one that was filled at its path.
-        is_same &= all(
-            draft.plan.sources[path] == old.sources.get(path) for path in draft.plan.write
-        )
+        is_same &= all(draft.plan.sources[p] == old.sources.get(p) for p in draft.plan.write)
         return replace(bound, plan=draft.plan) if is_same else None
 
     def _findings(self, plan: RunPlan, faults: Sequence[Fault], is_refused: bool) -> list[Finding]:
-        """What this run has to say: of what it writes, and of what it is the first to hold."""
-        previous, holds = self._session.previous, plan.holding.holds
-        earlier, written = (
-            previous["held"] if previous else {},
-            {"", *map(partition_of, plan.write)},
-        )
-        found = list(plan.findings)
+        """This run's findings: on the files that it writes, and those it is the first to hold."""
+        findings, written = list(plan.findings), {"", *map(partition_of, plan.write)}
         if self._session.output.is_recovered:
-            said = "manifest.json was missing or damaged, and is restored from the output's copy."
-            found.append(finding("manifest", "warn", None, None, said))
-        for fault in (*faults, *self._discovery.evidence.faults):
-            if fault.is_failure and fault.partition in plan.holding.accepted:
-                found.append(fault.finding | {"status": "accepted"})
+            text = "manifest.json was missing or damaged, and is restored from the output's copy."
+            findings.append(make_finding("manifest", "warn", None, None, text))
+        for fault in (*faults, *self._discovery.scan.faults):
+            if fault.is_failure and fault.partition in plan.hold_plan.accepted:
+                findings.append(fault.finding | {"status": "accepted"})
             elif is_refused or (not fault.is_failure and fault.partition in written):
-                found.append(fault.finding)
+                findings.append(fault.finding)
             elif not fault.is_failure and fault.finding["check"] == "schema":
-                found.append(fault.finding)  # it may explain why the partition is held
-        for name, hold in holds.items():
-            before = earlier.get(name)
-            is_known = before and all(
+                findings.append(fault.finding)  # it may explain why the partition is held
+        for name, hold in plan.holds.items():
+            before, reported = self._session.holds.get(name), set()
+            if before and all(
                 path in before["files"] and before["files"][path]["version"] == file["version"]
                 for path, file in hold["files"].items()
-            )
-            told = (
-                {(f["check"], f["column"]) for f in before["checks"]} if before and is_known else ()
-            )
-            found += [f for f in hold["checks"] if (f["check"], f["column"]) not in told]
-        return list({str(own): own for own in found}.values())
+            ):
+                reported = {(f["check"], f["column"]) for f in before["checks"]}
+            findings += [f for f in hold["checks"] if (f["check"], f["column"]) not in reported]
+        return list({str(finding): finding for finding in findings}.values())

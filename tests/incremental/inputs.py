@@ -58,7 +58,7 @@ class Folder:
         (self.root / new).parent.mkdir(parents=True, exist_ok=True)
         shutil.move(self.root / path, self.root / new)
         self.files[new] = self.files.pop(path)
-        self.broken = {new if own == path else own for own in self.broken}
+        self.broken = {new if broken_path == path else broken_path for broken_path in self.broken}
 
     def rewrite(self, path, rows, in_place):
         if not in_place:

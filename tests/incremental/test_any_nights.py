@@ -73,7 +73,7 @@ class Nights(RuleBasedStateMachine):
         self.run(recipe=recipe, delta=delta or None)
 
     def teardown(self):
-        """Every hold has a way out, after which the output is exact."""
+        """Every hold can be released, after which the output is exact."""
         if not hasattr(self, "home"):
             return
         try:
@@ -169,11 +169,13 @@ class Nights(RuleBasedStateMachine):
     def outage(self):
         self.run()
         self.source.append(next(self.days), rows := self.new_rows(x=None))
-        # Once enough of the column was blanked and published, an outage is the usual.
-        is_usual = any(
-            row["x"] is None and row["version"] for own in self.versions.values() for row in own
+        # Once enough of the column was published as missing, an outage is the baseline.
+        is_baseline = any(
+            row["x"] is None and row["version"]
+            for versions in self.versions.values()
+            for row in versions
         )
-        if self.run() and not (is_usual and rows[0]["id"] in self.published):
+        if self.run() and not (is_baseline and rows[0]["id"] in self.published):
             self.outages.append(rows)
             self.check()
 

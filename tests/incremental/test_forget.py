@@ -32,18 +32,18 @@ def people(day, rows=300):
 
 def traces(folder):
     """The files in which the person's name or income can be found, however it is encoded."""
-    found = []
+    paths = []
     for path in (path for path in folder.rglob("*") if path.is_file()):
         content = path.read_bytes()
         if path.suffix == ".parquet":
             table = pq.ParquetFile(path).read()
             levels = [
                 c.dictionary
-                for own in table.columns
-                for c in own.chunks
+                for column in table.columns
+                for c in column.chunks
                 if hasattr(c, "dictionary")
             ]
-            content += str([table.to_pylist(), [own.to_pylist() for own in levels]]).encode()
+            content += str([table.to_pylist(), [column.to_pylist() for column in levels]]).encode()
         elif path.suffix == ".npz":
             content = b"".join(array.tobytes() for array in np.load(path).values())
         marks = (
@@ -53,8 +53,8 @@ def traces(folder):
             np.float32(INCOME).tobytes(),
         )
         if any(mark in content for mark in marks):
-            found.append(path.relative_to(folder).as_posix())
-    return found
+            paths.append(path.relative_to(folder).as_posix())
+    return paths
 
 
 @pytest.fixture
@@ -186,7 +186,7 @@ def test_each_imputation_forgets(house):
 
 
 @pytest.mark.parametrize(
-    ("selector", "said"),
+    ("selector", "message"),
     [
         ({}, "one of --where"),
         ({"where": "id=1", "run": "r"}, "one of --where"),
@@ -199,11 +199,11 @@ def test_each_imputation_forgets(house):
         ({"partition": ["day=1", "day=2", "day=4"]}, "No row would be left"),
     ],
 )
-def test_mistakes_change_nothing(house, selector, said):
+def test_an_invalid_selector_changes_nothing(house, selector, message):
     house.first_night(replaced="keep")
     house.remove(1, 2, 4)
     before = snapshot(house.output)
-    with pytest.raises(imp.InputError, match=said):
+    with pytest.raises(imp.InputError, match=message):
         imp.forget(house.output, **selector)
     assert snapshot(house.output) == before
 

@@ -54,16 +54,16 @@ def nights(tmp_path):
 
 
 def test_each_run_is_listed_in_order_with_what_it_did(nights):
-    found = history.history(nights)
-    assert [(r["written"], r["filled"], r["fitted"]) for r in found] == [
+    records = history.history(nights)
+    assert [(r["written"], r["filled"], r["fitted"]) for r in records] == [
         (["day=1"], 1, True),
         (["day=2"], 2, False),
         ([], 0, False),
         (["day=4"], 4, False),
         (["day=5"], 5, False),
     ]
-    assert found[2]["held"] == ["day=3"]
-    assert json.loads(command("history", nights, "--json").stdout) == {"runs": found}
+    assert records[2]["held"] == ["day=3"]
+    assert json.loads(command("history", nights, "--json").stdout) == {"runs": records}
     assert "held day=3" in command("history", nights).stdout.splitlines()[4]
 
 

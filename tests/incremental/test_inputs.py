@@ -66,7 +66,7 @@ def test_a_landing_folder_knows_each_delivery_by_its_content(house):
     (house.source / "day=1/again.parquet").write_bytes(first)
     (house.source / "day=1/copy.parquet").write_bytes(first)
     result = house.night()
-    assert [found["check"] for found in result.manifest["checks"]] == ["repeated"]
+    assert [finding["check"] for finding in result.manifest["checks"]] == ["repeated"]
     assert sorted(os.listdir(house.output / "data/day=1")) == ["part.parquet", "part_2.parquet"]
     assert len(set(house.ids())) == len(house.ids()) == 800
     assert not house.night().changed
@@ -178,7 +178,7 @@ def test_a_damaged_manifest_is_restored_from_its_copy_or_else_stops_the_run(hous
     house.remove(1, 2)
     spoil()
     result = house.night()
-    assert [found["check"] for found in result.manifest["checks"]] == ["manifest"]
+    assert [finding["check"] for finding in result.manifest["checks"]] == ["manifest"]
     assert (house.days(), result.manifest["recipe"]["steps"]) == ([1, 2, 4], [{"method": "median"}])
 
     spoil()

@@ -5,6 +5,7 @@ import pytest
 import impute_dask as imp
 from impute_dask.io.splits import Layout
 from impute_dask.pipeline.check import key_index
+from impute_dask.pipeline.check import rows as row_hashing
 from tests.support import write
 
 
@@ -55,7 +56,8 @@ def test_a_key_may_include_a_folder_key(house):
 
 def test_equal_hashes_of_other_keys_are_no_repeat(house, monkeypatch):
     real = key_index.hashes
-    monkeypatch.setattr(key_index, "hashes", lambda *arguments: real(*arguments) % np.uint64(997))
+    for module in (key_index, row_hashing):
+        monkeypatch.setattr(module, "hashes", lambda *arguments: real(*arguments) % np.uint64(997))
     house.first_night(key=["id"])
     house.land(5)
     assert house.night().held == {}
@@ -65,7 +67,7 @@ def test_a_night_opens_no_old_file_and_the_index_stays_small(house, monkeypatch,
     house.first_night(key=["id"], replaced="drop")
     opened, open_split = set(), Layout.open
     monkeypatch.setattr(
-        Layout, "open", lambda s, own: opened.add(own.file.path) or open_split(s, own)
+        Layout, "open", lambda s, split: opened.add(split.file.path) or open_split(s, split)
     )
     for day in range(5, 25):
         opened.clear()

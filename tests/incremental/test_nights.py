@@ -38,9 +38,9 @@ def test_a_series_carries_across_nights_and_a_late_file_refills_its_neighbour(tm
 
 
 @pytest.mark.parametrize("blank", [pa.nulls(200, pa.float64()), [np.nan] * 200, None])
-def test_an_outage_is_held_back_blocks_no_later_night_and_can_be_accepted(house, blank):
+def test_an_outage_is_held_back_blocks_no_later_night_and_can_be_accepted(house, gaps):
     house.night(method="mean")
-    house.land(5, x=blank)
+    house.land(5, x=gaps)
     house.land(6)
     for _ in range(2):
         with pytest.raises(imp.CheckError, match=r"day=5: 'x' is 100% missing"):
@@ -59,7 +59,7 @@ def test_an_outage_is_held_back_blocks_no_later_night_and_can_be_accepted(house,
     assert (house.days(), released.manifest["held"]) == ([1, 2, 4, 5, 6, 7], {})
 
 
-def test_a_mended_partition_is_published_and_a_broken_change_keeps_the_old_one(house):
+def test_a_fixed_partition_is_published_and_a_broken_change_keeps_the_old_one(house):
     house.night(method="mean")
     before = snapshot(house.output / "data")
     house.land(2, x=None)
@@ -84,13 +84,13 @@ def test_what_does_not_fit_the_schema_is_held_back(house, fault):
     house.land(6)
     with pytest.raises(imp.CheckError) as failure:
         house.night()
-    assert [found["check"] for found in failure.value.checks] == ["schema"]
+    assert [finding["check"] for finding in failure.value.checks] == ["schema"]
     assert house.days() == [1, 2, 4, 6]
     with pytest.raises(imp.InputError, match="cannot be accepted"):
         house.night(accept=failure.value.checks[0]["partition"])
 
 
-def test_a_wider_type_waits_for_consent_and_a_new_column_only_warns(house):
+def test_a_wider_type_is_held_until_accepted_and_a_new_column_only_warns(house):
     house.night(method="mean")
     house.land(5, extra=[1] * 200)
     assert [(c["check"], c["status"]) for c in house.night().manifest["checks"]] == [
@@ -110,23 +110,23 @@ def test_drift_warns_or_fails_as_the_recipe_says(house):
     house.night(recipe=recipe)
     drifted = {"x": np.linspace(2, 5, 200), "c": ["a", "b", "z", "a"] * 50}
     house.land(5, n=pa.array([None, 1, -9, 9] * 25 + [None] * 100, pa.int32()), **drifted)
-    found = {(c["check"], c["column"]) for c in house.night().manifest["checks"]}
-    assert found >= {("distribution", "x"), ("new_categories", "c"), ("missing_rate", "n")}
+    findings = {(c["check"], c["column"]) for c in house.night().manifest["checks"]}
+    assert findings >= {("distribution", "x"), ("new_categories", "c"), ("missing_rate", "n")}
     house.land(6, **drifted)
     with pytest.raises(imp.CheckError, match="new categories: 'z'"):
         house.night(recipe=recipe | {"checks": {"drift": "fail"}})
 
 
 @pytest.mark.parametrize(
-    ("checks", "method", "said"),
+    ("checks", "method", "message"),
     [
         ({"max_filled": 0.05}, "mean", "of 'x' .* was filled"),
         ({"max_filled": {"n": 0.05}}, "mean", "of 'n' .* was filled"),
         ({"max_unfilled": 0}, {"method": "mean", "columns": ["x"]}, "of 'n' .* left missing"),
     ],
 )
-def test_a_failed_check_publishes_nothing_of_a_full_run(house, checks, method, said):
-    with pytest.raises(imp.CheckError, match=said):
+def test_a_failed_check_publishes_nothing_of_a_full_run(house, checks, method, message):
+    with pytest.raises(imp.CheckError, match=message):
         imp.run(house.source, house.output, recipe={"steps": [method], "checks": checks})
     assert snapshot(house.output) == {}
 

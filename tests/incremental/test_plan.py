@@ -5,7 +5,7 @@ import pytest
 
 import impute_dask as imp
 from impute_dask.incremental.plan import plan
-from impute_dask.incremental.request import Evidence, Fault, Request, finding
+from impute_dask.incremental.request import Fault, Request, ScanResults, make_finding
 from impute_dask.io.listing import list_input
 from impute_dask.io.location import Stamp, locate
 from impute_dask.pipeline import publish
@@ -31,10 +31,10 @@ def test_a_plan_reads_no_file_and_changes_no_argument(house):
     assert planned.write == {"day=2/b.parquet", "day=5/c.parquet"}
     assert planned.remove == {"day=2/part.parquet": "replaced", "day=4/part.parquet": "deleted"}
 
-    fault = Fault(finding("outage", "fail", "day=2", "x", "It is out."))
-    planned = plan(request, listing, manifest, Evidence(faults=(fault,)))
+    fault = Fault(make_finding("outage", "fail", "day=2", "x", "It is out."))
+    planned = plan(request, listing, manifest, ScanResults(faults=(fault,)))
     assert (planned.write, list(planned.remove)) == ({"day=5/c.parquet"}, ["day=4/part.parquet"])
-    assert planned.holding.holds["day=2"]["keeps"] == ["day=2/part.parquet"]
+    assert planned.holds["day=2"]["keeps"] == ["day=2/part.parquet"]
     assert manifest == before
 
 

@@ -19,8 +19,8 @@ def test_each_kind_of_hold_has_its_own_commands():
 
 def test_only_copied_deliveries_can_be_discarded_and_that_comes_last():
     assert lines(release="repair", files={"day=3/a.parquet": {}}) == []
-    found = lines(release="accept", files={"day=3/a.parquet": {"copy": {}}})
-    assert found[1:] == ["impute-dask forget /out --partition held/day=3"]
+    commands = lines(release="accept", files={"day=3/a.parquet": {"copy": {}}})
+    assert commands[1:] == ["impute-dask forget /out --partition held/day=3"]
 
 
 @pytest.mark.parametrize("name", ["city=New York", "a='b' $HOME `c`", "line\nbreak's\\\x1b1", "é*"])

@@ -40,7 +40,7 @@ def test_bounds_are_values_of_the_partitions_type(paths, start, end, chosen):
     ],
 )
 def test_any_other_bound_is_refused(paths, bound):
-    with pytest.raises(imp.InputError, match="not spelt like the partitions"):
+    with pytest.raises(imp.InputError, match="not formatted like the partitions"):
         in_range(paths, bound, None)
 
 

@@ -16,7 +16,7 @@ from impute_dask.io import dataset, files
 from impute_dask.io import output as lease
 from impute_dask.io.location import locate
 from impute_dask.methods.median import Median
-from impute_dask.pipeline.fill import tasks as filling
+from impute_dask.pipeline.fill import tasks
 from impute_dask.testing import tables
 from tests import servers
 from tests.support import ROOT, command, snapshot
@@ -84,8 +84,8 @@ def scene(tmp_path, monkeypatch):
 )
 def test_the_driver_is_killed(scene, where, call, is_committed):
     driver = saboteur(where, call, "kill", scene.source, scene.output, *ARGUMENTS)
-    said = driver.communicate()
-    assert driver.returncode == -signal.SIGKILL, said
+    streams = driver.communicate()
+    assert driver.returncode == -signal.SIGKILL, streams
     scene.assert_no_broken_file()
     if is_committed:
         assert "interrupted" in imp.verify(scene.output).problems[0]
@@ -98,8 +98,8 @@ def test_a_resumed_run_neither_fits_nor_fills_again(scene, monkeypatch):
     saboteur(
         "pipeline.fill.tasks:FillTask._fill", 9, "kill", scene.source, scene.output, *ARGUMENTS
     ).communicate()
-    fill, filled = filling.FillTask._fill, []
-    monkeypatch.setattr(filling.FillTask, "_fill", lambda *a: filled.append(1) or fill(*a))
+    fill, filled = tasks.FillTask._fill, []
+    monkeypatch.setattr(tasks.FillTask, "_fill", lambda *a: filled.append(1) or fill(*a))
     monkeypatch.setattr(Median, "fit", lambda *_: pytest.fail("it fitted again"))
     scene.rerun()
     assert len(filled) == 12 - 8
@@ -136,18 +136,27 @@ def test_of_two_runs_one_is_refused_and_a_stalled_one_loses_its_lease(scene, tmp
     finally:
         flag.unlink(missing_ok=True)
         first.send_signal(signal.SIGCONT)
-        _, said = first.communicate()
-    assert (first.returncode, "Another run took over" in said) == (1, True), said
+        _, stderr = first.communicate()
+    assert (first.returncode, "Another run took over" in stderr) == (1, True), stderr
     assert snapshot(scene.output) == after
 
 
 def test_runs_that_start_together_leave_one_whole_output(scene):
     racers = [
-        saboteur("pipeline.check.checks:spell", 0, "kill", scene.source, scene.output, *ARGUMENTS)
+        saboteur(
+            "pipeline.check.checks:format_finding",
+            0,
+            "kill",
+            scene.source,
+            scene.output,
+            *ARGUMENTS,
+        )
         for _ in range(3)
     ]
     outcomes = [(racer.communicate()[1], racer.returncode) for racer in racers]
-    assert all(code == 0 or "Another run is writing" in said for said, code in outcomes), outcomes
+    assert all(code == 0 or "Another run is writing" in stderr for stderr, code in outcomes), (
+        outcomes
+    )
     scene.assert_recovered()
 
 
@@ -177,7 +186,7 @@ def test_the_system_refuses_to_write_more(scene):
 @pytest.mark.parametrize(
     ("code", "attempts"), [(errno.ENOSPC, 1), (errno.EACCES, 1), (errno.EIO, 3)]
 )
-def test_passing_errors_are_retried_and_terminal_ones_are_not(scene, monkeypatch, code, attempts):
+def test_transient_errors_are_retried_and_terminal_ones_are_not(scene, monkeypatch, code, attempts):
     write, failures = files.Sink.write, []
 
     def failing(sink, block):
@@ -205,7 +214,7 @@ def test_a_worker_is_killed_and_a_cluster_without_workers_gives_an_error(scene, 
             "DASK_DISTRIBUTED__WORKER__PRELOAD": "['tests.saboteur']",
             "PYTHONPATH": str(ROOT),
         }
-        cluster.add_workers(1, SABOTAGE="storage.checksums:Sink.write 100 kill", **preload)
+        cluster.add_workers(1, SABOTAGE="io.files:Sink.write 100 kill", **preload)
         arguments = "--method", "median", "--scheduler", cluster.address
         done = command("run", scene.source, scene.output, *arguments, "--stall-timeout", 3)
         assert cluster.workers[0].wait(10) == -signal.SIGKILL
@@ -214,7 +223,7 @@ def test_a_worker_is_killed_and_a_cluster_without_workers_gives_an_error(scene, 
         )
         assert snapshot(scene.output) == scene.old
 
-        cluster.add_workers(1, SABOTAGE="storage.checksums:Sink.write 5 kill", **preload)
+        cluster.add_workers(1, SABOTAGE="io.files:Sink.write 5 kill", **preload)
         cluster.add_workers(1)
         imp.run(scene.source, scene.output, method="median", scheduler=cluster.address)
         assert cluster.workers[1].poll() == -signal.SIGKILL
@@ -231,8 +240,8 @@ def test_the_s3_server_restarts(scene, s3, tmp_path, where):
     s3.process.wait()
     flag.unlink()
     s3.boot()
-    said = driver.communicate()[1]
-    assert driver.returncode == 0, said
-    found = s3.fs.cat(f"{output}/data", recursive=True, on_error="omit")
-    assert {Path(path).name: content for path, content in found.items()} == scene.new
+    stderr = driver.communicate()[1]
+    assert driver.returncode == 0, stderr
+    contents = s3.fs.cat(f"{output}/data", recursive=True, on_error="omit")
+    assert {Path(path).name: content for path, content in contents.items()} == scene.new
     assert imp.verify(output).problems == []

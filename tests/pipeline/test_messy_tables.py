@@ -10,16 +10,16 @@ from tests.support import write
 ROWS = 3_000
 
 
-def holed(values):
+def with_gaps(values):
     return pa.array(values, mask=np.arange(len(values)) % 10 == 3)
 
 
 def warnings(ran):
-    return [found["message"] for found in ran.result.manifest["checks"]]
+    return [finding["message"] for finding in ran.result.manifest["checks"]]
 
 
 @pytest.mark.parametrize("name", ["customerId", "CustomerID", "Loan ID", "loan-id", "user.uuid"])
-def test_an_identifier_is_not_invented_however_its_name_is_spelt(run, name):
+def test_an_identifier_is_not_invented_however_its_name_is_written(run, name):
     assert run({name: [10, None, 30]}, method="mean")[name] == [10, None, 30]
 
 
@@ -38,7 +38,7 @@ def test_postcodes_are_not_averaged(run, name):
 
 
 def test_very_many_postcodes_are_left(run):
-    codes = holed(10_000 + np.arange(ROWS) // 2)
+    codes = with_gaps(10_000 + np.arange(ROWS) // 2)
     assert run({"zip": codes}, method="mean").table["zip"].null_count == codes.null_count
 
 
@@ -54,11 +54,11 @@ def messy():
     rng = np.random.default_rng(0)
     is_coded = rng.random(ROWS) < 0.05
     return {
-        "income": holed(np.where(is_coded, -999, rng.normal(50_000, 9_000, ROWS))),
-        "age": holed(np.where(is_coded, 999, rng.integers(18, 80, ROWS))),
-        "state": holed(rng.choice(["CA", "NY", "", "N/A"], ROWS)),
-        "rate": holed([f"{rate:.1f}%" for rate in rng.uniform(2, 12, ROWS)]),
-        "shop_id": holed(rng.integers(0, 500, ROWS).astype(float)),
+        "income": with_gaps(np.where(is_coded, -999, rng.normal(50_000, 9_000, ROWS))),
+        "age": with_gaps(np.where(is_coded, 999, rng.integers(18, 80, ROWS))),
+        "state": with_gaps(rng.choice(["CA", "NY", "", "N/A"], ROWS)),
+        "rate": with_gaps([f"{rate:.1f}%" for rate in rng.uniform(2, 12, ROWS)]),
+        "shop_id": with_gaps(rng.integers(0, 500, ROWS).astype(float)),
     }
 
 
@@ -68,21 +68,21 @@ def test_a_run_warns_of_undeclared_sentinels_and_accidental_types(run, messy):
     assert "'-999' in 'income'; '999' in 'age'; '', 'N/A' in 'state'." in coded
     assert "numbers stored as text in 'rate'" in text
     assert "codes stored as floats in 'shop_id'" in floats
-    found = [f["columns"] for f in imp.profile(ran.source).findings if f["kind"] == "mistyped"]
-    assert found == [["rate"], ["shop_id"]]
+    mistyped = [f["columns"] for f in imp.profile(ran.source).findings if f["kind"] == "mistyped"]
+    assert mistyped == [["rate"], ["shop_id"]]
 
 
 def test_a_profile_tells_amounts_in_text_from_free_text(tmp_path):
     columns = {
-        "amount": holed([f"${100 * i:,}.50" for i in range(1, ROWS)]),
-        "email": holed([f"{i}@example.org" for i in range(1, ROWS)]),
-        "day": holed([f"{10 + i % 18}.0{1 + i % 5}.2026" for i in range(1, ROWS)]),
+        "amount": with_gaps([f"${100 * i:,}.50" for i in range(1, ROWS)]),
+        "email": with_gaps([f"{i}@example.org" for i in range(1, ROWS)]),
+        "day": with_gaps([f"{10 + i % 18}.0{1 + i % 5}.2026" for i in range(1, ROWS)]),
     }
-    found = imp.profile(write(tmp_path / "a.parquet", columns))
-    assert found.mistyped == {"numbers stored as text": ["amount"]}
+    profile = imp.profile(write(tmp_path / "a.parquet", columns))
+    assert profile.mistyped == {"numbers stored as text": ["amount"]}
 
 
-def test_what_the_recipe_settles_is_not_doubted(run, messy):
+def test_what_the_recipe_declares_gives_no_warning(run, messy):
     recipe = {
         "missing_values": {"income": [-999], "age": [999], "state": ["", "N/A"]},
         "columns": {"rate": {"kind": "category"}, "shop_id": {"kind": "identifier"}},
@@ -92,18 +92,18 @@ def test_what_the_recipe_settles_is_not_doubted(run, messy):
     assert warnings(run(messy, recipe={"steps": ["mean"], "checks": {"doubts": "ignore"}})) == []
 
 
-def test_honest_values_are_not_doubted(run):
+def test_genuine_values_give_no_warning(run):
     counter = np.arange(ROWS)
     columns = {
-        "serial": holed(counter % 1000),
-        "offset": holed(np.linspace(-999, 999, ROWS)),
-        "price": holed(np.linspace(1, 999.99, ROWS)),
-        "country": holed(np.array(["NA", "ZA", "BW"])[counter % 3]),
-        "branch": holed([f"{i % 50:04}" for i in counter]),
+        "serial": with_gaps(counter % 1000),
+        "offset": with_gaps(np.linspace(-999, 999, ROWS)),
+        "price": with_gaps(np.linspace(1, 999.99, ROWS)),
+        "country": with_gaps(np.array(["NA", "ZA", "BW"])[counter % 3]),
+        "branch": with_gaps([f"{i % 50:04}" for i in counter]),
     }
     assert warnings(run(columns, method="mean")) == []
 
 
 def test_an_empty_column_that_costs_every_row_is_named(run):
-    (said,) = warnings(run({"x": [1, 2], "fax": pa.nulls(2, pa.string())}, method="drop_rows"))
-    assert said.startswith("Every row was dropped. Most gaps are in 'fax':")
+    (message,) = warnings(run({"x": [1, 2], "fax": pa.nulls(2, pa.string())}, method="drop_rows"))
+    assert message.startswith("Every row was dropped. Most gaps are in 'fax':")

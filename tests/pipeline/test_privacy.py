@@ -14,17 +14,21 @@ def test_a_model_holds_no_identifiers_or_text_that_it_does_not_use(run):
     emails, patients = [f"p{i}@example.test" for i in range(500)], np.arange(500) + 123_450_000
     ran = run({"email": emails, "patient_id": patients, "x": [None, *range(499)]}, method="mean")
     stored = (ran.output / "model/model.json").read_bytes()
-    stored += b"".join(own.tobytes() for own in np.load(ran.output / "model/arrays.npz").values())
+    stored += b"".join(
+        content.tobytes() for content in np.load(ran.output / "model/arrays.npz").values()
+    )
     assert not any(mark in stored for mark in (b"@example", b"12345", patients[7].tobytes()))
 
 
 def test_a_warning_quotes_no_rare_value(house):
     house.first_night()
     house.land(5, c=["jane@example.test", *["z"] * 9, *["a", "b"] * 95])
-    (found,) = house.night().manifest["checks"]
-    assert found["message"] == "In 10 cells, 'c' has new categories: 'z'."
-    told = (own for path, own in snapshot(house.output).items() if not path.startswith("data/"))
-    assert not any(b"jane" in content for content in told)
+    (finding,) = house.night().manifest["checks"]
+    assert finding["message"] == "In 10 cells, 'c' has new categories: 'z'."
+    metadata = (
+        content for path, content in snapshot(house.output).items() if not path.startswith("data/")
+    )
+    assert not any(b"jane" in content for content in metadata)
 
 
 @pytest.mark.parametrize(

@@ -23,12 +23,12 @@ def test_only_gaps_change_and_the_audit_is_the_difference(run, name, method):
         observed = before[column].is_valid()
         assert after[column].filter(observed).equals(before[column].filter(observed))
         changed = np.flatnonzero(pc.and_not(after[column].is_valid(), observed))
-        own = fills.filter(pc.field("column") == column).sort_by("row")
-        assert own["row"].to_pylist() == changed.tolist()
+        records = fills.filter(pc.field("column") == column).sort_by("row")
+        assert records["row"].to_pylist() == changed.tolist()
         holder = {"double": "value_float", "int64": "value_int"}.get(
             str(after[column].type), "value_text"
         )
-        assert own[holder].to_pylist() == after[column].take(changed).to_pylist()
+        assert records[holder].to_pylist() == after[column].take(changed).to_pylist()
         assert ran.result.columns[column]["unfilled"] == after[column].null_count
 
     if name == "flights":

@@ -145,7 +145,7 @@ def test_kind_fill_and_predictor_override_what_is_inferred(run):
     assert (blind["y"][0], run(columns, method="mice")["y"][0]) == pytest.approx((50, 1))
 
 
-def test_a_blank_partition_or_small_blank_group_is_found_beyond_the_sample(tmp_path):
+def test_structural_gaps_of_a_partition_or_small_group_are_found_beyond_the_sample(tmp_path):
     rng = np.random.default_rng(0)
     for day, rows in ((1, 300_000), (2, 100), (3, 99)):
         shop = (
@@ -221,8 +221,10 @@ def test_a_text_that_no_cell_has_is_reported_with_the_nearest(run):
         "steps": ["mean"],
     }
     table = {"state": ["CA", "NY"] * 50, "note": ["N/a", "ok"] * 50, "tax": [None, 1.0] * 50}
-    said = [found["message"] for found in run(table, recipe=recipe).result.manifest["checks"]]
-    assert said[:2] == [
+    messages = [
+        finding["message"] for finding in run(table, recipe=recipe).result.manifest["checks"]
+    ]
+    assert messages[:2] == [
         "`where` names 'ca', which no cell of 'state' has. Did you mean 'CA'?",
         "`missing_values` names 'n/A', which no cell of 'note' has. Did you mean 'N/a'?",
     ]

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import impute_dask as imp
-from impute_dask.pipeline.fill import tasks as filling
+from impute_dask.pipeline.fill import tasks
 from impute_dask.testing import tables
 from tests.support import snapshot, write
 
@@ -112,7 +112,7 @@ def test_an_output_beside_the_input_of_a_file_or_a_glob_is_fine(tmp_path):
 
 @pytest.mark.parametrize("change", ["rewritten", "touched", "deleted"])
 def test_an_input_that_changes_during_the_run_is_noticed(source, output, monkeypatch, change):
-    before, fill, path = snapshot(output), filling.FillTask._fill, source / "k=2/a.parquet"
+    before, fill, path = snapshot(output), tasks.FillTask._fill, source / "k=2/a.parquet"
 
     def meddle(filler, opened):
         if change == "rewritten":
@@ -123,7 +123,7 @@ def test_an_input_that_changes_during_the_run_is_noticed(source, output, monkeyp
             path.unlink(missing_ok=True)
         return fill(filler, opened)
 
-    monkeypatch.setattr(filling.FillTask, "_fill", meddle)
+    monkeypatch.setattr(tasks.FillTask, "_fill", meddle)
     with pytest.raises(imp.ImputeError, match="input changed during the run: 'k=2/a"):
         imp.run(source, output, method="min", overwrite=True)
     assert snapshot(output) == before

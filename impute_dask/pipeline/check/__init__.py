@@ -1,1 +1,1 @@
-"""What stands between the staged files and the commit."""
+"""The checks that staged files must pass before the commit."""

@@ -1,12 +1,12 @@
 """OUTPUT/keys: the hash of every published row's key, against which new rows are checked.
 
 The index is a few segments, each an Arrow file of hashes in order, with the number of each one's
-file. A night looks its own keys up by binary search and adds a segment. Segments of like size are
+file. A run looks its new keys up by binary search and adds a segment. Segments of similar size are
 merged, as in a log-structured merge tree, so that there are few. Removed files only lose their
 numbers; their hashes go when their segment is next merged.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, groupby, islice
@@ -17,13 +17,12 @@ import pyarrow as pa
 
 from impute_dask.errors import quoted_list
 from impute_dask.incremental.plan import RunPlan
-from impute_dask.incremental.request import Fault, finding, partition_of
+from impute_dask.incremental.request import Fault, make_finding, partition_of
 from impute_dask.io.files import Sink, Written
 from impute_dask.io.listing import Listing
 from impute_dask.io.location import Location
 from impute_dask.io.manifest import KeyIndex
-from impute_dask.pipeline.check.rows import Numbered, RowReader, cells, hashes, numbered, tasks_of
-from impute_dask.pipeline.fit.shuffle import shuffle
+from impute_dask.pipeline.check.rows import RowReader, cells, hashes, shuffle_hashes
 from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.sources import Sources
 from impute_dask.table.arrays import decoded
@@ -32,17 +31,17 @@ from impute_dask.table.literals import as_text
 FOLDER = "keys"
 _ENTRY_BYTES = 12
 _MAX_MERGED_BYTES = 64 * 2**20
-_SUSPECTS = 3
-"""So many equal hashes, of so many other files, are compared by value: some may be chance."""
+_MAX_COLLISIONS = 3
+"""How many equal hashes, in how many other files, are compared by value to rule out chance."""
 
 Segments = dict[Location, Written]
-Suspects = dict[tuple[int, int], list[int]]
-"""For the numbers of two files, the lower first, hashes that both have."""
+Collisions = dict[tuple[int, int], list[int]]
+"""The hashes that two files share, by the files' numbers with the lower first."""
 
 
 @dataclass(frozen=True)
-class Indexed:
-    """The index as it is if the plan is carried out."""
+class StagedIndex:
+    """The key index as it will be once the plan is committed."""
 
     state: KeyIndex
     ids: dict[str, int]
@@ -55,9 +54,9 @@ def check_keys(
     plan: RunPlan,
     key_types: Mapping[str, pa.DataType],
     lost: Collection[str],
-) -> tuple[Indexed, list[Fault]]:
+) -> tuple[StagedIndex, list[Fault]]:
     """Finds the new files that repeat a key. Published files that the index lacks are added."""
-    key, previous = session.settings.recipe.key, session.previous
+    key, previous = session.recipe.key, session.previous
     columns = [f"{name}: {key_types[name]}" if name in key_types else name for name in key]
     state: KeyIndex = {"columns": columns, "next_id": 0}
     ids, segments = dict[str, int](), Segments()
@@ -71,48 +70,49 @@ def check_keys(
     live = np.array(list(ids.values()), np.uint32)
     added = [path for path in plan.sources if path in plan.keep and path not in ids] + plan.arrivals
     ids |= {path: state["next_id"] + i for i, path in enumerate(added)}
-    reader, folder = RowReader(key_types, session.settings.recipe.aliases()), session.area / FOLDER
+    reader, folder = RowReader(key_types, session.recipe.aliases()), session.staging / FOLDER
 
     def files(paths: Sequence[str]) -> list[Listing]:
         return sources.listing({path: plan.sources[path] for path in paths}, key).each()
 
-    def produce(task: Sequence[Numbered]) -> Iterator[dict[str, pa.Table]]:
-        for number, file in task:
-            yield from ({"key": numbered(hashes(b, key), number)} for b in reader.batches(file))
-
-    tasks = tasks_of([(ids[path], file) for path, file in zip(added, files(added), strict=True)])
-    finish, scratch = partial(_add_segment, list(segments), live, folder), session.area / "shuffle"
-    done = shuffle(session.engine, produce, tasks, finish, scratch, "Checking the key")
-    suspects: Suspects = {}
-    for segment, found in done.get("key", []):
+    numbered = {ids[path]: file for path, file in zip(added, files(added), strict=True)}
+    finish = partial(_add_segment, list(segments), live, folder)
+    collisions: Collisions = {}
+    for segment, shared in shuffle_hashes(
+        session, reader, numbered, key, finish, "Checking the key"
+    ):
         segments |= segment
-        suspects |= found
+        collisions |= shared
 
     paths, new = {number: path for path, number in ids.items()}, set(plan.arrivals)
     is_new_key = bool(previous and previous["recipe"].get("key") != key)
     pairs: dict[tuple[str, str], list[int]] = {}
     faults: dict[str, Fault] = {}
-    for second, own in groupby(sorted(suspects, key=lambda pair: pair[::-1]), lambda pair: pair[1]):
-        for first, _ in islice(own, _SUSPECTS if paths[second] in new or is_new_key else 0):
+    for second, group in groupby(
+        sorted(collisions, key=lambda pair: pair[::-1]), lambda pair: pair[1]
+    ):
+        for first, _ in islice(group, _MAX_COLLISIONS if paths[second] in new or is_new_key else 0):
             pair = paths[first], paths[second]
             if pair[0] in plan.sources:
-                pairs[pair] = suspects[first, second]
-            else:  # it is lost for now, so its hashes have to do
+                pairs[pair] = collisions[first, second]
+            else:  # the file is lost, so equal hashes have to suffice
                 faults[partition_of(pair[1])] = _fault(key, pair, None, True)
     involved = list(dict.fromkeys(chain(*pairs)))
-    each = dict(zip(involved, files(involved), strict=True))
-    items = [(equal, [each[path] for path in dict.fromkeys(pair)]) for pair, equal in pairs.items()]
+    listings = dict(zip(involved, files(involved), strict=True))
+    items = [
+        (equal, [listings[path] for path in dict.fromkeys(pair)]) for pair, equal in pairs.items()
+    ]
     confirmed = session.engine.map(partial(_repeated_rows, reader, key), items, "Comparing keys")
     for pair, rows in zip(pairs, confirmed, strict=True):
         is_other_held = pair[0] in new and partition_of(pair[0]) in faults
         if rows and not is_other_held:
             faults.setdefault(partition_of(pair[1]), _fault(key, pair, rows, pair[1] in new))
     state = {"columns": columns, "next_id": state["next_id"] + len(added)}
-    return Indexed(state, ids, segments), list(faults.values())
+    return StagedIndex(state, ids, segments), list(faults.values())
 
 
-def merged(session: Session, index: Indexed, rows: int, purges: bool) -> Segments:
-    """The segments to publish. With `purges`, or once half are, no dead hash is left."""
+def merged(session: Session, index: StagedIndex, rows: int, purges: bool) -> Segments:
+    """The segments to publish. Dead hashes are dropped with `purges`, or once they are half."""
     sizes = {location: written["size"] for location, written in index.segments.items()}
     groups: list[list[Location]] = []
     total = 0
@@ -125,10 +125,14 @@ def merged(session: Session, index: Indexed, rows: int, purges: bool) -> Segment
     purges = purges or sum(sizes.values()) > 2 * _ENTRY_BYTES * rows + 2**20
     groups = [group for group in groups if purges or len(group) > 1]
     live = np.array(list(index.ids.values()), np.uint32)
-    done = session.engine.map(partial(_merge, live, session.area / FOLDER), groups, "Merging keys")
+    done = session.engine.map(
+        partial(_merge, live, session.staging / FOLDER), groups, "Merging keys"
+    )
     gone = set(chain(*groups))
-    kept = {location: own for location, own in index.segments.items() if location not in gone}
-    return kept | {location: own for segment in done for location, own in segment.items()}
+    kept = {
+        location: written for location, written in index.segments.items() if location not in gone
+    }
+    return kept | {location: written for segment in done for location, written in segment.items()}
 
 
 def _read(segment: Location) -> tuple[np.ndarray, np.ndarray]:
@@ -154,7 +158,7 @@ def _merge(live: np.ndarray, folder: Location, group: list[Location]) -> Segment
 
 def _add_segment(
     segments: list[Location], live: np.ndarray, folder: Location, _: str, records: pa.Table
-) -> tuple[Segments, Suspects]:
+) -> tuple[Segments, Collisions]:
     order = np.argsort(records["hash"].to_numpy())
     hashed, files = records["hash"].to_numpy()[order], records["file"].to_numpy()[order]
     at = np.flatnonzero(hashed[1:] == hashed[:-1])
@@ -170,11 +174,11 @@ def _add_segment(
     a, b, equal = map(np.concatenate, zip(*hits, strict=True))
     pairs = pa.table({"first": np.minimum(a, b), "second": np.maximum(a, b), "hash": equal})
     grouped = pairs.group_by(["first", "second"], use_threads=False).aggregate([("hash", "list")])
-    suspects = {
-        (first.as_py(), second.as_py()): own.values[:_SUSPECTS].to_pylist()
-        for first, second, own in zip(*grouped.columns, strict=True)
+    collisions = {
+        (first.as_py(), second.as_py()): shared.values[:_MAX_COLLISIONS].to_pylist()
+        for first, second, shared in zip(*grouped.columns, strict=True)
     }
-    return _write(hashed, files, folder), suspects
+    return _write(hashed, files, folder), collisions
 
 
 def _repeated_rows(
@@ -185,7 +189,7 @@ def _repeated_rows(
     for file in files:
         for batch in reader.batches(file):
             rows = np.flatnonzero(np.isin(hashes(batch, key), np.array(equal, np.uint64)))[:1000]
-            texts = (as_text(decoded(own.take(rows))).to_pylist() for own in cells(batch, key))
+            texts = (as_text(decoded(array.take(rows))).to_pylist() for array in cells(batch, key))
             for values, row in zip(zip(*texts, strict=True), batch.positions(rows), strict=True):
                 if values in seen and file is files[-1]:
                     return seen[values], int(row)
@@ -198,12 +202,16 @@ def _fault(
 ) -> Fault:
     """The message is stored, so it names the rows and not their key."""
     first, second = (f"row {row}" for row in rows) if rows else ("a row", "a row")
-    said = f"The key {quoted_list(key)} is not unique: "
-    said += f"{second} of {paths[1]} repeats {first} of {paths[0]}."
+    message = f"The key {quoted_list(key)} is not unique: "
+    message += f"{second} of {paths[1]} repeats {first} of {paths[0]}."
     if not is_new:
-        return Fault(finding("key", "fail", None, None, f"{said} Add a column to `key`."), "repair")
-    said += (
+        return Fault(
+            make_finding("key", "fail", None, None, f"{message} Add a column to `key`."), "repair"
+        )
+    message += (
         " Remove the repeated rows from the input. If the other file has left the input and is out "
         "of date, `forget` its rows."
     )
-    return Fault(finding("key", "fail", partition_of(paths[1]), None, said), "repair", False)
+    return Fault(
+        make_finding("key", "fail", partition_of(paths[1]), None, message), "repair", False
+    )

@@ -1,52 +1,56 @@
-"""Reads each file under its own schema, so that files which disagree can be compared.
+"""Traces rows from file to file by their hashes.
 
-Follows rows from file to file by their hashes.
-
-Samples of a hold's faulty rows, by which those are recognised after a compaction.
-
-A sample is the rows with the lowest hashes (a bottom-k sketch). A repair changes them, and moving
+A hold keeps a sample of its faulty rows, by which they are recognised after a compaction. The
+sample is the rows with the lowest hashes (a bottom-k sketch): a repair changes them, and moving
 them to other files does not.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from impute_dask.errors import InputError
 from impute_dask.incremental.request import Fault, Overlap, partition_of
-from impute_dask.io.dataset import TASK_BYTES, TASK_FILES, Dataset, inspect
+from impute_dask.io.dataset import Dataset, inspect
 from impute_dask.io.listing import Listing
-from impute_dask.io.manifest import RowSample, decode_schema
+from impute_dask.io.manifest import RowSample
 from impute_dask.io.splits import StoredBatch
 from impute_dask.pipeline.fit.shuffle import shuffle
-from impute_dask.pipeline.session import Session
+from impute_dask.pipeline.session import Session, as_tasks
 from impute_dask.table.arrays import is_present, run_starts, value_type
 from impute_dask.table.hashing import hash_rows, mix
 from impute_dask.table.missing import Cleaned
-from impute_dask.threads import bundles
 
-Numbered = tuple[int, Listing]
-"""One file, and a number that stands for it."""
+T = TypeVar("T")
+
+SAMPLE_SIZE = 64
+"""With this many rows, the share that is found again has a standard error of at most 6%."""
+_GAP_CHECKS = {"outage", "sentinel", "missing_rate", "max_filled", "max_unfilled"}
+DILUTABLE_CHECKS = _GAP_CHECKS | {"distribution"}
+"""The checks that faulty rows would pass once they are compacted with good ones."""
+Sentinels = Mapping[str, Sequence[str]]
 
 
 @dataclass(frozen=True)
 class RowReader:
+    """Reads each file under its own schema, so that files which disagree can be compared."""
+
     key_types: Mapping[str, pa.DataType]
-    """Of the keys in the paths, which one file cannot tell."""
+    """The types of the partition keys, which cannot be inferred from one file."""
     aliases: Mapping[str, str]
     known: pa.Schema | None = None
     """If given, columns are widened to it."""
 
     @classmethod
     def of(cls, session: Session) -> "RowReader":
-        keys = decode_schema(session.previous["keys"]) if session.previous else []
-        return cls({key.name: key.type for key in keys}, session.settings.recipe.aliases())
+        key_types = {key.name: key.type for key in session.partition_keys}
+        return cls(key_types, session.recipe.aliases())
 
     def batches(self, file: Listing) -> Iterator[StoredBatch]:
         footers = {path: inspect(file.location(path)) for path in file.files}
@@ -67,84 +71,71 @@ def hashes(batch: StoredBatch, columns: Sequence[str]) -> np.ndarray:
     return hash_rows(cells(batch, columns), batch.rows)
 
 
-def tasks_of(files: Sequence[Numbered]) -> list[list[Numbered]]:
-    def size(file: Numbered) -> int:
-        return sum(stamp.size for stamp in file[1].files.values())
+def shuffle_hashes(
+    session: Session,
+    reader: RowReader,
+    files: Mapping[int, Listing],
+    columns: Sequence[str],
+    finish: Callable[[str, pa.Table], T],
+    label: str,
+    skip_unreadable: bool = False,
+) -> list[T]:
+    """Calls `finish` on blocks of (hash, file number) records. Equal rows are in one block."""
 
-    return bundles(files, size, TASK_BYTES, TASK_FILES)
+    def produce(task: Sequence[tuple[int, Listing]]) -> Iterator[dict[str, pa.Table]]:
+        for number, file in task:
+            with suppress(InputError) if skip_unreadable else nullcontext():
+                for batch in reader.batches(file):
+                    numbers = np.full(batch.rows, number, np.uint32)
+                    yield {"rows": pa.table({"hash": hashes(batch, columns), "file": numbers})}
+
+    sizes = (stamp.size for file in files.values() for stamp in file.files.values())
+    tasks, scratch = as_tasks(files.items(), sizes), session.staging / "shuffle"
+    return shuffle(session.engine, produce, tasks, finish, scratch, label).get("rows", [])
 
 
-def numbered(hashed: np.ndarray, number: int) -> pa.Table:
-    """The records of a shuffle that brings equal rows together."""
-    return pa.table({"hash": hashed, "file": np.full(len(hashed), number, np.uint32)})
-
-
-def overlaps(
+def count_overlaps(
     session: Session, old: Listing, new: Listing, columns: Sequence[str]
 ) -> dict[Overlap, int]:
-    """For each set of files that have rows in common, and no other file has, how many."""
+    """For each set of files, how many distinct rows are in all of them and in no other."""
     reader, paths = RowReader.of(session), [*old.files, *new.files]
-
-    def produce(task: Sequence[Numbered]) -> Iterator[dict[str, pa.Table]]:
-        for number, file in task:
-            with suppress(InputError):  # the plan knows which files are unreadable
-                for batch in reader.batches(file):
-                    yield {"rows": numbered(hashes(batch, columns), number)}
-
-    tasks = tasks_of(list(enumerate([*old.each(), *new.each()])))
-    scratch = session.area / "shuffle"
-    found = shuffle(session.engine, produce, tasks, _file_sets, scratch, "Tracing rows")
+    files = dict(enumerate([*old.each(), *new.each()]))
+    # The plan already knows which files are unreadable.
+    counts = shuffle_hashes(
+        session, reader, files, columns, _file_sets, "Tracing rows", skip_unreadable=True
+    )
     return {
         Overlap(
-            frozenset(paths[i] for i in files if i < len(old.files)),
-            frozenset(paths[i] for i in files if i >= len(old.files)),
+            frozenset(paths[i] for i in numbers if i < len(old.files)),
+            frozenset(paths[i] for i in numbers if i >= len(old.files)),
         ): rows
-        for files, rows in sum(found.get("rows", []), Counter()).items()
+        for numbers, rows in sum(counts, Counter()).items()
     }
-
-
-def _file_sets(_: str, records: pa.Table) -> Counter[tuple[int, ...]]:
-    distinct = records.group_by(["hash", "file"], use_threads=False).aggregate([])
-    distinct = distinct.sort_by([("hash", "ascending"), ("file", "ascending")])
-    files, starts = distinct["file"].to_numpy(), run_starts(distinct["hash"].to_numpy())
-    ends = np.append(starts[1:], len(files))
-    signatures = np.add.reduceat(mix(files), starts)
-    _signatures, examples, counts = np.unique(signatures, return_index=True, return_counts=True)
-    sets = (tuple(files[starts[i] : ends[i]].tolist()) for i in examples)
-    return Counter(dict(zip(sets, counts.tolist(), strict=True)))
-
-
-SAMPLE_SIZE = 64
-"""The share of so many rows that is found again is known to about 6%."""
-_GAP_CHECKS = {"outage", "sentinel", "missing_rate", "max_filled", "max_unfilled"}
-DILUTABLE = _GAP_CHECKS | {"distribution"}
-"""The checks that faulty rows would pass once they are compacted with sound ones."""
-
-Sentinels = Mapping[str, Sequence[str]]
 
 
 def sample_held_rows(
     session: Session, held: Listing, faults: Mapping[str, Sequence[Fault]], schema: pa.Schema
 ) -> dict[str, RowSample]:
     """A sample for each partition of the held files."""
-    recipe, flat = session.settings.recipe, flat_columns(schema)
+    recipe, flat = session.recipe, flat_columns(schema)
     wanted: dict[str, tuple[list[str], Sentinels]] = {}
-    for name, own in faults.items():
-        faulty = dict.fromkeys(n for f in own if (n := f.finding["column"]) and n in flat)
+    for name, group in faults.items():
+        faulty = dict.fromkeys(n for f in group if (n := f.finding["column"]) and n in flat)
         gaps = {
             column: [*recipe.missing_values.get(column, []), *fault.sentinels]
-            for fault in own
+            for fault in group
             if fault.finding["check"] in _GAP_CHECKS and (column := fault.finding["column"])
         }
         wanted[name] = [*recipe.key, *faulty] if recipe.key else flat, gaps
 
-    work = partial(_lowest, RowReader.of(session), wanted)
-    done = session.engine.map(work, tasks_of(list(enumerate(held.each()))), "Sampling held rows")
+    work = partial(_lowest_hashes, RowReader.of(session), wanted)
     samples: dict[str, RowSample] = {}
-    for name, found, rows in chain(*done):
-        sample = samples.setdefault(name, {"columns": wanted[name][0], "hashes": [], "rows": 0})
-        sample["hashes"] = sorted({*sample["hashes"], *found})[:SAMPLE_SIZE]
-        sample["rows"] += rows
+    for path, batches in session.map_files(work, held, "Sampling held rows").items():
+        name = partition_of(path)
+        for lowest, rows in batches:
+            sample = samples.setdefault(name, {"columns": wanted[name][0], "hashes": [], "rows": 0})
+            sample["hashes"] = sorted({*sample["hashes"], *lowest})[:SAMPLE_SIZE]
+            sample["rows"] += rows
     return samples
 
 
@@ -155,16 +146,17 @@ def find_held_rows(
 
     If all are there, nothing was repaired. If most are, among other rows, no check would see them.
     """
-    wanted: dict[tuple[str, ...], set[str]] = {}
+    wanted: dict[tuple[str, ...], set[int]] = {}
     for sample in samples:
-        wanted.setdefault(tuple(sample["columns"]), set()).update(sample["hashes"])
-    work = partial(_look_for, RowReader.of(session), wanted)
-    done = session.engine.map(work, tasks_of(list(enumerate(new.each()))), "Tracing held rows")
+        numbers = (int(text, 16) for text in sample["hashes"])
+        wanted.setdefault(tuple(sample["columns"]), set()).update(numbers)
+    arrays = {columns: np.array(list(values), np.uint64) for columns, values in wanted.items()}
+    work = partial(_find_hashes, RowReader.of(session), arrays)
     rows, files = dict[str, int](), dict[tuple[tuple[str, ...], str], list[str]]()
-    for path, count, found in chain(*done):
+    for path, (count, matches) in session.map_files(work, new, "Tracing held rows").items():
         rows[path] = count
-        for hit in found:
-            files.setdefault(hit, []).append(path)
+        for match in matches:
+            files.setdefault(match, []).append(path)
 
     results = []
     for sample in samples:
@@ -178,40 +170,49 @@ def find_held_rows(
     return results
 
 
-def _spelt(hashed: np.ndarray) -> list[str]:
+def _as_hex(hashed: np.ndarray) -> list[str]:
     return [f"{value:016x}" for value in hashed.tolist()]
 
 
-def _lowest(
-    reader: RowReader, wanted: Mapping[str, tuple[list[str], Sentinels]], task: Sequence[Numbered]
-) -> list[tuple[str, list[str], int]]:
+def _lowest_hashes(
+    reader: RowReader, wanted: Mapping[str, tuple[list[str], Sentinels]], file: Listing
+) -> list[tuple[list[str], int]]:
+    """For each batch, the lowest hashes of its faulty rows, and its number of rows."""
     results = []
-    for batch in chain.from_iterable(reader.batches(file) for _, file in task):
-        columns, gaps = wanted[name := partition_of(batch.path)]
+    for batch in reader.batches(file):
+        columns, gaps = wanted[partition_of(batch.path)]
         lowest = np.unique(hashes(batch, columns)[_has_gap(batch, gaps)])[:SAMPLE_SIZE]
-        results.append((name, _spelt(lowest), batch.rows))
+        results.append((_as_hex(lowest), batch.rows))
     return results
 
 
 def _has_gap(batch: StoredBatch, sentinels: Sentinels) -> np.ndarray:
     if not sentinels or not sentinels.keys() <= batch.types.keys():
         return np.ones(batch.rows, bool)
-    cleaned = (Cleaned.of(batch[name], own).array for name, own in sentinels.items())
+    cleaned = (Cleaned.of(batch[name], values).array for name, values in sentinels.items())
     return ~np.all(list(map(is_present, cleaned)), axis=0)
 
 
-def _look_for(
-    reader: RowReader, wanted: Mapping[tuple[str, ...], set[str]], task: Sequence[Numbered]
-) -> list[tuple[str, int, set[tuple[tuple[str, ...], str]]]]:
-    numbers = {c: np.array([int(text, 16) for text in own], np.uint64) for c, own in wanted.items()}
-    results = []
-    for _, file in task:
-        found, rows = set[tuple[tuple[str, ...], str]](), 0
-        with suppress(InputError):  # the plan knows which files are unreadable
-            for batch in reader.batches(file):
-                rows += batch.rows
-                for columns, own in numbers.items():
-                    hits = own[np.isin(own, hashes(batch, columns))]
-                    found.update((columns, text) for text in _spelt(hits))
-        results.append((next(iter(file.files)), rows, found))
-    return results
+def _find_hashes(
+    reader: RowReader, wanted: Mapping[tuple[str, ...], np.ndarray], file: Listing
+) -> tuple[int, set[tuple[tuple[str, ...], str]]]:
+    """The file's number of rows, and the wanted hashes that it has, each with its columns."""
+    matches, rows = set[tuple[tuple[str, ...], str]](), 0
+    with suppress(InputError):  # the plan already knows which files are unreadable
+        for batch in reader.batches(file):
+            rows += batch.rows
+            for columns, values in wanted.items():
+                hits = values[np.isin(values, hashes(batch, columns))]
+                matches.update((columns, text) for text in _as_hex(hits))
+    return rows, matches
+
+
+def _file_sets(_: str, records: pa.Table) -> Counter[tuple[int, ...]]:
+    distinct = records.group_by(["hash", "file"], use_threads=False).aggregate([])
+    distinct = distinct.sort_by([("hash", "ascending"), ("file", "ascending")])
+    files, starts = distinct["file"].to_numpy(), run_starts(distinct["hash"].to_numpy())
+    ends = np.append(starts[1:], len(files))
+    signatures = np.add.reduceat(mix(files), starts)
+    _signatures, examples, counts = np.unique(signatures, return_index=True, return_counts=True)
+    sets = (tuple(files[starts[i] : ends[i]].tolist()) for i in examples)
+    return Counter(dict(zip(sets, counts.tolist(), strict=True)))

@@ -1,7 +1,4 @@
-"""The model that new files are compared with, which need not be the one that fills them.
-
-Tells whether other files have changed what a series method fills in a split, or could.
-"""
+"""What the fill pass measures on the side: drift of new files, and a digest of series fills."""
 
 import json
 from collections.abc import Mapping
@@ -22,42 +19,52 @@ from impute_dask.table import numbers
 from impute_dask.table.arrays import buffer_view, factorize, is_present, run_starts
 from impute_dask.table.hashing import hash_rows
 
+MAX_WAITING = 64
+"""The manifest names a split's series with pending gaps only if there are at most this many."""
+
 
 @dataclass(frozen=True)
-class Baseline:
+class DriftObserver:
+    """Counts new files in the bins of a baseline model, which need not be the one filling them."""
+
     files: frozenset[str]
     references: Mapping[str, Reference]
-    blanks: Mapping[str, list[StructuralGaps]]
+    structural_gaps: Mapping[str, list[StructuralGaps]]
 
     @classmethod
     def of(
         cls, model: Model, types: Mapping[str, pa.DataType], files: frozenset[str]
-    ) -> "Baseline":
+    ) -> "DriftObserver":
         usable = {
             name
             for name, column in model.columns.items()
             if name in types and is_compatible(types[name], column.type)
         }
-        blanks = {
-            name: [blank for blank in own if usable.issuperset(blank.by)]
-            for name, own in model.structural_by_column.items()
+        structural_gaps = {
+            name: [group for group in groups if usable.issuperset(group.by)]
+            for name, groups in model.structural_by_column.items()
             if name in usable
         }
-        return cls(files, {n: r for n, r in model.references.items() if n in usable}, blanks)
+        return cls(
+            files, {n: r for n, r in model.references.items() if n in usable}, structural_gaps
+        )
 
     def observe(self, imputer: BatchImputer) -> dict[str, BinCounts]:
         if imputer.raw.path not in self.files:
             return {}
-        seen = {name: own.count(imputer.as_read(name)) for name, own in self.references.items()}
-        for name, blanks in self.blanks.items():
+        counts = {
+            name: reference.count(imputer.as_read(name))
+            for name, reference in self.references.items()
+        }
+        for name, structural_gaps in self.structural_gaps.items():
             gaps = np.flatnonzero(~is_present(imputer.as_read(name)))
-            in_blanks = [blank.holds(imputer.cells.all_rows(), gaps) for blank in blanks]
-            seen.setdefault(name, empty_counts())["expected"] = int(np.any(in_blanks, 0).sum())
-        return seen
-
-
-MAX_WAITING = 64
-"""The manifest names so many of a split's series that wait for later values, or else none."""
+            is_structural = [
+                group.holds(imputer.cells.all_rows(), gaps) for group in structural_gaps
+            ]
+            counts.setdefault(name, empty_counts())["expected"] = int(
+                np.any(is_structural, 0).sum()
+            )
+        return counts
 
 
 def series_name(group: int) -> str:
@@ -65,19 +72,14 @@ def series_name(group: int) -> str:
 
 
 class SeriesDigest:
-    """Sums up a split's series fills, with their donors by file and position."""
+    """A hash of a split's series fills and their donors, which shows if other files change them."""
 
     def __init__(self, bound_model: BoundModel) -> None:
-        methods = {
-            step.number + 1: method for step, method in bound_model.steps if method.is_series
-        }
-        self._steps, self._row_index, self._digest = (
-            set(methods),
-            bound_model.row_index,
-            xxhash.xxh3_64(),
-        )
+        methods = {step.number + 1: m for step, m in bound_model.steps if m.is_series}
+        self._steps, self._row_index = set(methods), bound_model.row_index
+        self._digest = xxhash.xxh3_64()
         order = [name for m in methods.values() for name in m.references().get("order_by", [])]
-        self._clock = order[0] if len(order) == 1 else None
+        self._time_column = order[0] if len(order) == 1 else None
         self._times: list[float] = []
         self._waiting: set[int] = set()
         self.lacks_past = False
@@ -90,14 +92,15 @@ class SeriesDigest:
             self._digest.update(f"{part.column} {part.reason}".encode())
             self._digest.update(batch.positions(part.rows).data)
             if part.values is not None:
-                self._digest.update(_bits(part.values).data)
+                self._digest.update(_digest_input(part.values).data)
             if part.donors is not None:
                 self._add_donors(part.donors[part.donors >= 0])
-        for ends in imputer.pending_gaps:
-            self.lacks_past |= ends.lacks_past
-            self._waiting.update(ends.waiting[: MAX_WAITING + 1].tolist())
-        if self._clock and numbers.is_quantity((clock := imputer.cells.column(self._clock)).type):
-            times = numbers.floats(clock)
+        for pending in imputer.pending_gaps:
+            self.lacks_past |= pending.lacks_past
+            self._waiting.update(pending.waiting[: MAX_WAITING + 1].tolist())
+        column = imputer.cells.column(self._time_column) if self._time_column else None
+        if column is not None and numbers.is_quantity(column.type):
+            times = numbers.floats(column)
             self._times += [np.fmin.reduce(times), np.fmax.reduce(times)]
 
     @property
@@ -114,13 +117,13 @@ class SeriesDigest:
         files, rows = self._row_index.locate(ordinals)
         self._digest.update(rows.data)
         # A file's number changes when another arrives before it; its name does not.
-        heads = run_starts(files)
-        used, which = factorize(files[heads])
+        starts = run_starts(files)
+        used, which = factorize(files[starts])
         names = json.dumps(self._row_index.files.take(used).to_pylist())
-        self._digest.update(heads.tobytes() + which.tobytes() + names.encode())
+        self._digest.update(starts.tobytes() + which.tobytes() + names.encode())
 
 
-def _bits(values: pa.Array) -> np.ndarray:
+def _digest_input(values: pa.Array) -> np.ndarray:
     if numbers.is_quantity(values.type):
         return buffer_view(values, f"V{values.type.byte_width}").view(np.uint8)
     return hash_rows([values], len(values))

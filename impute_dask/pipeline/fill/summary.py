@@ -1,4 +1,4 @@
-"""Adds up the files' tallies into the manifest's account of each column, with notes and advice."""
+"""Adds up the files' tallies into the manifest's column summaries, with notes and advice."""
 
 import json
 import re
@@ -19,7 +19,7 @@ from impute_dask.table.batch import Kind
 from impute_dask.table.edits import Action
 
 
-def listed(tally: Mapping[TallyKey, int]) -> list[Tally]:
+def tally_rows(tally: Mapping[TallyKey, int]) -> list[Tally]:
     return [(*key, int(count)) for key, count in tally.items()]
 
 
@@ -98,8 +98,40 @@ def left_alone(model: Model, name: str) -> str | None:
     return "no step fills it" if model.summaries[name].observed else NO_VALUE
 
 
+def notes(model: Model, listing: Listing, was_fitted: bool, skips_steps: bool = False) -> list[str]:
+    """What a user should know that no column summary shows."""
+    lines = []
+    if listing.skipped:
+        lines.append(f"Skipped as empty or not Parquet: {quoted_list(listing.skipped)}.")
+    if listing.links:
+        lines.append(f"Skipped as links to other files of the input: {quoted_list(listing.links)}.")
+    for name, summary in model.summaries.items() if was_fitted else ():
+        if summary.infinite:
+            lines.append(
+                f"{name!r} has {summary.infinite:,} infinite values (inf). They stay as they are, "
+                "and no fill uses them."
+            )
+    for step in model.diagnostics():
+        method = model.recipe.steps[step["step"] - 1]
+        title = f"Step {step['step']} ({step['method']})"
+        unconverged = [
+            name for name, c in step.get("convergence", {}).items() if not c["converged"]
+        ]
+        if unconverged:
+            lines.append(
+                f"{title} did not converge for {quoted_list(unconverged)}. Raise `sweeps`."
+            )
+        if rows := step.get("holds_real_rows"):
+            lines.append(f"{title} saved {rows:,} real rows in the model. Guard it like the data.")
+        if skips_steps and not method.applies_to_new_data():
+            lines.append(
+                f"{title} was skipped: a saved model changes no rows unless it is asked to."
+            )
+    return lines
+
+
 def _advice(model: Model, name: str, left: list[Outcome]) -> str | None:
-    """The step that would fill what was left for safety's sake."""
+    """The recipe step that would fill the cells that were left missing for safety."""
     column, recipe = model.columns.get(name), model.recipe
     if not left or column is None or column.kind in (Kind.NESTED, Kind.UNTYPED):
         return None
@@ -107,47 +139,15 @@ def _advice(model: Model, name: str, left: list[Outcome]) -> str | None:
         return None
     is_plain = re.fullmatch(r"[^\W\d][\w.]*", name) and name.lower() != "null"
     columns = f"columns: [{name if is_plain else json.dumps(name, ensure_ascii=False)}]"
-    # The commonest address or identifier is somebody's own, and must not be handed to others.
+    # The commonest address or identifier belongs to one person, and must not be copied to others.
     is_personal = column.kind in (Kind.IDENTIFIER, Kind.TEXT, Kind.BINARY)
     if is_personal or (name in model.summaries and not model.summaries[name].observed):
-        is_string = pa.types.is_string(
-            working_type(column.type)
-        )  # it would take the dots as they are
+        # A string column would take the placeholder dots literally.
+        is_string = pa.types.is_string(working_type(column.type))
         return f"{{method: constant, {columns}, value: {'unknown' if is_string else '...'}}}"
     if name not in model.filled_columns:
         is_ordered = column.kind in (Kind.TIME, Kind.NUMBER)
         return f"{{method: {'median' if is_ordered else 'mode'}, {columns}}}"
-    blanks = {blank.reason for blank in model.structural_by_column.get(name, [])}
-    return (
-        f"{{method: mice, {columns}}}" if any(part["reason"] in blanks for part in left) else None
-    )
-
-
-def notes(model: Model, found: Listing, was_fitted: bool, skips_steps: bool = False) -> list[str]:
-    """What a user should know that no column's account shows."""
-    said = []
-    if found.skipped:
-        said.append(f"Skipped as empty or not Parquet: {quoted_list(found.skipped)}.")
-    if found.links:
-        said.append(f"Skipped as links to other files of the input: {quoted_list(found.links)}.")
-    for name, summary in model.summaries.items() if was_fitted else ():
-        if summary.infinite:
-            said.append(
-                f"{name!r} has {summary.infinite:,} infinite values (inf). They stay as they are, "
-                "and no fill uses them."
-            )
-    for step in model.diagnostics():
-        method, title = (
-            model.recipe.steps[step["step"] - 1],
-            f"Step {step['step']} ({step['method']})",
-        )
-        unsettled = [name for name, c in step.get("convergence", {}).items() if not c["converged"]]
-        if unsettled:
-            said.append(f"{title} did not converge for {quoted_list(unsettled)}. Raise `sweeps`.")
-        if rows := step.get("holds_real_rows"):
-            said.append(f"{title} saved {rows:,} real rows in the model. Guard it like the data.")
-        if skips_steps and not method.applies_to_new_data():
-            said.append(
-                f"{title} was skipped: a saved model changes no rows unless it is asked to."
-            )
-    return said
+    structural = {gaps.reason for gaps in model.structural_by_column.get(name, [])}
+    has_structural = any(part["reason"] in structural for part in left)
+    return f"{{method: mice, {columns}}}" if has_structural else None

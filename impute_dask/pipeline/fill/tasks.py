@@ -1,6 +1,6 @@
-"""A worker's part of the fill pass: it writes its splits to staging, and leaves a receipt.
+"""The fill pass's tasks, and the driver that adds up their results.
 
-The driver's part of the fill pass: it hands out the tasks, and adds up the receipts.
+A task writes its splits to staging and leaves a receipt, from which an interrupted run resumes.
 """
 
 import base64
@@ -27,14 +27,14 @@ from impute_dask.pipeline import drift
 from impute_dask.pipeline.batch import BatchImputer, TallyKey
 from impute_dask.pipeline.drift import BinCounts, BinCountsJson
 from impute_dask.pipeline.fill import summary
-from impute_dask.pipeline.fill.observers import Baseline, SeriesDigest
+from impute_dask.pipeline.fill.observers import DriftObserver, SeriesDigest
 from impute_dask.pipeline.fill.report_sample import ReportSample, ReportSampler
-from impute_dask.pipeline.fill.writer import TAIL, SplitWriter, StagedFile
+from impute_dask.pipeline.fill.writer import ADDED_ROWS, SplitWriter, StagedFile
 from impute_dask.pipeline.model import BoundModel
 
 
 class Receipt(TypedDict):
-    """What a worker made of one split."""
+    """The result of filling one split. Its keys are a stored format."""
 
     outputs: dict[str, StagedFile]
     rows: int
@@ -53,7 +53,7 @@ class FillTask:
     bound_model: BoundModel
     staging: Location
     run: str
-    baseline: Baseline | None = None
+    observer: DriftObserver | None = None
     sampler: ReportSampler | None = None
 
     @cached_property
@@ -63,15 +63,10 @@ class FillTask:
 
     @cached_property
     def audit(self) -> AuditFormat:
-        bound_model, types = self.bound_model, self.layout.types
-        varied = [
-            n
-            for step, method in bound_model.steps
-            for n in method.varied_columns(step.fitted_model)
-        ]
-        return AuditFormat(
-            {n: types[n] for n in bound_model.model.recipe.key}, {n: types[n] for n in varied}
-        )
+        steps, types = self.bound_model.steps, self.layout.types
+        varied = [n for step, method in steps for n in method.varied_columns(step.fitted_model)]
+        key = self.bound_model.model.recipe.key
+        return AuditFormat({n: types[n] for n in key}, {n: types[n] for n in varied})
 
     def __call__(self, task: Sequence[Split]) -> list[Receipt]:
         name = fingerprint([(split.file.path, split.number) for split in task])
@@ -97,14 +92,12 @@ class FillTask:
         return receipts
 
     def _fill(self, source: OpenSplit) -> Receipt:
-        bound_model, own = self.bound_model, self.layout.schemas[source.split.file.schema]
-        unread = [name for name in own.names if name not in bound_model.surveyed]
-        may_fill = {
-            name for name in bound_model.model.filled_columns if not bound_model.is_gapless(name)
-        }
+        bound_model, schema_in = self.bound_model, self.layout.schemas[source.split.file.schema]
+        unread = [name for name in schema_in.names if name not in bound_model.surveyed]
+        may_fill = {n for n in bound_model.model.filled_columns if not bound_model.is_gapless(n)}
         tally, series = Counter[TallyKey](), SeriesDigest(bound_model)
-        seen: dict[str, BinCounts] = {}
-        glimpses: list[ReportSample] = []
+        bin_counts: dict[str, BinCounts] = {}
+        samples: list[ReportSample] = []
         folder, drops = self.staging / "files", bound_model.changes_rows
         with SplitWriter(
             source, self.schema, folder, self.audit, self.run, may_fill, drops
@@ -114,10 +107,10 @@ class FillTask:
                 changes, counted = imputer.finish()
                 tally += counted
                 series.add(batch, imputer)
-                if self.baseline:
-                    drift.merge(seen, self.baseline.observe(imputer))
+                if self.observer:
+                    drift.merge(bin_counts, self.observer.observe(imputer))
                 if self.sampler:
-                    glimpses += self.sampler.take(imputer, changes)
+                    samples += self.sampler.take(imputer, changes)
                 writer.write(batch, changes)
                 batch.check(unread)
                 del batch, imputer, changes  # or they would be held while the next is read
@@ -130,32 +123,36 @@ class FillTask:
         return {
             "outputs": writer.outputs,
             "rows": writer.rows,
-            "tally": summary.listed(tally),
+            "tally": summary.tally_rows(tally),
             "source_checksum": checksum(source.file) if source.split.number == 0 else None,
             "source_schema": schema,
             "run": self.run,
             "series": series.entry,
-            "seen": json.dumps(seen, separators=(",", ":")),
-            "glimpses": glimpses,
+            "seen": json.dumps(bin_counts, separators=(",", ":")),
+            "glimpses": samples,
         }
 
 
 @dataclass(frozen=True)
-class Filled:
+class FillOutput:
     entries: list[FileEntry]
     staged: dict[str, Location]
     source_schemas: dict[str, str]
-    seen: dict[str, list[BinCountsJson]]
+    bin_counts: dict[str, list[BinCountsJson]]
     """For each file, its columns' distributions, if it was compared with a baseline."""
-    glimpses: dict[str, list[ReportSample]]
+    samples: dict[str, list[ReportSample]]
 
 
-def fill(dataset: Dataset, filler: FillTask, engine: Engine, model_id: str, commit: int) -> Filled:
+def fill(
+    dataset: Dataset, fill_task: FillTask, engine: Engine, model_id: str, commit: int
+) -> FillOutput:
     """Fill every split, and join the fragments of large files."""
-    staging = filler.staging
-    filler = replace(filler, sampler=ReportSampler.of(dataset, filler.bound_model))
+    staging = fill_task.staging
+    fill_task = replace(fill_task, sampler=ReportSampler.of(dataset, fill_task.bound_model))
     by_file: dict[str, list[Receipt]] = {}
-    for task, done in zip(dataset.tasks, engine.map(filler, dataset.tasks, "Filling"), strict=True):
+    for task, done in zip(
+        dataset.tasks, engine.map(fill_task, dataset.tasks, "Filling"), strict=True
+    ):
         for split, receipt in zip(task, done, strict=True):
             by_file.setdefault(split.file.path, []).append(receipt)
     outputs = _joined(by_file, staging / "files", engine)
@@ -163,6 +160,9 @@ def fill(dataset: Dataset, filler: FillTask, engine: Engine, model_id: str, comm
     entries, schemas = [], dict[str, str]()
     for file in dataset.files:
         receipts = by_file[file.path]
+        tally = (
+            summary.tally_rows(summary.total(receipts)) if receipts[1:] else receipts[0]["tally"]
+        )
         entry: FileEntry = {
             "path": file.path,
             "partition": file.partition,
@@ -176,12 +176,13 @@ def fill(dataset: Dataset, filler: FillTask, engine: Engine, model_id: str, comm
             "run": receipts[-1]["run"],
             "model": model_id,
             "outputs": {
-                path: outputs[path][1] for r in receipts for path in r["outputs"] if path != TAIL
+                path: outputs[path][1]
+                for r in receipts
+                for path in r["outputs"]
+                if path != ADDED_ROWS
             },
-            "tally": summary.listed(summary.total(receipts))
-            if receipts[1:]
-            else receipts[0]["tally"],
-            "added": filler.run,
+            "tally": tally,
+            "added": fill_task.run,
             "since": commit,
         }
         if schema := receipts[0]["source_schema"]:
@@ -191,9 +192,13 @@ def fill(dataset: Dataset, filler: FillTask, engine: Engine, model_id: str, comm
             entry["series"] = series
         entries.append(entry)
     locations = {path: staging / f"files/{name}" for path, (name, _) in outputs.items()}
-    glimpses = {path: [g for r in own for g in r["glimpses"]] for path, own in by_file.items()}
-    seen = {path: [receipt["seen"] for receipt in own] for path, own in by_file.items()}
-    return Filled(entries, locations, schemas, seen, glimpses)
+    samples = {
+        path: [g for r in receipts for g in r["glimpses"]] for path, receipts in by_file.items()
+    }
+    bin_counts = {
+        path: [receipt["seen"] for receipt in receipts] for path, receipts in by_file.items()
+    }
+    return FillOutput(entries, locations, schemas, bin_counts, samples)
 
 
 def _joined(
@@ -204,7 +209,7 @@ def _joined(
     for file, receipts in by_file.items():
         for path, staged in (pair for receipt in receipts for pair in receipt["outputs"].items()):
             fragments.setdefault(path, []).append(staged)
-        fragments[f"data/{file}"] += fragments.pop(TAIL, [])
+        fragments[f"data/{file}"] += fragments.pop(ADDED_ROWS, [])
 
     def join(parts: list[StagedFile]) -> StagedFile:
         with Sink(folder / uuid4().hex) as sink:

@@ -1,4 +1,5 @@
-"""Everything that one split's changes make: its data, its audit, and what it loses and gains."""
+"""Writes one split's outputs: its data, its audit log, and its removed and added rows and
+columns."""
 
 from collections.abc import Collection
 from contextlib import ExitStack
@@ -15,8 +16,8 @@ from impute_dask.io.splits import OpenSplit, StoredBatch
 from impute_dask.parquet.reader import reading
 from impute_dask.table.edits import Action, Changes
 
-TAIL = "added rows"
-"""Stands for a path: these rows join their data file after all its splits."""
+ADDED_ROWS = "added rows"
+"""A placeholder path: these rows are appended to their data file after all its splits."""
 
 StagedFile = tuple[str, Written]
 """A file's name in the staging area, and what was written to it."""
@@ -38,13 +39,13 @@ class SplitWriter(ExitStack):
         self.targets, file = OutputColumns(source, schema), source.split.file
         rows_path, columns_path = removed_paths(file.path)
         self._data = self._rewriter(f"data/{file.path}", self.targets, may_fill, may_drop_rows)
-        self._tail = self._rewriter(TAIL, self.targets)
-        self._lost_rows = self._lost_columns = None
+        self._added_rows = self._rewriter(ADDED_ROWS, self.targets)
+        self._removed_rows = self._removed_columns = None
         if may_drop_rows:
-            own = OutputColumns(source, source.layout.schemas[file.schema])
-            self._lost_rows = self._rewriter(rows_path, own, may_drop_rows=True)
+            original = OutputColumns(source, source.layout.schemas[file.schema])
+            self._removed_rows = self._rewriter(rows_path, original, may_drop_rows=True)
         if (replaced := self.targets.replaced()).names:
-            self._lost_columns = self._rewriter(columns_path, OutputColumns(source, replaced))
+            self._removed_columns = self._rewriter(columns_path, OutputColumns(source, replaced))
         self._audit = AuditWriter(self._sink(audit_path(file.path)), audit, run)
 
     def write(self, batch: StoredBatch, changes: Changes) -> None:
@@ -53,29 +54,29 @@ class SplitWriter(ExitStack):
             edited = Edited(batch, changes)
             self._data.write(edited)
             for added in (part for part in changes.records if part.action == Action.ADDED_ROW):
-                self._tail.append(edited, added)
-            if self._lost_rows:
-                self._lost_rows.write(Edited(batch, changes.dropped(batch.rows)))
-            if self._lost_columns:
-                self._lost_columns.write(Edited(batch, Changes()))
+                self._added_rows.append(edited, added)
+            if self._removed_rows:
+                self._removed_rows.write(Edited(batch, changes.dropped(batch.rows)))
+            if self._removed_columns:
+                self._removed_columns.write(Edited(batch, Changes()))
 
     def finish(self) -> None:
         self._audit.finish()
         with reading(self._source.location):
             self._data.finish()
-            if self._lost_columns:
-                self._lost_columns.finish()
-            for writer in (self._lost_rows, self._tail):
+            if self._removed_columns:
+                self._removed_columns.finish()
+            for writer in (self._removed_rows, self._added_rows):
                 if writer and writer.rows:
                     writer.finish()
 
     @property
     def rows(self) -> int:
-        return self._data.rows + self._tail.rows
+        return self._data.rows + self._added_rows.rows
 
     @property
     def outputs(self) -> dict[str, StagedFile]:
-        """By their path in the output."""
+        """The staged files, by their path in the output."""
         return {path: (s.location.name, s.written) for path, s in self._sinks.items() if s.size}
 
     def _sink(self, path: str) -> Sink:

@@ -1,10 +1,9 @@
-"""Finds the rows that are to be forgotten, and refuses those that a night would bring back."""
+"""Finds the rows to forget, and refuses those that a later run would bring back."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,9 +14,9 @@ from impute_dask.incremental import history
 from impute_dask.incremental.plan import RunPlan
 from impute_dask.incremental.request import partition_of
 from impute_dask.io.listing import Listing
-from impute_dask.io.manifest import HELD, Manifest, decode_schema, held_files
+from impute_dask.io.manifest import HELD, FileEntry, Manifest, held_files
 from impute_dask.io.splits import StoredBatch
-from impute_dask.pipeline.check.rows import Numbered, RowReader, tasks_of
+from impute_dask.pipeline.check.rows import RowReader
 from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.sources import Sources
 from impute_dask.table.literals import as_list, as_literal, parse
@@ -26,7 +25,7 @@ from impute_dask.table.where import position_among
 
 @dataclass(frozen=True)
 class Selector:
-    """Exactly one is given."""
+    """Which rows to forget. Exactly one field is given."""
 
     where: Mapping[str, Any] | Sequence[str] = ()
     """Each column's value or values, or the COLUMN=VALUE texts of the command line."""
@@ -48,18 +47,21 @@ class Selection:
     is_open_ended: bool = False
     """Whether rows that earlier runs removed may be meant too."""
 
+    def count_rows(self, entries: Mapping[str, FileEntry]) -> int:
+        whole = sum(entries[path]["source"]["rows"] for path in self.whole)
+        return whole + sum(map(len, self.rows.values()))
+
 
 def select(
     session: Session, manifest: Manifest, plan: RunPlan, sources: Sources, selector: Selector
 ) -> Selection:
     if selector.where:
-        return _by_values(session, manifest, plan, sources, _values(selector.where, manifest))
+        return _by_values(session, plan, sources, _values(selector.where, session))
     if selector.run is not None:
         selection = _by_run(session, manifest, selector.run.strip())
-        present = selection.whole & {*plan.changes.standing, *plan.changes.renamed.values()}
-        if pending := sorted(
-            p for p in selection.whole if plan.changes.departures.get(p) == "replaced"
-        ):
+        present = selection.whole & {*plan.changes.unchanged, *plan.changes.renamed.values()}
+        departures = plan.changes.departures
+        if pending := sorted(p for p in selection.whole if departures.get(p) == "replaced"):
             raise InputError(
                 f"Other files of the input may have the rows of {quoted_list(pending)}. "
                 "Nothing was changed. Run with --incremental first."
@@ -78,8 +80,8 @@ def _refuse_present(session: Session, paths: Sequence[str]) -> None:
     if paths:
         raise InputError(
             f"These rows are still in the input, from where a run would bring them back: see "
-            f"{quoted_list(paths)} in {session.listing.source}. Nothing was changed. Delete them there "
-            "first."
+            f"{quoted_list(paths)} in {session.listing.source}. Nothing was changed. "
+            "Delete them there first."
         )
 
 
@@ -89,7 +91,11 @@ def _lies_in(path: str, partitions: Sequence[str]) -> bool:
 
 def _by_run(session: Session, manifest: Manifest, run: str) -> Selection:
     whole = frozenset(path for path, entry in session.entries.items() if entry["added"] == run)
-    runs = [] if whole else [own["run"] for own in history.records(session.output.folder, manifest)]
+    runs = (
+        []
+        if whole
+        else [record["run"] for record in history.records(session.output.folder, manifest)]
+    )
     if not whole and run not in runs:
         raise InputError(f"--run: there is no run {run!r}. `impute-dask history` lists them.")
     return Selection(whole)
@@ -113,10 +119,10 @@ def _by_partitions(session: Session, manifest: Manifest, names: Sequence[str]) -
     )
 
 
-def _values(where: Mapping[str, Any] | Sequence[str], manifest: Manifest) -> dict[str, list[str]]:
+def _values(where: Mapping[str, Any] | Sequence[str], session: Session) -> dict[str, list[str]]:
     """For each column, the values that a row may have."""
-    fields = (*decode_schema(manifest["schema"]), *decode_schema(manifest["keys"]))
-    types, found = {own.name: own.type for own in fields}, dict[str, list[str]]()
+    types = {column.name: column.type for column in (*session.schema, *session.partition_keys)}
+    values: dict[str, list[str]] = {}
     if isinstance(where, Mapping):
         pairs = [(name, str(as_literal(v))) for name in where for v in as_list(where[name]) or ()]
     elif all("=" in text for text in where):
@@ -125,23 +131,19 @@ def _values(where: Mapping[str, Any] | Sequence[str], manifest: Manifest) -> dic
         raise InputError("--where: write COLUMN=VALUE, as in --where customer_id=1042.")
     for name, text in pairs:
         refuse_unreadable(name, text, types)
-        found.setdefault(name, []).append(text)
-    if isinstance(where, Mapping) and (empty := where.keys() - found.keys()):
+        values.setdefault(name, []).append(text)
+    if isinstance(where, Mapping) and (empty := where.keys() - values.keys()):
         raise InputError(f"--where: give a value for {quoted_list(empty)}.")
-    return found
+    return values
 
 
 def _by_values(
-    session: Session,
-    manifest: Manifest,
-    plan: RunPlan,
-    sources: Sources,
-    values: Mapping[str, list[str]],
+    session: Session, plan: RunPlan, sources: Sources, values: Mapping[str, list[str]]
 ) -> Selection:
-    def find(found: Listing) -> dict[str, np.ndarray]:
+    def find(files: Listing) -> dict[str, np.ndarray]:
         work = partial(_matching_rows, RowReader.of(session), values)
-        done = session.engine.map(work, tasks_of(list(enumerate(found.each()))), "Finding rows")
-        return dict(chain(*done))
+        matches = session.map_files(work, files, "Finding rows")
+        return {path: positions for path, positions in matches.items() if len(positions)}
 
     _refuse_present(session, list(find(session.listing)))
     copies = {path: s for path, s in plan.changes.arrivals.items() if s.place == "held"}
@@ -157,28 +159,23 @@ def _by_values(
         )
     published = {path: source for path, source in plan.sources.items() if source.place == "output"}
     rows = find(sources.listing(published, values.keys()))
-    whole = {p for p, own in rows.items() if len(own) == session.entries[p]["source"]["rows"]}
-    partly = {path: own for path, own in rows.items() if path not in whole}
+    whole = {
+        p for p, positions in rows.items() if len(positions) == session.entries[p]["source"]["rows"]
+    }
+    partly = {path: positions for path, positions in rows.items() if path not in whole}
     return Selection(frozenset(whole), partly, is_open_ended=True)
 
 
-def _matching_rows(
-    reader: RowReader, values: Mapping[str, list[str]], task: Sequence[Numbered]
-) -> list[tuple[str, np.ndarray]]:
-    found = []
-    for _, file in task:
-        rows = []
-        try:
-            for batch in reader.batches(file):
-                masks = [_is_among(batch, name, texts) for name, texts in values.items()]
-                rows.append(batch.positions(np.flatnonzero(np.all(masks, axis=0))))
-        except InputError as error:
-            raise InputError(
-                f"Nothing was forgotten, because the rows may be there: {error}"
-            ) from error
-        if any(map(len, rows)):
-            found.append((next(iter(file.files)), np.concatenate(rows)))
-    return found
+def _matching_rows(reader: RowReader, values: Mapping[str, list[str]], file: Listing) -> np.ndarray:
+    rows = []
+    try:
+        for batch in reader.batches(file):
+            masks = [_is_among(batch, name, texts) for name, texts in values.items()]
+            rows.append(batch.positions(np.flatnonzero(np.all(masks, axis=0))))
+    except InputError as error:
+        message = f"Nothing was forgotten, because the rows may be there: {error}"
+        raise InputError(message) from error
+    return np.concatenate(rows) if rows else np.empty(0, np.int64)
 
 
 def _is_among(batch: StoredBatch, name: str, texts: list[str]) -> np.ndarray:

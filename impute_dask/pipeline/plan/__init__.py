@@ -1,1 +1,1 @@
-"""Carries out a plan up to the commit, and plans again when a check finds a fault."""
+"""Prepares a plan for filling: reads what it needs to know, and binds a model to its files."""

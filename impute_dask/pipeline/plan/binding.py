@@ -1,8 +1,9 @@
-"""Turns a plan into the dataset that it reads and the program that fills it."""
+"""Turns a plan into the dataset that it reads and the bound model that fills it."""
 
 import logging
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import pyarrow as pa
 
@@ -13,7 +14,6 @@ from impute_dask.incremental.request import folder_of
 from impute_dask.io.dataset import Dataset
 from impute_dask.io.files import fingerprint
 from impute_dask.io.location import Location
-from impute_dask.io.manifest import decode_schema
 from impute_dask.io.schemas import has_grown
 from impute_dask.pipeline.check import acceptance
 from impute_dask.pipeline.check.acceptance import structural_gaps_without_outages
@@ -23,7 +23,7 @@ from impute_dask.pipeline.fit.view import DatasetView
 from impute_dask.pipeline.model import DOCUMENT, BoundModel, Model, SavedModel
 from impute_dask.pipeline.plan import lookback
 from impute_dask.pipeline.session import Session
-from impute_dask.pipeline.settings import own_model
+from impute_dask.pipeline.settings import current_model
 from impute_dask.pipeline.sources import Sources
 from impute_dask.retry import retried
 
@@ -45,22 +45,25 @@ class BoundPlan(PlannedInput):
 
 
 class Binder:
+    """Opens a plan's files, fits a model if the plan asks for one, and binds it to the files."""
+
     def __init__(self, session: Session, sources: Sources) -> None:
         self._session, self._sources = session, sources
-        self._recipe, self._command = session.settings.recipe, session.settings.request.command
+        self._recipe, self._command = session.recipe, session.command
         self._has_series = any(step.is_series for step in self._recipe.steps)
 
     def draft(self, plan: RunPlan) -> PlannedInput:
-        """All of data/ has one schema, so every file is written again if that grows."""
+        """Opens the plan's files. data/ has one schema, so if that grows all files are
+        rewritten."""
         previous, model = self._session.previous, self._model(plan)
         if previous is None or self._command == "run" or (plan.fit and plan.writes_all):
-            plan = plan.refilling(plan.keep)
-            return PlannedInput(plan, self._sources.dataset(self._read(plan), model))
-        known, keys = decode_schema(previous["schema"]), decode_schema(previous["keys"])
-        dataset = self._sources.dataset(self._read(plan), model, known, keys)
+            plan = plan.with_refills(plan.keep)
+            return PlannedInput(plan, self._sources.dataset(self._files_to_read(plan), model))
+        known, keys = self._session.schema, self._session.partition_keys
+        dataset = self._sources.dataset(self._files_to_read(plan), model, known, keys)
         if has_grown(known, dataset.layout.schema):
-            plan = plan.refilling(plan.keep)
-            dataset = self._sources.dataset(self._read(plan), model, known, keys)
+            plan = plan.with_refills(plan.keep)
+            dataset = self._sources.dataset(self._files_to_read(plan), model, known, keys)
         return PlannedInput(plan, dataset)
 
     def bind(self, draft: PlannedInput, outages: Collection[str]) -> BoundPlan:
@@ -74,14 +77,18 @@ class Binder:
                     "No row would be left to fit a model on. Nothing was changed."
                     + remedy * (self._command == "forget")
                 )
-            fitted = dataset if len(plan.fit) == len(dataset.files) else self._part(draft, plan.fit)
+            fitted = (
+                dataset
+                if len(plan.fit) == len(dataset.files)
+                else self._dataset_of(draft, plan.fit)
+            )
             saved, bound_model = self.fit(fitted, outages, dataset)
             bound_model = bound_model if fitted is dataset else None
         assert saved is not None
         if not plan.writes_all and self._has_other_columns(saved.model):
-            plan = plan.refilling(plan.keep)
+            plan = plan.with_refills(plan.keep)
         if plan.write - {file.path for file in dataset.files}:
-            dataset, bound_model = self._part(draft, self._read(plan)), None
+            dataset, bound_model = self._dataset_of(draft, self._files_to_read(plan)), None
         new_files = self._new_files(plan)
         if bound_model is None:
             bound_model = self._session.callback.stage(
@@ -91,92 +98,85 @@ class Binder:
         if self._follows_series(plan):
 
             def widen(paths: Iterable[str]) -> tuple[Dataset, BoundModel]:
-                wider = self._part(draft, paths)
+                wider = self._dataset_of(draft, paths)
                 return wider, self._prepare(saved, wider, new_files, False)
 
             changed, dataset, bound_model = lookback.follow(
                 self._session, plan, dataset, bound_model, widen
             )
-            plan = plan.refilling(changed)
+            plan = plan.with_refills(changed)
         return BoundPlan(plan, dataset, saved, bound_model)
 
     def fit(
         self, dataset: Dataset, outages: Collection[str] = (), whole: Dataset | None = None
     ) -> tuple[SavedModel, BoundModel]:
-        """Or take the model that an interrupted run has fitted on the same files. `whole` has the
-        other files too that it is to fill, whose groups may never observe a column."""
+        """Fits a model, or loads the one that an interrupted run fitted on the same files.
+
+        `whole` also has the other files that it will fill, which may have structural gaps.
+        """
         session, whole = self._session, whole or dataset
-        files = [[(file.path, file.stamp) for file in own.files] for own in (dataset, whole)]
+        files = [[(file.path, file.stamp) for file in part.files] for part in (dataset, whole)]
         name = fingerprint(files, dataset.layout.schema.to_string(), sorted(outages))
-        staging = session.area / f"fit-{name}"
-        if retried((staging / "model" / DOCUMENT).stamp):
+        folder = session.staging / f"fit-{name}"
+        if retried((folder / "model" / DOCUMENT).stamp):
             logger.info("Resuming an interrupted run with the model that it fitted")
-            saved = SavedModel.load(staging / "model")
-            view = steps.view_of(dataset, saved.model, session.engine, staging, True, frozenset())
+            saved = SavedModel.load(folder / "model")
+            view = steps.view_of(dataset, saved.model, session.engine, folder, True, frozenset())
             return saved, session.callback.stage("Prepare", lambda: steps.bind(view, saved.model))
-        view = session.callback.stage("Profile", lambda: self.profile(dataset, staging, outages))
+        view = session.callback.stage("Profile", lambda: self.profile(dataset, folder, outages))
         if whole is not dataset:
-            blanks = self.profile(whole, None, outages).bound_model.model.structural_gaps
-            view.bound_model = replace(
-                view.bound_model, model=replace(view.bound_model.model, structural_gaps=blanks)
-            )
+            gaps = self.profile(whole, None, outages).bound_model.model.structural_gaps
+            model = replace(view.bound_model.model, structural_gaps=gaps)
+            view.bound_model = replace(view.bound_model, model=model)
         bound_model = steps.fit(view, session.callback, session.settings.errors.origin)
         session.refuse_changed_input(f.path for f in dataset.files if f.elsewhere is None)
-        return SavedModel.save(bound_model.model, staging / "model"), bound_model
+        return SavedModel.save(bound_model.model, folder / "model"), bound_model
 
     def profile(
         self, dataset: Dataset, staging: Location | None, outages: Collection[str] = ()
     ) -> DatasetView:
         session = self._session
-        previous = session.extended
-        accepted = (
-            structural_gaps_without_outages(previous, outages, self.earlier_model)
-            if previous
-            else {}
-        )
-        view = survey(
-            dataset, self._recipe, session.settings.seed, session.engine, staging, accepted
-        )
+        gaps = {}
+        if base := session.base:
+            gaps = structural_gaps_without_outages(base, outages, lambda: self.earlier_model)
+        view = survey(dataset, self._recipe, session.settings.seed, session.engine, staging, gaps)
         if staging:
             self._check_key(view)
         return view
 
+    @cached_property
     def earlier_model(self) -> Model | None:
-        """The one that new files are compared with, if there is one."""
+        """The model that new files are compared with, if there is one."""
         session = self._session
         if session.settings.model:
             return session.settings.model.model
         is_lost = any(path.startswith("model/") for path in session.output.lost_files())
-        if session.extended is None or is_lost:
+        if session.base is None or is_lost:
             return None
-        return own_model(session.output).model
+        return current_model(session.output).model
 
     def _model(self, plan: RunPlan) -> Model | None:
         saved = self._session.settings.model
         return saved.model if saved and plan.fit is None else None
 
     def _follows_series(self, plan: RunPlan) -> bool:
-        is_night = self._command in ("incremental", "forget")
-        return (
-            self._has_series
-            and is_night
-            and not plan.writes_all
-            and bool(plan.write or plan.remove)
-        )
+        is_incremental = self._command in ("incremental", "forget")
+        has_changes = bool(plan.write or plan.remove)
+        return self._has_series and is_incremental and has_changes and not plan.writes_all
 
-    def _read(self, plan: RunPlan) -> dict[str, FileSource]:
+    def _files_to_read(self, plan: RunPlan) -> dict[str, FileSource]:
         """The files that are written or fitted on, and those that their fills depend on."""
         wanted = plan.write | set(plan.fit or ())
-        if plan.fit:  # a model must know of blank partitions, also of those it does not learn from
-            wanted |= {path for path, entry in plan.keep.items() if acceptance.blanks(entry)}
+        if plan.fit:  # a model must know the structural gaps of files outside its training set too
+            wanted |= {path for path, entry in plan.keep.items() if acceptance.outage_tags(entry)}
         if self._follows_series(plan) and not plan.fit:
             wanted |= set(lookback.first_window(self._session, plan))
         elif wanted and (self._has_series or self._rebalances(plan)):
             wanted |= plan.sources.keys()
         return {path: source for path, source in plan.sources.items() if path in wanted}
 
-    def _part(self, draft: PlannedInput, paths: Iterable[str]) -> Dataset:
-        """Other files under the draft's schema."""
+    def _dataset_of(self, draft: PlannedInput, paths: Iterable[str]) -> Dataset:
+        """Other files of the plan, under the draft's schema."""
         layout, sources = draft.dataset.layout, {path: draft.plan.sources[path] for path in paths}
         model = self._model(draft.plan)
         return self._sources.dataset(sources, model, layout.schema, pa.schema(layout.keys))
@@ -185,13 +185,15 @@ class Binder:
         self, saved: SavedModel, dataset: Dataset, new_files: frozenset[str] | None, is_given: bool
     ) -> BoundModel:
         session = self._session
-        view = steps.view_of(dataset, saved.model, session.engine, session.area, False, new_files)
+        view = steps.view_of(
+            dataset, saved.model, session.engine, session.staging, False, new_files
+        )
         if is_given:
             self._check_key(view)
         return steps.bind(view, saved.model)
 
     def _check_key(self, view: DatasetView) -> None:
-        """Any other run checks its new rows against the key index."""
+        """Only for a full run. Any other checks its new rows against the key index."""
         if self._recipe.key and self._command == "run":
             check_key(replace(view, label="Checking the key"), self._recipe.key)
 
@@ -199,7 +201,7 @@ class Binder:
         """Steps that skip new data go on applying to the rows that they were applied to."""
         if self._session.settings.request.fits:
             return frozenset()
-        entries = self._session.extended_entries
+        entries = self._session.base_entries
         fitted = {path for path in plan.keep if path in entries and entries[path].get("fitted")}
         folders = {folder_of(p) for p in plan.remove if p in entries and entries[p].get("fitted")}
         for path in plan.arrivals:
@@ -220,7 +222,8 @@ class Binder:
         return True
 
     def _has_other_columns(self, model: Model) -> bool:
-        """Than the files that would stay as they are. Refuses to widen a range that was given."""
+        """Whether the model gives other columns than the kept files have. Refuses that if a range
+        was given, since all files would have to be written."""
         before, request = self._session.previous, self._session.settings.request
         assert before is not None
         had = before["dropped_columns"], before["added_columns"], before["recipe"].get("key", [])

@@ -1,8 +1,7 @@
-"""Gathers the evidence that a plan needs before anything is filled, until the plan is stable.
+"""Reads the footers and row hashes that a plan depends on, and replans until it is stable.
 
-Finds the files that have left the input and whose rows have come back in others.
-
-Taking one file for another's successor deletes it, so every one of its rows must be found again.
+This includes finding files that have left the input and whose rows have come back in others. Taking
+one file for another's successor deletes it, so every one of its rows must be found again.
 """
 
 from collections import Counter
@@ -14,114 +13,112 @@ from impute_dask.errors import InputError
 from impute_dask.incremental.changes import FileSource
 from impute_dask.incremental.plan import RunPlan
 from impute_dask.incremental.request import (
-    Evidence,
     Fault,
     Overlap,
     Request,
-    finding,
+    ScanResults,
     folder_of,
+    make_finding,
     partition_of,
 )
 from impute_dask.io.dataset import Inspected
-from impute_dask.io.manifest import FileEntry, HeldFile, decode_schema, held_files
+from impute_dask.io.listing import Listing
+from impute_dask.io.manifest import FileEntry, HeldFile, held_files
 from impute_dask.io.migration import is_held_by_format_1
 from impute_dask.io.schemas import deserialize, is_compatible
-from impute_dask.pipeline.check import rows as samples
 from impute_dask.pipeline.check import rows as tracing
-from impute_dask.pipeline.check.rows import Numbered, RowReader, flat_columns, tasks_of
-from impute_dask.pipeline.check.schemas import check_schemas, unreadable
+from impute_dask.pipeline.check.rows import RowReader, flat_columns
+from impute_dask.pipeline.check.schemas import check_schemas, unreadable_fault
 from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.sources import Footers, Sources
 from impute_dask.table.batch import Kind
 
+Overlaps = Mapping[Overlap, int]
+
 
 class Discovery:
-    """The evidence only grows, and each piece is gathered once."""
+    """Gathers a plan's `ScanResults`. They only grow, and each fact is read once."""
 
     def __init__(self, session: Session, request: Request, sources: Sources) -> None:
         self._session, self._request, self._sources = session, request, sources
-        self.evidence = Evidence(lost=session.output.lost_files())
+        self.scan = ScanResults(lost=session.output.lost_files())
         self.warnings: list[Fault] = []
         self._inspected: set[str] = set()
-        self._traced: set[tuple[str, ...]] = set()
+        self._probed: set[tuple[str, ...]] = set()
 
     def add(self, faults: Sequence[Fault]) -> bool:
-        """Whether any of them is a failure that was not known."""
-        known = {fault.identity for fault in self.evidence.faults}
+        """Records the new failures among the faults, and returns whether there were any."""
+        known = {fault.identity for fault in self.scan.faults}
         new = [fault for fault in faults if fault.is_failure and fault.identity not in known]
-        self.evidence = replace(self.evidence, faults=(*self.evidence.faults, *new))
+        self.scan = replace(self.scan, faults=(*self.scan.faults, *new))
         return bool(new)
 
     def plan(self, reads_rows: bool = True) -> RunPlan:
-        probes = [self._inspect, self._take_over_holds]
+        probes = [self._inspect, self._migrate_holds]
         if reads_rows:
             probes = [self._find_redeliveries, self._find_moves, *probes]
             probes += [self._follow_held_rows, self._trace_changes]
         while True:
-            plan = self._session.plan(self._request, self.evidence)
+            plan = self._session.plan(self._request, self.scan)
             if self._request.command == "forget" or not any(probe(plan) for probe in probes):
                 return plan
 
     def undecodable(self, plan: RunPlan) -> list[Fault]:
-        """The new files whose footers are sound and whose pages are not, or whose values the
-        output's types cannot hold. Worth a pass only after a run has failed."""
-        found = self._sources.listing({path: plan.sources[path] for path in plan.arrivals})
-        previous = self._session.previous
-        known = decode_schema(previous["schema"]) if previous and plan.fit is None else None
+        """The new files with corrupt pages under a valid footer, or with values that the output's
+        types cannot hold. Worth a pass only after a run has failed."""
+        session = self._session
+        known = session.schema if session.previous and plan.fit is None else None
         reader = RowReader({}, self._request.recipe.aliases(), known)
 
-        def decode(task: Sequence[Numbered]) -> list[Fault]:
-            faults = []
-            for _, file in task:
-                try:
-                    for batch in reader.batches(file):
-                        for name in batch.types:
-                            batch.passing([name])(name)[name]
-                except InputError as error:
-                    faults += [unreadable(path, error) for path in file.files]
-            return faults
+        def decode(file: Listing) -> list[Fault]:
+            try:
+                for batch in reader.batches(file):
+                    for name in batch.types:
+                        batch.passing([name])(name)[name]
+            except InputError as error:
+                return [unreadable_fault(path, error) for path in file.files]
+            return []
 
-        tasks = tasks_of(list(enumerate(found.each())))
-        return list(chain(*self._session.engine.map(decode, tasks, "Looking for corrupt files")))
+        files = self._sources.listing({path: plan.sources[path] for path in plan.arrivals})
+        return list(chain(*session.map_files(decode, files, "Looking for corrupt files").values()))
 
     def _inspect(self, plan: RunPlan) -> bool:
         if self._request.command == "run" or self._inspected >= set(plan.arrivals):
             return False
         self._inspected |= set(plan.arrivals)
-        found = self._sources.listing({path: plan.sources[path] for path in plan.arrivals})
-        footers = self._sources.footers(found)
+        files = self._sources.listing({path: plan.sources[path] for path in plan.arrivals})
+        footers = self._sources.footers(files)
         faults = list(check_schemas(self._session, plan, footers))
         self.warnings += [fault for fault in faults if not fault.is_failure]
-        self.evidence = replace(self.evidence, rows={**self.evidence.rows, **_rows(footers)})
+        self.scan = replace(self.scan, rows={**self.scan.rows, **_row_counts(footers)})
         self.add(faults)
         return True
 
-    def _take_over_holds(self, plan: RunPlan) -> bool:
-        """Those of format 1 name no files. Checks of the schema are made again anyway."""
-        previous, faults = self._session.previous, list[Fault]()
-        for name, hold in previous["held"].items() if previous else ():
+    def _migrate_holds(self, plan: RunPlan) -> bool:
+        """Converts format 1 holds, which name no files. Schema checks are repeated anyway."""
+        faults = list[Fault]()
+        for name, hold in self._session.holds.items():
             if not hold["files"] and self._is_first("format 1", name):
                 arrivals = plan.changes.arrivals.items()
-                files = {path: own.stamp for path, own in arrivals if partition_of(path) == name}
+                files = {
+                    path: source.stamp for path, source in arrivals if partition_of(path) == name
+                }
                 checks = self._request.recipe.checks.model_dump()
                 if is_held_by_format_1(hold["state"], files, checks):
-                    lasting = (
-                        f for f in hold["checks"] if f["check"] not in ("schema", "replaced")
-                    )
-                    faults += map(Fault, lasting)
+                    repeated = "schema", "replaced"
+                    faults += [Fault(f) for f in hold["checks"] if f["check"] not in repeated]
         return self.add(faults)
 
     def _is_first(self, *probe: str) -> bool:
-        is_first = probe not in self._traced
-        self._traced.add(probe)
+        is_first = probe not in self._probed
+        self._probed.add(probe)
         return is_first
 
     def _fresh(self, plan: RunPlan) -> dict[str, FileSource]:
         """The arrivals that no earlier run has held."""
-        previous = self._session.previous
         held = {
             path: file
-            for hold in (previous["held"].values() if previous else ())
+            for hold in self._session.holds.values()
             if hold["release"] != "wait"
             for path, file in hold["files"].items()
         }
@@ -139,71 +136,72 @@ class Discovery:
             return False
         (old, new), columns = map(self._sources.listing, (copies, fresh)), self._columns(plan)
         holds = previous["held"].values()
-        superseded = find_redelivered(
-            tracing.overlaps(self._session, old, new, columns),
+        superseded = _redelivered_copies(
+            tracing.count_overlaps(self._session, old, new, columns),
             {path: file for path, file in held_files(previous).items() if path in copies},
-            _rows(self._sources.footers(old)),
+            _row_counts(self._sources.footers(old)),
             arrivals,
             [path for hold in holds if hold["release"] == "repair" for path in hold["files"]],
             columns == self._request.recipe.key,
             any(previous["columns"][name]["kind"] == Kind.IDENTIFIER for name in columns),
         )
-        self.evidence = replace(self.evidence, superseded=superseded)
+        self.scan = replace(self.scan, superseded=superseded)
         return True
 
     def _find_moves(self, plan: RunPlan) -> bool:
         changes, entries = plan.changes, self._session.entries
         if not (changes.expired and changes.arrivals and self._is_first("moves")):
             return False
-        overlaps = self.overlaps(
-            plan, [*changes.expired, *changes.departures], list(changes.arrivals)
-        )
+        departed = [*changes.expired, *changes.departures]
+        overlaps = self.overlaps(plan, departed, list(changes.arrivals))
         has_key = self._columns(plan) == self._request.recipe.key
-        moved, faults = find_moved(overlaps, entries, changes.expired, has_key)
-        self.evidence = replace(self.evidence, moved=moved)
+        moved, faults = _moved_files(overlaps, entries, changes.expired, has_key)
+        self.scan = replace(self.scan, moved=moved)
         return self.add(faults) or bool(moved)
 
     def _follow_held_rows(self, plan: RunPlan) -> bool:
         """A hold goes with its faulty rows to whatever files they are in now, or may be."""
-        lapsed = [
+        rechecked = [
             (name, hold, sample)
-            for name, hold in plan.holding.lapsed.items()
+            for name, hold in plan.hold_plan.rechecked.items()
             for sample in hold.get("samples", [])
         ]
-        holds = plan.holding.holds.values()
-        unreadable = {p for hold in holds for p, f in hold["files"].items() if "unreadable" in f}
-        if not (lapsed and self._is_first("held rows", *sorted(unreadable))):
+        unreadable = plan.hold_plan.unreadable
+        if not (rechecked and self._is_first("held rows", *sorted(unreadable))):
             return False
-        arrivals = plan.changes.arrivals.items()
-        files = self._fresh(plan) | {
-            p: s for p, s in arrivals if partition_of(p) in plan.holding.lapsed
-        }
-        found = samples.find_held_rows(
-            self._session, self._sources.listing(files), [s for *_, s in lapsed]
-        )
+        files, partitions = self._fresh(plan), plan.hold_plan.rechecked
+        files |= {p: s for p, s in plan.changes.arrivals.items() if partition_of(p) in partitions}
+        samples = [sample for _, _, sample in rechecked]
+        matches = tracing.find_held_rows(self._session, self._sources.listing(files), samples)
 
         inherited: dict[tuple[str, ...], Fault] = {}
-        for (name, hold, sample), hits in zip(lapsed, found, strict=True):
-            opaque = (p for p in unreadable & files.keys() if folder_of(p) in (name, ""))
-            checks = [own for own in hold["checks"] if own["check"] in samples.DILUTABLE]
-            for path, hashes in (hits or {path: set(sample["hashes"]) for path in opaque}).items():
-                for own in checks:
-                    moved = own | {"partition": partition_of(path)}
+        for (name, hold, sample), hits in zip(rechecked, matches, strict=True):
+            candidates = (p for p in unreadable & files.keys() if folder_of(p) in (name, ""))
+            checks = [
+                finding
+                for finding in hold["checks"]
+                if finding["check"] in tracing.DILUTABLE_CHECKS
+            ]
+            for path, hashes in (
+                hits or {path: set(sample["hashes"]) for path in candidates}
+            ).items():
+                for finding in checks:
+                    moved = finding | {"partition": partition_of(path)}
                     fault = Fault(moved, sample=sample | {"hashes": []}, since=hold["run"])
                     alike = fault.partition, fault.tag, *sample["columns"]
                     merged = inherited.setdefault(alike, fault).sample
                     assert merged is not None
-                    merged["hashes"] = sorted({*merged["hashes"], *hashes})[: samples.SAMPLE_SIZE]
+                    merged["hashes"] = sorted({*merged["hashes"], *hashes})[: tracing.SAMPLE_SIZE]
         return self.add(list(inherited.values()))
 
     def _trace_changes(self, plan: RunPlan) -> bool:
-        changes, blocked = plan.changes, plan.holding.blocked
+        changes, blocked = plan.changes, plan.hold_plan.blocked
         if not (changes.departures and changes.arrivals and (blocked.new or blocked.old)):
             return False
         if not self._is_first("changes", *self._columns(plan)):
             return False
         overlaps = self.overlaps(plan, list(changes.departures), list(changes.arrivals))
-        self.evidence = replace(self.evidence, overlaps=overlaps)
+        self.scan = replace(self.scan, overlaps=overlaps)
         return True
 
     def overlaps(
@@ -215,9 +213,8 @@ class Discovery:
     def unchanged(
         self, plan: RunPlan, faults: Sequence[Fault], old: Sequence[str], new: Sequence[str]
     ) -> dict[Overlap, int]:
-        """The same for rows that also agree in the columns at fault."""
-        assert self._session.previous is not None
-        flat = flat_columns(decode_schema(self._session.previous["schema"]))
+        """Like `overlaps`, for rows that also agree in the faulty columns."""
+        flat = flat_columns(self._session.schema)
         faulty = {fault.finding["column"] for fault in faults}
         columns = [*self._columns(plan, faults), *(name for name in flat if name in faulty)]
         return self._overlaps(plan, old, new, columns)
@@ -226,20 +223,17 @@ class Discovery:
         self, plan: RunPlan, old: Sequence[str], new: Sequence[str], columns: Sequence[str]
     ) -> dict[Overlap, int]:
         entries = self._session.entries
-        intact = (p for p in old if self.evidence.lost.isdisjoint(entries[p]["outputs"]))
-        before = self._sources.listing(
-            {p: FileSource.published(entries[p]) for p in intact}, columns
-        )
+        intact = (p for p in old if self.scan.lost.isdisjoint(entries[p]["outputs"]))
+        published = {path: FileSource.published(entries[path]) for path in intact}
+        before = self._sources.listing(published, columns)
         after = self._sources.listing({path: plan.changes.arrivals[path] for path in new})
-        return tracing.overlaps(self._session, before, after, columns)
+        return tracing.count_overlaps(self._session, before, after, columns)
 
     def _columns(self, plan: RunPlan, faults: Sequence[Fault] = ()) -> list[str]:
         """What tells rows apart: the key, or else every column that no fault has touched."""
-        previous, key = self._session.previous, self._request.recipe.key
-        assert previous is not None
-        schema, holds = decode_schema(previous["schema"]), [*plan.holding.holds.values()]
-        holds += previous["held"].values()
-        unusable = {found["column"] for hold in holds for found in hold["checks"]}
+        schema, key = self._session.schema, self._request.recipe.key
+        holds = [*plan.holds.values(), *self._session.holds.values()]
+        unusable = {finding["column"] for hold in holds for finding in hold["checks"]}
         unusable |= {fault.finding["column"] for fault in faults if fault.is_failure}
         for types in self._schemas(plan.changes.arrivals):
             unusable |= {
@@ -258,7 +252,7 @@ class Discovery:
             yield {aliases.get(f.name, f.name): f.type for f in deserialize(schema)}
 
 
-def _rows(footers: Footers) -> dict[str, int]:
+def _row_counts(footers: Footers) -> dict[str, int]:
     return {
         path: sum(span.rows for span in footer.spans)
         for path, footer in footers.items()
@@ -266,10 +260,7 @@ def _rows(footers: Footers) -> dict[str, int]:
     }
 
 
-Overlaps = Mapping[Overlap, int]
-
-
-def find_redelivered(
+def _redelivered_copies(
     overlaps: Overlaps,
     held: Mapping[str, HeldFile],
     rows: Mapping[str, int],
@@ -283,64 +274,67 @@ def find_redelivered(
 
     def may_replace(new: str, old: str) -> bool:
         source, file = arrivals[new], held[old]
-        # But for the faulty column, tomorrow's snapshot may look just like today's.
+        # Apart from the faulty column, tomorrow's snapshot may look just like today's.
         is_same_place = source.path == file["source"] or folder_of(old) != ""
         return source.partition == file["partition"] and (
             has_key or has_identifier or is_same_place
         )
 
-    again, missing, parts = Counter[str](), set[str](), dict[str, set[str]]()
-    for tie, count in overlaps.items():
-        for old in tie.old:
-            if any(may_replace(new, old) for new in tie.new):
-                again[old] += count
+    matched, missing, parts = Counter[str](), set[str](), dict[str, set[str]]()
+    for overlap, count in overlaps.items():
+        for old in overlap.old:
+            if any(may_replace(new, old) for new in overlap.new):
+                matched[old] += count
             else:
                 missing.add(old)
-        for new in tie.new:
-            parts[new] = parts.get(new, {old for old in held if may_replace(new, old)}) & tie.old
+        for new in overlap.new:
+            parts[new] = (
+                parts.get(new, {old for old in held if may_replace(new, old)}) & overlap.old
+            )
     trimmed = set().union(*parts.values()) & set(unpublishable)
     return frozenset(
         old
-        for old in again
+        for old in matched
         if (old not in missing or old in trimmed)
-        and (has_key or _are_distinct(again[old], rows[old]))
+        and (has_key or _are_distinct(matched[old], rows[old]))
     )
 
 
-def find_moved(
+def _moved_files(
     overlaps: Overlaps, entries: Mapping[str, FileEntry], left: Collection[str], has_key: bool
 ) -> tuple[frozenset[str], list[Fault]]:
     """The files that seem to have expired and were compacted into other partitions. Where most of
     a file's rows were and some were not, removing it and keeping it are both wrong: a fault."""
-    donors: dict[str, set[str]] = {}
-    for tie in overlaps:
-        for folder in map(folder_of, tie.new):
-            donors.setdefault(folder, set()).update(map(folder_of, tie.old))
+    origins: dict[str, set[str]] = {}
+    for overlap in overlaps:
+        for folder in map(folder_of, overlap.new):
+            origins.setdefault(folder, set()).update(map(folder_of, overlap.old))
     # A new partition with one old partition's rows and more may be the next daily snapshot.
-    grown = {folder_of(path) for tie in overlaps if not tie.old for path in tie.new}
+    grown = {folder_of(path) for overlap in overlaps if not overlap.old for path in overlap.new}
     new = grown - set(map(folder_of, entries))
-    snapshots = set() if has_key else {folder for folder in new if len(donors[folder]) == 1}
+    snapshots = set() if has_key else {folder for folder in new if len(origins[folder]) == 1}
 
-    found, incomplete, receivers = Counter[str](), set[str](), dict[str, set[str]]()
-    for tie, count in overlaps.items():
-        is_repeated = len(set(map(folder_of, tie.old))) > 1
-        if not tie.new or is_repeated or snapshots & set(map(folder_of, tie.new)):
-            incomplete |= tie.old
+    matched, incomplete, receivers = Counter[str](), set[str](), dict[str, set[str]]()
+    for overlap, count in overlaps.items():
+        is_repeated = len(set(map(folder_of, overlap.old))) > 1
+        if not overlap.new or is_repeated or snapshots & set(map(folder_of, overlap.new)):
+            incomplete |= overlap.old
             continue
-        for path in tie.old:
-            found[path] += count
-            receivers.setdefault(path, set()).update(map(partition_of, tie.new))
+        for path in overlap.old:
+            matched[path] += count
+            receivers.setdefault(path, set()).update(map(partition_of, overlap.new))
     traced = [
         path
         for path in left
-        if found[path] and (has_key or _are_distinct(found[path], entries[path]["source"]["rows"]))
+        if matched[path]
+        and (has_key or _are_distinct(matched[path], entries[path]["source"]["rows"]))
     ]
-    said = (
+    message = (
         "It has most of the rows of {!r}, which has left the input and counts as expired. If they "
         "have moved here, `forget` that partition first, and then accept this one."
     )
     faults = [
-        Fault(finding("moved", "fail", name, None, said.format(partition_of(path))))
+        Fault(make_finding("moved", "fail", name, None, message.format(partition_of(path))))
         for path in traced
         if path in incomplete and not has_key  # with a key, its own check finds them
         for name in sorted(receivers[path])
