@@ -98,10 +98,8 @@ def needs_checksum(request: Request, listing: Listing, manifest: Manifest | None
             stamps |= {_held_stamp(file) for file in held if "copy" in file}
             ignored = {} if request.accept else manifest["ignored"]
             stamps |= {(path, Stamp(*stamp)) for path, stamp in ignored.items()}
-        published_sizes = [entry["source"]["size"] for entry in manifest["files"]]
-        sizes.update(
-            [*published_sizes, *(file["size"] for file in (*held, *manifest["forgotten"]))]
-        )
+        sizes.update(entry["source"]["size"] for entry in manifest["files"])
+        sizes.update(file["size"] for file in (*held, *manifest["forgotten"]))
     new = {path: s.size for path, s in listing.files.items() if (path, s) not in stamps}
     if is_landing and request.command != "run":
         sizes.update(size for size, files in Counter(new.values()).items() if files > 1)
@@ -158,12 +156,9 @@ class _Comparison:
                 _published_stamp(entry) == (path, stamp)
                 or self._listing.checksums.get(path) == entry["source"]["checksum"]
             )
-            (self.changes.unchanged if is_same else self.changes.arrivals)[path] = self._source(
-                path
-            )
-            if not is_same and any(
-                tombstone["partition"] is None for tombstone in self._tombstones(path)
-            ):
+            files = self.changes.unchanged if is_same else self.changes.arrivals
+            files[path] = self._source(path)
+            if not is_same and any(t["partition"] is None for t in self._tombstones(path)):
                 self.changes.erased.add(path)
 
     def _tombstones(self, path: str) -> list[Tombstone]:
@@ -251,10 +246,8 @@ class _Comparison:
         changes, listing = self.changes, self._listing
         if not (skipped := list(filter(may_hold_rows, listing.skipped))):
             return
-        with_parquet, with_arrivals = (
-            set(map(folder_of, listing.files)),
-            set(map(folder_of, changes.arrivals)),
-        )
+        with_parquet = set(map(folder_of, listing.files))
+        with_arrivals = set(map(folder_of, changes.arrivals))
         gone = self._entries.keys() - changes.unchanged.keys() - changes.arrivals.keys()
         with_departures = {folder_of(path) for path in gone if not self._entries[path].get("left")}
         held = {file["source"] for file in self._held.values()}
@@ -262,13 +255,10 @@ class _Comparison:
         for path in skipped:
             folder, stamp = folder_of(path), listing.skipped[path]
             if stamp.size:
-                replaces_data = folder not in with_parquet or (
-                    folder in with_departures and folder not in with_arrivals
-                )
+                is_successor = folder in with_departures and folder not in with_arrivals
             else:
-                replaces_data = (
-                    folder not in with_parquet or folder in with_departures or path in held
-                )
+                is_successor = folder in with_departures or path in held
+            replaces_data = is_successor or folder not in with_parquet
             is_known = self._ignored.get(path) == stamp or partition_of(path) in self._accept
             is_side_file = not (folder or is_flat) or (path.endswith(".json") and not replaces_data)
             if is_known or is_side_file:

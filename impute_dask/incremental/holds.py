@@ -8,6 +8,7 @@ files are the transitive closure under both rules.
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 
 from impute_dask.errors import InputError, quoted_list
 from impute_dask.incremental.changes import FileChanges
@@ -53,6 +54,10 @@ class HoldPlan:
         return {p for h in self.holds.values() for p, f in h["files"].items() if "unreadable" in f}
 
 
+def make_hold(run: str, release: Release, checks: list[Finding], state: str = "") -> Hold:
+    return Hold(run=run, state=state, checks=checks, release=release, files={}, keeps=[])
+
+
 def is_unchanged(hold: Hold, changes: FileChanges) -> bool:
     arrivals = changes.arrivals
     return all(p in arrivals and arrivals[p].is_file(file) for p, file in hold["files"].items())
@@ -89,9 +94,7 @@ def decide(
         for path in changes.arrivals
         if partition_of(path) in faults and path not in held_before
     }
-    unreadable = faulty.keys() & {
-        p for group in faults.values() for f in group for p in f.unreadable
-    }
+    unreadable = faulty.keys() & {p for fault in chain(*faults.values()) for p in fault.unreadable}
     has_key = bool(request.recipe.key)
     replaced = _predecessors(changes, faulty, unreadable, scan.overlaps, has_key)
     for name, hold in continued.items():
@@ -180,7 +183,7 @@ def _listing_faults(changes: FileChanges) -> Iterator[Fault]:
     """The faults that the listing shows, without reading any file."""
     for path in sorted(changes.erased):
         message = f"{path!r} is back as it was before rows were erased from it. Delete those again."
-        yield Fault(make_finding("forgotten", "fail", partition_of(path), None, message))
+        yield Fault.of("forgotten", "fail", partition_of(path), None, message)
     by_partition: dict[str, list[str]] = {}
     for path in sorted(changes.not_parquet):
         by_partition.setdefault(partition_of(path), []).append(path)
@@ -189,7 +192,7 @@ def _listing_faults(changes: FileChanges) -> Iterator[Fault]:
             f"Empty, or not Parquet: {quoted_list(paths)}. Write it again as Parquet, or accept "
             "the partition to go on without it."
         )
-        yield Fault(make_finding("skipped", "fail", name, None, message), unreadable=tuple(paths))
+        yield Fault.of("skipped", "fail", name, None, message, unreadable=tuple(paths))
 
 
 def _new_hold(recipe: Recipe, run: str, faults: list[Fault], continued: Hold | None) -> Hold:
@@ -197,14 +200,9 @@ def _new_hold(recipe: Recipe, run: str, faults: list[Fault], continued: Hold | N
     checks = [*(continued["checks"] if continued else []), *(fault.finding for fault in faults)]
     checks = list({(f["check"], f["column"], f["message"]): f for f in checks}.values())
     releases = [continued["release"] if continued else "accept", *(f.release for f in faults)]
-    hold: Hold = {
-        "run": min((fault.since for fault in faults if fault.since), default=run),
-        "state": _settings_fingerprint(recipe, checks),
-        "checks": checks,
-        "release": max(releases, key=_RELEASES.index),
-        "files": {},
-        "keeps": [],
-    }
+    since = min((fault.since for fault in faults if fault.since), default=run)
+    release = max(releases, key=_RELEASES.index)
+    hold = make_hold(since, release, checks, _settings_fingerprint(recipe, checks))
     if not (continued or all(fault.is_persistent for fault in faults)):
         hold["recheck"] = True
     samples = list(continued.get("samples", [])) if continued else []
@@ -217,16 +215,8 @@ def _new_hold(recipe: Recipe, run: str, faults: list[Fault], continued: Hold | N
 
 def _waiting_hold(run: str, name: str, cause: str, is_accepted: bool) -> Hold:
     message = f"Rows may have moved between it and {cause}, which is held back."
-    return {
-        "run": run,
-        "state": "",
-        "checks": [make_finding("waiting", "fail", name, None, message)],
-        "release": "wait",
-        "waits_for": cause,
-        "accepted": is_accepted,
-        "files": {},
-        "keeps": [],
-    }
+    hold = make_hold(run, "wait", [make_finding("waiting", "fail", name, None, message)])
+    return hold | {"waits_for": cause, "accepted": is_accepted}
 
 
 def _held_file(path: str, changes: FileChanges, earlier: Mapping[str, Hold]) -> HeldFile:
@@ -279,13 +269,8 @@ def _with_vanished_rows(overlaps: Mapping[Overlap, int], has_key: bool) -> set[s
         is_rewritten = folder not in traced and unknown[folder] > vanished[folder]
         return not has_key and (is_rewritten or unknown[folder] == vanished[folder])
 
-    return {
-        p
-        for overlap in overlaps
-        if not overlap.new
-        for p in overlap.old
-        if not is_update(folder_of(p))
-    }
+    unmatched = (path for overlap in overlaps if not overlap.new for path in overlap.old)
+    return {path for path in unmatched if not is_update(folder_of(path))}
 
 
 def _closure(

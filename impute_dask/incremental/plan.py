@@ -8,7 +8,7 @@ from typing import Self
 from impute_dask.errors import InputError, quoted_list
 from impute_dask.incremental import holds, refusals
 from impute_dask.incremental.changes import FileChanges, FileSource, Policy, Removal, compare
-from impute_dask.incremental.holds import Blocked, HoldPlan
+from impute_dask.incremental.holds import Blocked, HoldPlan, make_hold
 from impute_dask.incremental.request import (
     Request,
     ScanResults,
@@ -105,9 +105,8 @@ def plan(
         if f"data/{path}" not in scan.lost:  # only the record of its fills is lost
             new[path] = replace(FileSource.published(entry), place="data")
     earlier, undecided = manifest["held"] if manifest else {}, keep.keys() & lost
-    hold_plan = replace(
-        hold_plan, holds=_with_losses(hold_plan.holds, sorted(undecided), earlier, run)
-    )
+    all_holds = _with_losses(hold_plan.holds, sorted(undecided), earlier, run)
+    hold_plan = replace(hold_plan, holds=all_holds)
     if rewritten := sorted(damaged & sources.keys()):
         names = quoted_list(rewritten)
         message = f"Files were missing from the output, and are written again: {names}."
@@ -172,10 +171,8 @@ def _with_successors(changes: FileChanges, scan: ScanResults) -> FileChanges:
     arrivals = {p: s for p, s in changes.arrivals.items() if p not in scan.superseded}
     message = "Its held files were delivered again, and their copies are discarded."
     names = sorted(set(map(partition_of, scan.superseded)))
-    findings = [
-        *changes.findings,
-        *(make_finding("repeated", "warn", name, None, message) for name in names),
-    ]
+    notices = [make_finding("repeated", "warn", name, None, message) for name in names]
+    findings = changes.findings + notices
     departures: dict[str, Removal] = dict.fromkeys(sorted(scan.moved), "replaced")
     departures |= changes.departures
     return replace(changes, arrivals=arrivals, departures=departures, findings=findings)
@@ -285,14 +282,15 @@ def _plan_erasure(
 ) -> RunPlan:
     """The plan of `forget`. Changes of the input are left to the next incremental run."""
     erasure = request.erasure
-    remove: dict[str, Removal] = dict.fromkeys(sorted(erasure.whole | erasure.partly), "forgotten")
+    paths = sorted(erasure.whole.union(erasure.partly))
+    remove: dict[str, Removal] = dict.fromkeys(paths, "forgotten")
     keep = {path: entry for path, entry in entries.items() if path not in remove}
     sources = _kept_sources(keep, changes, _damaged_files(keep, scan.lost))
     sources |= {path: FileSource.published(entries[path]) for path in erasure.partly}
     sources = {path: sources[path] for path in sorted(sources, key=natural)}
 
     since = [entries[path]["since"] for path in remove]
-    if erasure.earlier and manifest["oldest_removed"] is not None:
+    if erasure.includes_removed and manifest["oldest_removed"] is not None:
         since.append(manifest["oldest_removed"])
     erases_from = min(since, default=None)
     fitted_at = manifest["models"][manifest["model"]]["commit"]
@@ -304,7 +302,7 @@ def _plan_erasure(
             keeps = [path for path in hold["keeps"] if path not in erasure.whole]
             held[name] = hold | {"files": files, "keeps": keeps}
     fit = _training_files(request, manifest, sources) if is_in_model else None
-    write = erasure.partly | erasure.refill
+    write = erasure.refill.union(erasure.partly)
     return RunPlan(
         changes, sources, keep, remove, write, fit, HoldPlan(held), [], erases_from, True
     )
@@ -335,14 +333,8 @@ def _with_losses(
             f"data/{path} or its audit is missing from the output, and the input no longer has "
             "its source. Put it back from a backup, or accept the loss."
         )
-        hold = holds.get(name) or {
-            "run": earlier[name]["run"] if name in earlier else run,
-            "state": "",
-            "checks": [],
-            "release": "accept",
-            "files": {},
-            "keeps": [],
-        }
+        since = earlier[name]["run"] if name in earlier else run
+        hold = holds.get(name) or make_hold(since, "accept", [])
         finding = make_finding("lost", "fail", name, None, message)
         holds[name] = hold | {"checks": [*hold["checks"], finding]}
     return holds

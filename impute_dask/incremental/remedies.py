@@ -29,9 +29,6 @@ class Remedy:
     """One sentence. It ends in a colon if a command follows."""
     command: Command | None = None
 
-    def line(self) -> str:
-        return Wording().remedy(self)
-
 
 class Wording:
     """Formats advice for the command line. Other front ends override its methods."""

@@ -2,16 +2,18 @@
 
 import datetime
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 from urllib.parse import unquote
 
+import numpy as np
 from pyarrow import types
 
 from impute_dask.errors import InputError
 from impute_dask.io.listing import HIVE_NULLS, natural
-from impute_dask.io.manifest import Finding, Release, RowSample
+from impute_dask.io.manifest import FileEntry, Finding, Release, RowSample
 from impute_dask.io.schemas import key_type
 from impute_dask.recipe import Recipe
 
@@ -30,14 +32,19 @@ class Erasure:
 
     whole: frozenset[str] = frozenset()
     """Published files that lose all their rows."""
-    partly: frozenset[str] = frozenset()
+    partly: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """For other published files, the positions in their sources of the rows to erase."""
     held: frozenset[str] = frozenset()
     """Copies of held files to delete."""
-    earlier: bool = False
+    includes_removed: bool = False
     """Whether such rows may also be among those that earlier runs removed."""
     by_values: bool = False
     refill: frozenset[str] = frozenset()
     """Other files, whose fills may have come from those rows."""
+
+    def count_rows(self, entries: Mapping[str, FileEntry]) -> int:
+        whole = sum(entries[path]["source"]["rows"] for path in self.whole)
+        return whole + sum(map(len, self.partly.values()))
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,18 @@ class Fault:
     sample: RowSample | None = None
     since: str | None = None
     """`sample` and `since` come from an earlier hold, whose rows have moved here."""
+
+    @classmethod
+    def of(
+        cls,
+        check: str,
+        level: str,
+        partition: str | None,
+        column: str | None,
+        text: str,
+        **fields: Any,
+    ) -> "Fault":
+        return cls(make_finding(check, level, partition, column, text), **fields)
 
     @property
     def partition(self) -> str:
@@ -139,14 +158,20 @@ def partition_of(path: str) -> str:
     return folder_of(path) or path
 
 
+def rows_by_partition(entries: Iterable[FileEntry]) -> Counter[str]:
+    rows = Counter[str]()
+    for entry in entries:
+        rows[partition_of(entry["path"])] += entry["source"]["rows"]
+    return rows
+
+
 def in_range(paths: Collection[str], start: str | None, end: str | None) -> set[str]:
     """The paths from the partition `start` to the partition `end`. Refuses an empty range."""
     chosen = set(paths)
     for bound, side in ((start, 1), (end, -1)):
         if bound is not None:
-            chosen &= {
-                path for path, order in _compare_to_bound(paths, bound).items() if order != -side
-            }
+            orders = _compare_to_bound(paths, bound)
+            chosen &= {path for path, order in orders.items() if order != -side}
     if paths and not chosen:
         ordered = sorted(paths, key=natural)
         raise InputError(

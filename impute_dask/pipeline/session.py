@@ -105,13 +105,8 @@ class Session:
     def staging(self) -> Location:
         """The folder for unfinished work. Two runs share it exactly if one may resume the other."""
         settings, listing = self.settings, self.listing
-        model = settings.model and settings.model.id
-        config = [
-            model,
-            fill_settings(settings.recipe.document()),
-            settings.recipe.aliases(),
-            settings.seed,
-        ]
+        model, recipe = settings.model and settings.model.id, self.recipe
+        config = [model, fill_settings(recipe.document()), recipe.aliases(), settings.seed]
         read = [listing.root.url, list(listing.files.items()), self.output.next_commit]
         # Work from before rows were forgotten contains them, so `forget` resumes none.
         command = settings.request.command

@@ -92,10 +92,8 @@ def fill_settings(recipe: dict[str, Any]) -> dict[str, Any]:
         name: {setting: value for setting, value in rule.items() if setting != "aliases"}
         for name, rule in recipe.get("columns", {}).items()
     }
-    return recipe | {
-        "checks": None,
-        "columns": {name: rule for name, rule in rules.items() if rule},
-    }
+    columns = {name: rule for name, rule in rules.items() if rule}
+    return recipe | {"checks": None, "columns": columns}
 
 
 def _given_model(choice: MethodSpec, output: Output, last: Manifest | None) -> SavedModel | None:
@@ -119,9 +117,8 @@ def _inherit_settings(
         return _with_aliases(recipe, stored).model_copy(update={"checks": stored.checks}), seed
     checks = recipe.checks
     if checks.model_fields_set.isdisjoint(_INPUT_KIND_CHECKS):
-        checks = checks.model_copy(
-            update={n: getattr(stored.checks, n) for n in _INPUT_KIND_CHECKS}
-        )
+        inherited = {name: getattr(stored.checks, name) for name in _INPUT_KIND_CHECKS}
+        checks = checks.model_copy(update=inherited)
     is_amendment = recipe.model_fields_set <= {"checks", "columns"} and all(
         rule.model_fields_set == {"aliases"} for rule in recipe.columns.values()
     )

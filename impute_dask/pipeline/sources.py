@@ -56,45 +56,28 @@ class Sources:
     ) -> Listing:
         """With `columns`, a published file in which those are untouched is read as it is."""
         session = self._session
-        published = [path for path, source in sources.items() if source.place == "output"]
-        to_restore = {
-            path for path in published if columns is None or self._is_edited(path, columns)
-        }
-        to_restore = to_restore if self._restores else set()
-        self._restore(
-            [path for path in published if path in to_restore and path not in self._restored]
-        )
+        published = [p for p, s in sources.items() if s.place == "output" and self._restores]
+        edited = {p for p in published if columns is None or self._is_edited(p, columns)}
+        self._restore([path for path in published if path in edited and path not in self._restored])
         folders = {"held": HELD, "data": "data", "output": "data"}
         files, elsewhere = {}, {}
         for path, source in sources.items():
             files[path] = source.stamp
-            if path in to_restore:
+            if path in edited:
                 elsewhere[path], files[path] = self._restored[path]
             elif source.place != "input":
                 elsewhere[path] = session.output.folder / f"{folders[source.place]}/{path}"
             elif source.path != path:
                 elsewhere[path] = session.listing.location(source.path)
-        listing, partitions = (
-            session.listing,
-            {p: source.partition for p, source in sources.items()},
-        )
-        return Listing(
-            listing.source,
-            listing.root,
-            files,
-            {},
-            partitions,
-            listing.declared,
-            elsewhere=elsewhere,
-        )
+        base, keys = session.listing, {path: source.partition for path, source in sources.items()}
+        return Listing(base.source, base.root, files, {}, keys, base.declared, elsewhere=elsewhere)
 
     def footers(self, listing: Listing) -> Footers:
         engine, locations = self._session.engine, {p: listing.location(p) for p in listing.files}
         engine.expect(len(listing.files), sum(stamp.size for stamp in listing.files.values()))
         unread = listing.only(path for path in locations if locations[path] not in self._footers)
-        self._footers |= {
-            locations[p]: footer for p, footer in inspect_files(unread, engine.map).items()
-        }
+        for path, footer in inspect_files(unread, engine.map).items():
+            self._footers[locations[path]] = footer
         return {path: self._footers[location] for path, location in locations.items()}
 
     def dataset(

@@ -129,11 +129,8 @@ class _Stager:
         return plan.write if plan.fit is None else frozenset()
 
     def _fill_task(self, bound: BoundPlan, baseline: MissingnessBaseline | None) -> FillTask:
-        session, layout, compared = (
-            self._session,
-            bound.dataset.layout,
-            self._drift_checked(bound.plan),
-        )
+        session, layout = self._session, bound.dataset.layout
+        compared = self._drift_checked(bound.plan)
         read = [(file.path, file.stamp) for file in bound.dataset.files]
         inputs = bound.saved.id, read, sorted(bound.plan.write), layout.schema.to_string()
         folder = session.staging / f"fill-{fingerprint(*inputs)}"
@@ -185,17 +182,12 @@ class _Stager:
         session.callback.checked(findings)
         if fatal:
             raise nothing_published(findings)
-        accepted_faults = (
-            f for f in discovery.scan.faults if f.partition in plan.hold_plan.accepted
-        )
-        tags: dict[str, set[str]] = {}
-        for partition, tag in accepted | {
-            (fault.partition, fault.tag) for fault in accepted_faults
-        }:
+        scan, tags = discovery.scan, dict[str, set[str]]()
+        partitions = plan.hold_plan.accepted
+        accepted |= {(f.partition, f.tag) for f in scan.faults if f.partition in partitions}
+        for partition, tag in accepted:
             tags.setdefault(partition, set()).add(tag)
-        return StagedRun(
-            self._request, bound, fill_task, filled, discovery.scan, findings, tags, index
-        )
+        return StagedRun(self._request, bound, fill_task, filled, scan, findings, tags, index)
 
     def _has_index(self) -> bool:
         command, previous = self._request.command, self._session.previous
@@ -212,7 +204,7 @@ class _Stager:
         faults = []
         if request.fits and settings.doubts == "warn":
             warnings = data_quality_warnings(bound.saved.model)
-            faults += [Fault(make_finding("doubts", "warn", None, None, text)) for text in warnings]
+            faults += [Fault.of("doubts", "warn", None, None, text) for text in warnings]
         # Files that are written again only for the sake of others have passed before.
         is_asked = request.command in ("run", "reprocess") or request.overwrite
         limited = filled.entries if is_asked else list(new.values())
@@ -235,9 +227,8 @@ class _Stager:
         held file must have had no part in the model, the schema or a series."""
         old, plan = bound.plan, self._discovery.plan()
         if (plan.arrivals, plan.remove) == (old.arrivals, old.remove):
-            return (
-                replace(bound, plan=plan.with_refills(old.write)) if plan.fit == old.fit else None
-            )
+            refilled = plan.with_refills(old.write)
+            return replace(bound, plan=refilled) if plan.fit == old.fit else None
         has_series = any(step.is_series for step in self._request.recipe.steps)
         if has_series or old.fit is not None or plan.fit is not None or plan.write - old.write:
             return None

@@ -37,7 +37,7 @@ def test_a_series_carries_across_nights_and_a_late_file_refills_its_neighbour(tm
     house.assert_equals_the_model_on_everything()
 
 
-@pytest.mark.parametrize("blank", [pa.nulls(200, pa.float64()), [np.nan] * 200, None])
+@pytest.mark.parametrize("gaps", [pa.nulls(200, pa.float64()), [np.nan] * 200, None])
 def test_an_outage_is_held_back_blocks_no_later_night_and_can_be_accepted(house, gaps):
     house.night(method="mean")
     house.land(5, x=gaps)

@@ -14,9 +14,7 @@ def test_a_model_holds_no_identifiers_or_text_that_it_does_not_use(run):
     emails, patients = [f"p{i}@example.test" for i in range(500)], np.arange(500) + 123_450_000
     ran = run({"email": emails, "patient_id": patients, "x": [None, *range(499)]}, method="mean")
     stored = (ran.output / "model/model.json").read_bytes()
-    stored += b"".join(
-        content.tobytes() for content in np.load(ran.output / "model/arrays.npz").values()
-    )
+    stored += b"".join(a.tobytes() for a in np.load(ran.output / "model/arrays.npz").values())
     assert not any(mark in stored for mark in (b"@example", b"12345", patients[7].tobytes()))
 
 

@@ -11,7 +11,13 @@ from dataclasses import replace
 import numpy as np
 
 from impute_dask.incremental.plan import RunPlan
-from impute_dask.incremental.request import Fault, Overlap, folder_of, partition_of
+from impute_dask.incremental.request import (
+    Fault,
+    Overlap,
+    folder_of,
+    partition_of,
+    rows_by_partition,
+)
 from impute_dask.io.manifest import FileEntry, Manifest
 from impute_dask.pipeline.check.checks import OUTAGE_SHARE
 from impute_dask.pipeline.model import Model
@@ -55,9 +61,7 @@ def inherited(
     accepted = [(path, tag) for path, item in known.items() for tag in tags.intersection(item)]
     tags = {tag for _, tag in accepted}
     failures = {(fault.partition, fault.tag) for fault in faults if fault.tag in tags}
-    rows, covered = Counter[str](), Counter[PartitionTag]()
-    for entry in filled:
-        rows[partition_of(entry["path"])] += entry["source"]["rows"]
+    rows, covered = rows_by_partition(filled), Counter[PartitionTag]()
     for path, tag in accepted:
         # A file directly in the input shares its partition with no successor but by chance.
         if folder_of(path) or path in plan.keep:
@@ -90,9 +94,7 @@ def rearranged(
     for overlap, count in trace(list(plan.remove), new).items():
         rows.update(dict.fromkeys(map(partition_of, overlap.new), count))
         known.update(dict.fromkeys(map(partition_of, overlap.new), count * bool(overlap.old)))
-    total_rows = Counter[str]()
-    for entry in filled:
-        total_rows[partition_of(entry["path"])] += entry["source"]["rows"]
+    total_rows = rows_by_partition(filled)
     # Where rows are mostly duplicates, a row with a gap would match any published one with a gap.
     return {
         (partition, tag)

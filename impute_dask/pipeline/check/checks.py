@@ -14,7 +14,7 @@ import numpy as np
 from impute_dask.drawing.text import counted
 from impute_dask.errors import quoted_list
 from impute_dask.incremental.plan import RunPlan
-from impute_dask.incremental.request import Fault, folder_of, make_finding, partition_of
+from impute_dask.incremental.request import Fault, folder_of, partition_of
 from impute_dask.io.manifest import FileEntry, Finding
 from impute_dask.pipeline import drift
 from impute_dask.pipeline.batch import LEFT_ALONE
@@ -119,7 +119,7 @@ def check_compacted(
                 check = "missing_rate"
                 level = checks.drift if share - base > _RATE_SHIFT else "ignore"
             for partition in partitions if level != "ignore" else ():
-                yield Fault(make_finding(check, level, partition, name, message))
+                yield Fault.of(check, level, partition, name, message)
 
 
 def format_finding(finding: Finding) -> str:
@@ -150,7 +150,7 @@ def check_volume(
             message = f"It has {has[name]:,} rows, against a usual {median:,.0f}."
         else:
             continue
-        yield Fault(make_finding("volume", level, partition, None, f"{message} Is it incomplete?"))
+        yield Fault.of("volume", level, partition, None, f"{message} Is it incomplete?")
 
 
 def _groups(
@@ -225,7 +225,7 @@ class _FileGroup:
             yield self.fault("emptied", "warn", None, message)
 
     def fault(self, check: str, level: str, column: str | None, message: str) -> Fault:
-        return Fault(make_finding(check, level, self.partition, column, message))
+        return Fault.of(check, level, self.partition, column, message)
 
 
 class _DriftCheck:

@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, groupby, islice
+from operator import itemgetter
 from uuid import uuid4
 
 import numpy as np
@@ -17,7 +18,7 @@ import pyarrow as pa
 
 from impute_dask.errors import quoted_list
 from impute_dask.incremental.plan import RunPlan
-from impute_dask.incremental.request import Fault, make_finding, partition_of
+from impute_dask.incremental.request import Fault, partition_of
 from impute_dask.io.files import Sink, Written
 from impute_dask.io.listing import Listing
 from impute_dask.io.location import Location
@@ -78,9 +79,8 @@ def check_keys(
     numbered = {ids[path]: file for path, file in zip(added, files(added), strict=True)}
     finish = partial(_add_segment, list(segments), live, folder)
     collisions: Collisions = {}
-    for segment, shared in shuffle_hashes(
-        session, reader, numbered, key, finish, "Checking the key"
-    ):
+    blocks = shuffle_hashes(session, reader, numbered, key, finish, "Checking the key")
+    for segment, shared in blocks:
         segments |= segment
         collisions |= shared
 
@@ -88,9 +88,7 @@ def check_keys(
     is_new_key = bool(previous and previous["recipe"].get("key") != key)
     pairs: dict[tuple[str, str], list[int]] = {}
     faults: dict[str, Fault] = {}
-    for second, group in groupby(
-        sorted(collisions, key=lambda pair: pair[::-1]), lambda pair: pair[1]
-    ):
+    for second, group in groupby(sorted(collisions, key=itemgetter(1, 0)), itemgetter(1)):
         for first, _ in islice(group, _MAX_COLLISIONS if paths[second] in new or is_new_key else 0):
             pair = paths[first], paths[second]
             if pair[0] in plan.sources:
@@ -99,9 +97,7 @@ def check_keys(
                 faults[partition_of(pair[1])] = _fault(key, pair, None, True)
     involved = list(dict.fromkeys(chain(*pairs)))
     listings = dict(zip(involved, files(involved), strict=True))
-    items = [
-        (equal, [listings[path] for path in dict.fromkeys(pair)]) for pair, equal in pairs.items()
-    ]
+    items = [(equal, [listings[p] for p in dict.fromkeys(pair)]) for pair, equal in pairs.items()]
     confirmed = session.engine.map(partial(_repeated_rows, reader, key), items, "Comparing keys")
     for pair, rows in zip(pairs, confirmed, strict=True):
         is_other_held = pair[0] in new and partition_of(pair[0]) in faults
@@ -125,14 +121,11 @@ def merged(session: Session, index: StagedIndex, rows: int, purges: bool) -> Seg
     purges = purges or sum(sizes.values()) > 2 * _ENTRY_BYTES * rows + 2**20
     groups = [group for group in groups if purges or len(group) > 1]
     live = np.array(list(index.ids.values()), np.uint32)
-    done = session.engine.map(
-        partial(_merge, live, session.staging / FOLDER), groups, "Merging keys"
-    )
-    gone = set(chain(*groups))
-    kept = {
-        location: written for location, written in index.segments.items() if location not in gone
-    }
-    return kept | {location: written for segment in done for location, written in segment.items()}
+    work, gone = partial(_merge, live, session.staging / FOLDER), set(chain(*groups))
+    segments = {file: written for file, written in index.segments.items() if file not in gone}
+    for segment in session.engine.map(work, groups, "Merging keys"):
+        segments |= segment
+    return segments
 
 
 def _read(segment: Location) -> tuple[np.ndarray, np.ndarray]:
@@ -202,16 +195,14 @@ def _fault(
 ) -> Fault:
     """The message is stored, so it names the rows and not their key."""
     first, second = (f"row {row}" for row in rows) if rows else ("a row", "a row")
-    message = f"The key {quoted_list(key)} is not unique: "
-    message += f"{second} of {paths[1]} repeats {first} of {paths[0]}."
+    text = f"The key {quoted_list(key)} is not unique: "
+    text += f"{second} of {paths[1]} repeats {first} of {paths[0]}."
     if not is_new:
-        return Fault(
-            make_finding("key", "fail", None, None, f"{message} Add a column to `key`."), "repair"
-        )
-    message += (
+        text += " Add a column to `key`."
+        return Fault.of("key", "fail", None, None, text, release="repair")
+    text += (
         " Remove the repeated rows from the input. If the other file has left the input and is out "
         "of date, `forget` its rows."
     )
-    return Fault(
-        make_finding("key", "fail", partition_of(paths[1]), None, message), "repair", False
-    )
+    partition = partition_of(paths[1])
+    return Fault.of("key", "fail", partition, None, text, release="repair", is_persistent=False)

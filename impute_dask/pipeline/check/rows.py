@@ -30,7 +30,7 @@ from impute_dask.table.missing import Cleaned
 T = TypeVar("T")
 
 SAMPLE_SIZE = 64
-"""With this many rows, the share that is found again has a standard error of at most 6%."""
+"""With this many rows, the share that is found again has a standard error of about 6%."""
 _GAP_CHECKS = {"outage", "sentinel", "missing_rate", "max_filled", "max_unfilled"}
 DILUTABLE_CHECKS = _GAP_CHECKS | {"distribution"}
 """The checks that faulty rows would pass once they are compacted with good ones."""

@@ -100,9 +100,7 @@ def _schema_changes(
                 f"{field.name!r} is {schema.field(field.name).type}, which the output's "
                 f"{field.type} cannot hold. Accepting it rewrites all files as {wider}."
             )
-            yield Fault(
-                make_finding("schema", "fail", partition, field.name, message), is_persistent=False
-            )
+            yield Fault.of("schema", "fail", partition, field.name, message, is_persistent=False)
     new, absent = set(schema.names) - set(known.names), set(known.names) - set(schema.names)
     hint = " If one was dropped for good, accept that and refit."
     hint = " If one was renamed, list its new name under `aliases` in the recipe." if new else hint
@@ -113,4 +111,4 @@ def _schema_changes(
     ):
         if names and level != "ignore":
             text = message.format(quoted_list(sorted(names)))
-            yield Fault(make_finding("schema", level, partition, None, text), is_persistent=False)
+            yield Fault.of("schema", level, partition, None, text, is_persistent=False)

@@ -40,30 +40,21 @@ class DriftObserver:
             for name, column in model.columns.items()
             if name in types and is_compatible(types[name], column.type)
         }
-        structural_gaps = {
+        gaps = {
             name: [group for group in groups if usable.issuperset(group.by)]
             for name, groups in model.structural_by_column.items()
             if name in usable
         }
-        return cls(
-            files, {n: r for n, r in model.references.items() if n in usable}, structural_gaps
-        )
+        return cls(files, {n: r for n, r in model.references.items() if n in usable}, gaps)
 
     def observe(self, imputer: BatchImputer) -> dict[str, BinCounts]:
         if imputer.raw.path not in self.files:
             return {}
-        counts = {
-            name: reference.count(imputer.as_read(name))
-            for name, reference in self.references.items()
-        }
-        for name, structural_gaps in self.structural_gaps.items():
+        counts = {name: ref.count(imputer.as_read(name)) for name, ref in self.references.items()}
+        for name, groups in self.structural_gaps.items():
             gaps = np.flatnonzero(~is_present(imputer.as_read(name)))
-            is_structural = [
-                group.holds(imputer.cells.all_rows(), gaps) for group in structural_gaps
-            ]
-            counts.setdefault(name, empty_counts())["expected"] = int(
-                np.any(is_structural, 0).sum()
-            )
+            masks = [group.holds(imputer.cells.all_rows(), gaps) for group in groups]
+            counts.setdefault(name, empty_counts())["expected"] = int(np.any(masks, 0).sum())
         return counts
 
 

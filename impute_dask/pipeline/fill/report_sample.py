@@ -158,10 +158,8 @@ def measure(samples: Sequence[ReportSample], model: Model) -> Effects:
     columns: dict[str, Comparison] = {}
     for name in sorted(names, key=lambda name: -fills[position[name]])[:_MAX_COLUMNS]:
         before, after, fill_values = cells[position[name]]
-        observed, filled = (
-            _present(before, weights),
-            _present(fill_values, fill_weights[position[name]]),
-        )
+        observed = _present(before, weights)
+        filled = _present(fill_values, fill_weights[position[name]])
         if not (len(observed[0]) and len(filled[0])):
             continue
         if (levels := _shown_levels(model, name)) is not None:
@@ -195,9 +193,7 @@ def _shares(bins: np.ndarray, shares: np.ndarray, count: int) -> list[float]:
 def _by_level(levels: pa.Array, observed: Weighted, filled: Weighted) -> Comparison:
     labels = as_text(levels).to_pylist()
     labels += ["(others)"] * int(min(observed[0].min(), filled[0].min()) < 0)
-    old, new = (
-        _shares(positions % len(labels), w, len(labels)) for positions, w in (observed, filled)
-    )
+    old, new = (_shares(bins % len(labels), w, len(labels)) for bins, w in (observed, filled))
     return {"observed": old, "filled": new, "levels": labels}
 
 
@@ -207,13 +203,11 @@ def _by_bin(observed: Weighted, filled: Weighted) -> Comparison:
     low = min(float(values[int(_TAIL * len(values))]) for values in ordered)
     high = max(float(values[-1 - int(_TAIL * len(values))]) for values in ordered)
     wanted = min(max(2 * len(ordered[0]) ** 0.5, 8), _MAX_BINS)
-    min_width = (
-        max((high - low) / wanted, abs(high) * 1e-12, 1e-300) if high > low else abs(high) or 1
-    )
+    width = max((high - low) / wanted, abs(high) * 1e-12, 1e-300) if high > low else abs(high) or 1
     if all((values == np.rint(values)).all() for values in ordered):
-        min_width = max(min_width, 1)
-    unit = 10.0 ** math.floor(math.log10(min_width))
-    step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= min_width)
+        width = max(width, 1)
+    unit = 10.0 ** math.floor(math.log10(width))
+    step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= width)
     start = math.floor(low / step) * step
     count = max(int((high - start) / step), 0) + 1
     old, new = (

@@ -114,13 +114,8 @@ def notes(model: Model, listing: Listing, was_fitted: bool, skips_steps: bool = 
     for step in model.diagnostics():
         method = model.recipe.steps[step["step"] - 1]
         title = f"Step {step['step']} ({step['method']})"
-        unconverged = [
-            name for name, c in step.get("convergence", {}).items() if not c["converged"]
-        ]
-        if unconverged:
-            lines.append(
-                f"{title} did not converge for {quoted_list(unconverged)}. Raise `sweeps`."
-            )
+        if names := [n for n, c in step.get("convergence", {}).items() if not c["converged"]]:
+            lines.append(f"{title} did not converge for {quoted_list(names)}. Raise `sweeps`.")
         if rows := step.get("holds_real_rows"):
             lines.append(f"{title} saved {rows:,} real rows in the model. Guard it like the data.")
         if skips_steps and not method.applies_to_new_data():

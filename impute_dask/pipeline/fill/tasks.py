@@ -160,44 +160,35 @@ def fill(
     entries, schemas = [], dict[str, str]()
     for file in dataset.files:
         receipts = by_file[file.path]
-        tally = (
-            summary.tally_rows(summary.total(receipts)) if receipts[1:] else receipts[0]["tally"]
-        )
+        first, written = receipts[0], (p for r in receipts for p in r["outputs"] if p != ADDED_ROWS)
         entry: FileEntry = {
             "path": file.path,
             "partition": file.partition,
             "source": {
                 "size": file.stamp.size,
                 "version": file.stamp.version,
-                "checksum": receipts[0]["source_checksum"] or "",
+                "checksum": first["source_checksum"] or "",
                 "rows": file.rows,
             },
             "rows": sum(receipt["rows"] for receipt in receipts),
             "run": receipts[-1]["run"],
             "model": model_id,
-            "outputs": {
-                path: outputs[path][1]
-                for r in receipts
-                for path in r["outputs"]
-                if path != ADDED_ROWS
-            },
-            "tally": tally,
+            "outputs": {path: outputs[path][1] for path in written},
+            "tally": summary.tally_rows(summary.total(receipts))
+            if receipts[1:]
+            else first["tally"],
             "added": fill_task.run,
             "since": commit,
         }
-        if schema := receipts[0]["source_schema"]:
+        if schema := first["source_schema"]:
             entry["source_schema"] = checksum(pa.BufferReader(schema.encode()))[-16:]
             schemas[entry["source_schema"]] = schema
         if series := [receipt["series"] for receipt in receipts if receipt["series"]]:
             entry["series"] = series
         entries.append(entry)
     locations = {path: staging / f"files/{name}" for path, (name, _) in outputs.items()}
-    samples = {
-        path: [g for r in receipts for g in r["glimpses"]] for path, receipts in by_file.items()
-    }
-    bin_counts = {
-        path: [receipt["seen"] for receipt in receipts] for path, receipts in by_file.items()
-    }
+    samples = {path: [s for r in by_file[path] for s in r["glimpses"]] for path in by_file}
+    bin_counts = {path: [receipt["seen"] for receipt in by_file[path]] for path in by_file}
     return FillOutput(entries, locations, schemas, bin_counts, samples)
 
 

@@ -22,7 +22,7 @@ from impute_dask.io.manifest import Manifest, read_manifest
 from impute_dask.io.output import Output
 from impute_dask.pipeline import run
 from impute_dask.pipeline.check.rows import RowReader
-from impute_dask.pipeline.forget.selection import Selection, Selector, select
+from impute_dask.pipeline.forget.selection import Selector, select
 from impute_dask.pipeline.job import Job
 from impute_dask.pipeline.model import Model
 from impute_dask.pipeline.session import Session, open_session
@@ -104,25 +104,18 @@ def _forget(session: Session, selector: Selector, dry_run: bool) -> Forgotten:
     manifest, request = session.previous, session.settings.request
     assert manifest is not None
     scan, sources = ScanResults(lost=session.output.lost_files()), Sources(session)
-    selection = select(session, manifest, session.plan(request, scan), sources, selector)
-    erasure = Erasure(
-        selection.whole,
-        frozenset(selection.rows),
-        selection.held,
-        selection.is_open_ended,
-        bool(selector.where),
-    )
+    erasure = select(session, manifest, session.plan(request, scan), sources, selector)
     plan = session.plan(replace(request, erasure=erasure), scan)
-    refilled = _recipients(session, manifest, plan, sources, selection)
-    is_due = plan.erases_from is not None or bool(selection.held)
+    refilled = _recipients(session, manifest, plan, sources, erasure)
+    is_due = plan.erases_from is not None or bool(erasure.held)
     if not dry_run:
         run.refuse_foreign_change(session)
         after = manifest
         if is_due:
             request = replace(request, erasure=replace(erasure, refill=refilled))
-            after = run.execute(session, request, Sources(session, selection.rows))
+            after = run.execute(session, request, Sources(session, erasure.partly))
             written = {entry["path"] for entry in after["files"] if entry["run"] == session.run}
-            refilled = frozenset(written - selection.rows.keys())
+            refilled = frozenset(written - erasure.partly.keys())
         run.mirror(session, after)
 
     since, models = plan.erases_from, manifest["models"]
@@ -130,9 +123,9 @@ def _forget(session: Session, selector: Selector, dry_run: bool) -> Forgotten:
         output=session.output.folder.url,
         dry_run=dry_run,
         changed=is_due,
-        rows=selection.count_rows(session.entries),
+        rows=erasure.count_rows(session.entries),
         partitions=sorted(set(map(partition_of, plan.remove)), key=natural),
-        held_files=sorted(selection.held),
+        held_files=sorted(erasure.held),
         refitted=plan.fit is not None,
         models=[] if since is None else [m for m in models if models[m]["commit"] >= since],
         refilled=sorted(refilled, key=natural),
@@ -167,7 +160,7 @@ class _DonorTraces:
 
 
 def _recipients(
-    session: Session, manifest: Manifest, plan: RunPlan, sources: Sources, selection: Selection
+    session: Session, manifest: Manifest, plan: RunPlan, sources: Sources, erasure: Erasure
 ) -> frozenset[str]:
     """The files whose audit log names a donor in a file that loses rows, or has a value of those
     rows. Where the log cannot tell, all files filled by a model that may have seen the rows."""
@@ -181,14 +174,14 @@ def _recipients(
         and entry["model"] not in clean
         and any(outcome == Action.FILLED for _, outcome, *_ in entry["tally"])
     ]
-    rows = selection.count_rows(session.entries)
+    rows = erasure.count_rows(session.entries)
     # Once files have been replaced or lost, neither their values nor their donors can be traced.
     is_traceable = manifest["oldest_removed"] is None and not session.output.lost_files()
     if not (candidates and is_traceable and rows <= _MAX_ROWS):
         return frozenset(entry["path"] for entry in candidates)
 
     assert session.settings.model is not None
-    values = _rare_values(session, sources, selection, session.settings.model.model)
+    values = _rare_values(session, sources, erasure, session.settings.model.model)
     steps = [step["step"] for step in manifest["steps"] if "holds_real_rows" in step]
     current = [entry for entry in candidates if entry["model"] == manifest["model"]]
     traces = _DonorTraces(list(plan.remove), values, steps)
@@ -198,18 +191,18 @@ def _recipients(
     return frozenset(traced) | {e["path"] for e in candidates if e["model"] != manifest["model"]}
 
 
-def _rare_values(session: Session, sources: Sources, selection: Selection, model: Model) -> Values:
+def _rare_values(session: Session, sources: Sources, erasure: Erasure, model: Model) -> Values:
     """The values of the erased rows, except categories that other rows have too."""
     types = {column.name: working_type(column.type) for column in session.schema}
     reader, names = RowReader.of(session), sorted(model.filled_columns & types.keys())
-    paths = [*selection.whole, *selection.rows]
+    paths = [*erasure.whole, *erasure.partly]
     files = sources.listing({path: FileSource.published(session.entries[path]) for path in paths})
 
     def gather(file: Listing) -> list[tuple[str, pa.Array]]:
         columns = []
         for batch in reader.batches(file):
             positions = batch.positions(np.arange(batch.rows))
-            is_erased = np.isin(positions, selection.rows.get(batch.path, positions))
+            is_erased = np.isin(positions, erasure.partly.get(batch.path, positions))
             columns += [(n, decoded(batch[n].filter(is_erased))) for n in names if n in batch.types]
         return columns
 

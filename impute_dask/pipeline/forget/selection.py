@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,9 +12,9 @@ from impute_dask.auditing.query import refuse_unreadable
 from impute_dask.errors import InputError, quoted_list, suggest
 from impute_dask.incremental import history
 from impute_dask.incremental.plan import RunPlan
-from impute_dask.incremental.request import partition_of
+from impute_dask.incremental.request import Erasure, partition_of
 from impute_dask.io.listing import Listing
-from impute_dask.io.manifest import HELD, FileEntry, Manifest, held_files
+from impute_dask.io.manifest import HELD, Manifest, held_files
 from impute_dask.io.splits import StoredBatch
 from impute_dask.pipeline.check.rows import RowReader
 from impute_dask.pipeline.session import Session
@@ -37,43 +37,28 @@ class Selector:
             raise InputError("Say what to forget with one of --where, --partition and --run.")
 
 
-@dataclass(frozen=True)
-class Selection:
-    whole: frozenset[str] = frozenset()
-    """Published files of which every row goes."""
-    rows: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """For other published files, the positions in their sources of the rows that go."""
-    held: frozenset[str] = frozenset()
-    is_open_ended: bool = False
-    """Whether rows that earlier runs removed may be meant too."""
-
-    def count_rows(self, entries: Mapping[str, FileEntry]) -> int:
-        whole = sum(entries[path]["source"]["rows"] for path in self.whole)
-        return whole + sum(map(len, self.rows.values()))
-
-
 def select(
     session: Session, manifest: Manifest, plan: RunPlan, sources: Sources, selector: Selector
-) -> Selection:
+) -> Erasure:
     if selector.where:
         return _by_values(session, plan, sources, _values(selector.where, session))
     if selector.run is not None:
-        selection = _by_run(session, manifest, selector.run.strip())
-        present = selection.whole & {*plan.changes.unchanged, *plan.changes.renamed.values()}
+        erasure = _by_run(session, manifest, selector.run.strip())
+        present = erasure.whole & {*plan.changes.unchanged, *plan.changes.renamed.values()}
         departures = plan.changes.departures
-        if pending := sorted(p for p in selection.whole if departures.get(p) == "replaced"):
+        if pending := sorted(p for p in erasure.whole if departures.get(p) == "replaced"):
             raise InputError(
                 f"Other files of the input may have the rows of {quoted_list(pending)}. "
                 "Nothing was changed. Run with --incremental first."
             )
     else:
         names = [name.strip().strip("/") for name in selector.partitions]
-        selection = _by_partitions(session, manifest, names)
+        erasure = _by_partitions(session, manifest, names)
         present = frozenset(path for path in session.listing.files if _lies_in(path, names))
     arrivals = plan.changes.arrivals
-    present |= {p for p in selection.held if p in arrivals and arrivals[p].place == "input"}
+    present |= {p for p in erasure.held if p in arrivals and arrivals[p].place == "input"}
     _refuse_present(session, sorted(present))
-    return selection
+    return erasure
 
 
 def _refuse_present(session: Session, paths: Sequence[str]) -> None:
@@ -89,19 +74,14 @@ def _lies_in(path: str, partitions: Sequence[str]) -> bool:
     return any(f"{path}/".startswith(f"{name}/") for name in partitions)
 
 
-def _by_run(session: Session, manifest: Manifest, run: str) -> Selection:
+def _by_run(session: Session, manifest: Manifest, run: str) -> Erasure:
     whole = frozenset(path for path, entry in session.entries.items() if entry["added"] == run)
-    runs = (
-        []
-        if whole
-        else [record["run"] for record in history.records(session.output.folder, manifest)]
-    )
-    if not whole and run not in runs:
+    if not whole and all(r["run"] != run for r in history.records(session.output.folder, manifest)):
         raise InputError(f"--run: there is no run {run!r}. `impute-dask history` lists them.")
-    return Selection(whole)
+    return Erasure(whole)
 
 
-def _by_partitions(session: Session, manifest: Manifest, names: Sequence[str]) -> Selection:
+def _by_partitions(session: Session, manifest: Manifest, names: Sequence[str]) -> Erasure:
     copies = [path for path, file in held_files(manifest).items() if "copy" in file]
     paths = [*session.entries, *copies, *(f"{HELD}/{path}" for path in copies)]
     removed = []
@@ -112,10 +92,10 @@ def _by_partitions(session: Session, manifest: Manifest, names: Sequence[str]) -
         if not any(_lies_in(path, [name]) for path in (*removed, *session.listing.files)):
             hint = suggest(name, dict.fromkeys(map(partition_of, paths)))
             raise InputError(f"--partition: there is no partition {name!r}. {hint}")
-    return Selection(
+    return Erasure(
         whole=frozenset(path for path in session.entries if _lies_in(path, names)),
         held=frozenset(p for p in copies if _lies_in(p, names) or _lies_in(f"{HELD}/{p}", names)),
-        is_open_ended=not all(name.startswith(f"{HELD}/") for name in names),
+        includes_removed=not all(name.startswith(f"{HELD}/") for name in names),
     )
 
 
@@ -139,7 +119,7 @@ def _values(where: Mapping[str, Any] | Sequence[str], session: Session) -> dict[
 
 def _by_values(
     session: Session, plan: RunPlan, sources: Sources, values: Mapping[str, list[str]]
-) -> Selection:
+) -> Erasure:
     def find(files: Listing) -> dict[str, np.ndarray]:
         work = partial(_matching_rows, RowReader.of(session), values)
         matches = session.map_files(work, files, "Finding rows")
@@ -159,11 +139,9 @@ def _by_values(
         )
     published = {path: source for path, source in plan.sources.items() if source.place == "output"}
     rows = find(sources.listing(published, values.keys()))
-    whole = {
-        p for p, positions in rows.items() if len(positions) == session.entries[p]["source"]["rows"]
-    }
+    whole = {path for path in rows if len(rows[path]) == session.entries[path]["source"]["rows"]}
     partly = {path: positions for path, positions in rows.items() if path not in whole}
-    return Selection(frozenset(whole), partly, is_open_ended=True)
+    return Erasure(frozenset(whole), partly, includes_removed=True, by_values=True)
 
 
 def _matching_rows(reader: RowReader, values: Mapping[str, list[str]], file: Listing) -> np.ndarray:

@@ -77,13 +77,10 @@ class Binder:
                     "No row would be left to fit a model on. Nothing was changed."
                     + remedy * (self._command == "forget")
                 )
-            fitted = (
-                dataset
-                if len(plan.fit) == len(dataset.files)
-                else self._dataset_of(draft, plan.fit)
-            )
+            is_whole = len(plan.fit) == len(dataset.files)
+            fitted = dataset if is_whole else self._dataset_of(draft, plan.fit)
             saved, bound_model = self.fit(fitted, outages, dataset)
-            bound_model = bound_model if fitted is dataset else None
+            bound_model = bound_model if is_whole else None
         assert saved is not None
         if not plan.writes_all and self._has_other_columns(saved.model):
             plan = plan.with_refills(plan.keep)
@@ -184,10 +181,8 @@ class Binder:
     def _prepare(
         self, saved: SavedModel, dataset: Dataset, new_files: frozenset[str] | None, is_given: bool
     ) -> BoundModel:
-        session = self._session
-        view = steps.view_of(
-            dataset, saved.model, session.engine, session.staging, False, new_files
-        )
+        engine, staging = self._session.engine, self._session.staging
+        view = steps.view_of(dataset, saved.model, engine, staging, False, new_files)
         if is_given:
             self._check_key(view)
         return steps.bind(view, saved.model)

@@ -18,7 +18,6 @@ from impute_dask.incremental.request import (
     Request,
     ScanResults,
     folder_of,
-    make_finding,
     partition_of,
 )
 from impute_dask.io.dataset import Inspected
@@ -100,9 +99,7 @@ class Discovery:
         for name, hold in self._session.holds.items():
             if not hold["files"] and self._is_first("format 1", name):
                 arrivals = plan.changes.arrivals.items()
-                files = {
-                    path: source.stamp for path, source in arrivals if partition_of(path) == name
-                }
+                files = {p: source.stamp for p, source in arrivals if partition_of(p) == name}
                 checks = self._request.recipe.checks.model_dump()
                 if is_held_by_format_1(hold["state"], files, checks):
                     repeated = "schema", "replaced"
@@ -177,14 +174,9 @@ class Discovery:
         inherited: dict[tuple[str, ...], Fault] = {}
         for (name, hold, sample), hits in zip(rechecked, matches, strict=True):
             candidates = (p for p in unreadable & files.keys() if folder_of(p) in (name, ""))
-            checks = [
-                finding
-                for finding in hold["checks"]
-                if finding["check"] in tracing.DILUTABLE_CHECKS
-            ]
-            for path, hashes in (
-                hits or {path: set(sample["hashes"]) for path in candidates}
-            ).items():
+            checks = [f for f in hold["checks"] if f["check"] in tracing.DILUTABLE_CHECKS]
+            hits = hits or {path: set(sample["hashes"]) for path in candidates}
+            for path, hashes in hits.items():
                 for finding in checks:
                     moved = finding | {"partition": partition_of(path)}
                     fault = Fault(moved, sample=sample | {"hashes": []}, since=hold["run"])
@@ -276,9 +268,8 @@ def _redelivered_copies(
         source, file = arrivals[new], held[old]
         # Apart from the faulty column, tomorrow's snapshot may look just like today's.
         is_same_place = source.path == file["source"] or folder_of(old) != ""
-        return source.partition == file["partition"] and (
-            has_key or has_identifier or is_same_place
-        )
+        is_identified = has_key or has_identifier or is_same_place
+        return is_identified and source.partition == file["partition"]
 
     matched, missing, parts = Counter[str](), set[str](), dict[str, set[str]]()
     for overlap, count in overlaps.items():
@@ -288,9 +279,8 @@ def _redelivered_copies(
             else:
                 missing.add(old)
         for new in overlap.new:
-            parts[new] = (
-                parts.get(new, {old for old in held if may_replace(new, old)}) & overlap.old
-            )
+            candidates = parts.get(new, {old for old in held if may_replace(new, old)})
+            parts[new] = candidates & overlap.old
     trimmed = set().union(*parts.values()) & set(unpublishable)
     return frozenset(
         old
@@ -334,7 +324,7 @@ def _moved_files(
         "have moved here, `forget` that partition first, and then accept this one."
     )
     faults = [
-        Fault(make_finding("moved", "fail", name, None, message.format(partition_of(path))))
+        Fault.of("moved", "fail", name, None, message.format(partition_of(path)))
         for path in traced
         if path in incomplete and not has_key  # with a key, its own check finds them
         for name in sorted(receivers[path])

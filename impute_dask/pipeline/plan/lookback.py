@@ -55,9 +55,8 @@ def follow(
         look_back = max(_WIDENING * (first - start), _FIRST_LOOK_BACK)
         dataset, bound_model = bind(paths[max(first - look_back, 0) :])
     else:
-        digests, _ = _digest_series(
-            session, dataset.only(plan.keep.keys() - plan.write), bound_model
-        )
+        kept = dataset.only(plan.keep.keys() - plan.write)
+        digests, _ = _digest_series(session, kept, bound_model)
     unchanged = sorted(digests.keys() - plan.write)
     changed = [path for path in unchanged if digests[path] != plan.keep[path].get("series", [])]
     return changed, dataset, bound_model
@@ -127,9 +126,8 @@ def _series_in(session: Session, dataset: Dataset, bound_model: BoundModel) -> s
     earlier = _first_steps(bound_model, step.number)
 
     def series(task: Sequence[Split]) -> list[np.ndarray]:
-        return [
-            np.unique(BatchImputer(raw, earlier).batch().groups(by)) for raw in layout.batches(task)
-        ]
+        batches = (BatchImputer(raw, earlier).batch() for raw in layout.batches(task))
+        return [np.unique(batch.groups(by)) for batch in batches]
 
     results = session.engine.map(series, dataset.tasks, "Following series")
     return {series_name(group) for task in results for groups in task for group in groups.tolist()}
