@@ -1,10 +1,9 @@
-"""Finds the rows that are to be forgotten, and refuses those that a night would bring back."""
+"""Finds the rows to forget, and refuses those that a later run would bring back."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,11 @@ from impute_dask.auditing.query import refuse_unreadable
 from impute_dask.errors import InputError, quoted_list, suggest
 from impute_dask.incremental import history
 from impute_dask.incremental.plan import RunPlan
-from impute_dask.incremental.request import partition_of
+from impute_dask.incremental.request import Erasure, partition_of
 from impute_dask.io.listing import Listing
-from impute_dask.io.manifest import HELD, Manifest, decode_schema, held_files
+from impute_dask.io.manifest import HELD, Manifest, held_files
 from impute_dask.io.splits import StoredBatch
-from impute_dask.pipeline.check.rows import Numbered, RowReader, tasks_of
+from impute_dask.pipeline.check.rows import RowReader
 from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.sources import Sources
 from impute_dask.table.literals import as_list, as_literal, parse
@@ -26,7 +25,7 @@ from impute_dask.table.where import position_among
 
 @dataclass(frozen=True)
 class Selector:
-    """Exactly one is given."""
+    """Which rows to forget. Exactly one field is given."""
 
     where: Mapping[str, Any] | Sequence[str] = ()
     """Each column's value or values, or the COLUMN=VALUE texts of the command line."""
@@ -38,48 +37,36 @@ class Selector:
             raise InputError("Say what to forget with one of --where, --partition and --run.")
 
 
-@dataclass(frozen=True)
-class Selection:
-    whole: frozenset[str] = frozenset()
-    """Published files of which every row goes."""
-    rows: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """For other published files, the positions in their sources of the rows that go."""
-    held: frozenset[str] = frozenset()
-    is_open_ended: bool = False
-    """Whether rows that earlier runs removed may be meant too."""
-
-
 def select(
     session: Session, manifest: Manifest, plan: RunPlan, sources: Sources, selector: Selector
-) -> Selection:
+) -> Erasure:
     if selector.where:
-        return _by_values(session, manifest, plan, sources, _values(selector.where, manifest))
+        return _by_values(session, plan, sources, _values(selector.where, session))
     if selector.run is not None:
-        selection = _by_run(session, manifest, selector.run.strip())
-        present = selection.whole & {*plan.changes.standing, *plan.changes.renamed.values()}
-        if pending := sorted(
-            p for p in selection.whole if plan.changes.departures.get(p) == "replaced"
-        ):
+        erasure = _by_run(session, manifest, selector.run.strip())
+        present = erasure.whole & {*plan.changes.unchanged, *plan.changes.renamed.values()}
+        departures = plan.changes.departures
+        if pending := sorted(p for p in erasure.whole if departures.get(p) == "replaced"):
             raise InputError(
                 f"Other files of the input may have the rows of {quoted_list(pending)}. "
                 "Nothing was changed. Run with --incremental first."
             )
     else:
         names = [name.strip().strip("/") for name in selector.partitions]
-        selection = _by_partitions(session, manifest, names)
+        erasure = _by_partitions(session, manifest, names)
         present = frozenset(path for path in session.listing.files if _lies_in(path, names))
     arrivals = plan.changes.arrivals
-    present |= {p for p in selection.held if p in arrivals and arrivals[p].place == "input"}
+    present |= {p for p in erasure.held if p in arrivals and arrivals[p].place == "input"}
     _refuse_present(session, sorted(present))
-    return selection
+    return erasure
 
 
 def _refuse_present(session: Session, paths: Sequence[str]) -> None:
     if paths:
         raise InputError(
             f"These rows are still in the input, from where a run would bring them back: see "
-            f"{quoted_list(paths)} in {session.listing.source}. Nothing was changed. Delete them there "
-            "first."
+            f"{quoted_list(paths)} in {session.listing.source}. Nothing was changed. "
+            "Delete them there first."
         )
 
 
@@ -87,15 +74,14 @@ def _lies_in(path: str, partitions: Sequence[str]) -> bool:
     return any(f"{path}/".startswith(f"{name}/") for name in partitions)
 
 
-def _by_run(session: Session, manifest: Manifest, run: str) -> Selection:
+def _by_run(session: Session, manifest: Manifest, run: str) -> Erasure:
     whole = frozenset(path for path, entry in session.entries.items() if entry["added"] == run)
-    runs = [] if whole else [own["run"] for own in history.records(session.output.folder, manifest)]
-    if not whole and run not in runs:
+    if not whole and all(r["run"] != run for r in history.records(session.output.folder, manifest)):
         raise InputError(f"--run: there is no run {run!r}. `impute-dask history` lists them.")
-    return Selection(whole)
+    return Erasure(whole)
 
 
-def _by_partitions(session: Session, manifest: Manifest, names: Sequence[str]) -> Selection:
+def _by_partitions(session: Session, manifest: Manifest, names: Sequence[str]) -> Erasure:
     copies = [path for path, file in held_files(manifest).items() if "copy" in file]
     paths = [*session.entries, *copies, *(f"{HELD}/{path}" for path in copies)]
     removed = []
@@ -106,17 +92,17 @@ def _by_partitions(session: Session, manifest: Manifest, names: Sequence[str]) -
         if not any(_lies_in(path, [name]) for path in (*removed, *session.listing.files)):
             hint = suggest(name, dict.fromkeys(map(partition_of, paths)))
             raise InputError(f"--partition: there is no partition {name!r}. {hint}")
-    return Selection(
+    return Erasure(
         whole=frozenset(path for path in session.entries if _lies_in(path, names)),
         held=frozenset(p for p in copies if _lies_in(p, names) or _lies_in(f"{HELD}/{p}", names)),
-        is_open_ended=not all(name.startswith(f"{HELD}/") for name in names),
+        includes_removed=not all(name.startswith(f"{HELD}/") for name in names),
     )
 
 
-def _values(where: Mapping[str, Any] | Sequence[str], manifest: Manifest) -> dict[str, list[str]]:
+def _values(where: Mapping[str, Any] | Sequence[str], session: Session) -> dict[str, list[str]]:
     """For each column, the values that a row may have."""
-    fields = (*decode_schema(manifest["schema"]), *decode_schema(manifest["keys"]))
-    types, found = {own.name: own.type for own in fields}, dict[str, list[str]]()
+    types = {column.name: column.type for column in (*session.schema, *session.partition_keys)}
+    values: dict[str, list[str]] = {}
     if isinstance(where, Mapping):
         pairs = [(name, str(as_literal(v))) for name in where for v in as_list(where[name]) or ()]
     elif all("=" in text for text in where):
@@ -125,23 +111,19 @@ def _values(where: Mapping[str, Any] | Sequence[str], manifest: Manifest) -> dic
         raise InputError("--where: write COLUMN=VALUE, as in --where customer_id=1042.")
     for name, text in pairs:
         refuse_unreadable(name, text, types)
-        found.setdefault(name, []).append(text)
-    if isinstance(where, Mapping) and (empty := where.keys() - found.keys()):
+        values.setdefault(name, []).append(text)
+    if isinstance(where, Mapping) and (empty := where.keys() - values.keys()):
         raise InputError(f"--where: give a value for {quoted_list(empty)}.")
-    return found
+    return values
 
 
 def _by_values(
-    session: Session,
-    manifest: Manifest,
-    plan: RunPlan,
-    sources: Sources,
-    values: Mapping[str, list[str]],
-) -> Selection:
-    def find(found: Listing) -> dict[str, np.ndarray]:
+    session: Session, plan: RunPlan, sources: Sources, values: Mapping[str, list[str]]
+) -> Erasure:
+    def find(files: Listing) -> dict[str, np.ndarray]:
         work = partial(_matching_rows, RowReader.of(session), values)
-        done = session.engine.map(work, tasks_of(list(enumerate(found.each()))), "Finding rows")
-        return dict(chain(*done))
+        matches = session.map_files(work, files, "Finding rows")
+        return {path: positions for path, positions in matches.items() if len(positions)}
 
     _refuse_present(session, list(find(session.listing)))
     copies = {path: s for path, s in plan.changes.arrivals.items() if s.place == "held"}
@@ -157,28 +139,21 @@ def _by_values(
         )
     published = {path: source for path, source in plan.sources.items() if source.place == "output"}
     rows = find(sources.listing(published, values.keys()))
-    whole = {p for p, own in rows.items() if len(own) == session.entries[p]["source"]["rows"]}
-    partly = {path: own for path, own in rows.items() if path not in whole}
-    return Selection(frozenset(whole), partly, is_open_ended=True)
+    whole = {path for path in rows if len(rows[path]) == session.entries[path]["source"]["rows"]}
+    partly = {path: positions for path, positions in rows.items() if path not in whole}
+    return Erasure(frozenset(whole), partly, includes_removed=True, by_values=True)
 
 
-def _matching_rows(
-    reader: RowReader, values: Mapping[str, list[str]], task: Sequence[Numbered]
-) -> list[tuple[str, np.ndarray]]:
-    found = []
-    for _, file in task:
-        rows = []
-        try:
-            for batch in reader.batches(file):
-                masks = [_is_among(batch, name, texts) for name, texts in values.items()]
-                rows.append(batch.positions(np.flatnonzero(np.all(masks, axis=0))))
-        except InputError as error:
-            raise InputError(
-                f"Nothing was forgotten, because the rows may be there: {error}"
-            ) from error
-        if any(map(len, rows)):
-            found.append((next(iter(file.files)), np.concatenate(rows)))
-    return found
+def _matching_rows(reader: RowReader, values: Mapping[str, list[str]], file: Listing) -> np.ndarray:
+    rows = []
+    try:
+        for batch in reader.batches(file):
+            masks = [_is_among(batch, name, texts) for name, texts in values.items()]
+            rows.append(batch.positions(np.flatnonzero(np.all(masks, axis=0))))
+    except InputError as error:
+        message = f"Nothing was forgotten, because the rows may be there: {error}"
+        raise InputError(message) from error
+    return np.concatenate(rows) if rows else np.empty(0, np.int64)
 
 
 def _is_among(batch: StoredBatch, name: str, texts: list[str]) -> np.ndarray:
