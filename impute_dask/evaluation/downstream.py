@@ -27,13 +27,14 @@ from impute_dask.models.features import Feature, Features
 from impute_dask.table.arrays import contiguous, working
 from impute_dask.table.batch import Batch
 
-Learner = Literal["boost", "vote"]
+Estimator = Literal["boost", "vote"]
 Treatment = Callable[[pa.Table, pa.Table], tuple[pa.Table, pa.Table]]
 """Prepares training and test rows, having learnt from the training rows alone."""
-
 _FOLDS = 3
-_RARE = 0.2
+_MIN_CLASS_SHARE = 0.2
+"""With a rarer class, the classes get balanced weights. A rule of thumb."""
 _MAX_LEVELS = 250
+"""scikit-learn's histogram boosting takes at most 255 categories."""
 _MIN_ROWS = 20
 
 
@@ -42,7 +43,7 @@ def compare(
     features: Features,
     label: Feature,
     treatments: Mapping[str, Treatment],
-    learner: Learner,
+    learner: Estimator,
     seed: int,
 ) -> list[dict[str, Any]]:
     """Cross-validated scores, best first. Rows without a label are left out."""
@@ -52,8 +53,8 @@ def compare(
             f"The voting ensemble predicts classes, and {label.name!r} is a number. Use "
             "--downstream boost."
         )
-    table = table.filter(~np.isnan(_matrix(Features([label]), table)[:, 0]))
     labels = _matrix(Features([label]), table)[:, 0]
+    table, labels = table.filter(~np.isnan(labels)), labels[~np.isnan(labels)]
     if len(labels) < 2 * _MIN_ROWS or len(np.unique(labels)) < 2 or not len(features):
         raise InputError(
             f"Too little to learn {label.name!r} from: it needs {2 * _MIN_ROWS} rows, two "
@@ -61,33 +62,32 @@ def compare(
         )
     shares = np.unique(labels, return_counts=True)[1] / len(labels)
     is_stratified = is_class and shares.min() * len(labels) >= _FOLDS
-    splitter = (StratifiedKFold if is_stratified else KFold)(
-        _FOLDS, shuffle=True, random_state=seed % 2**32
-    )
-    folds, is_rare = list(splitter.split(labels, labels)), is_class and bool(shares.min() < _RARE)
+    splitter, seed = StratifiedKFold if is_stratified else KFold, seed % 2**32
+    folds = list(splitter(_FOLDS, shuffle=True, random_state=seed).split(labels, labels))
+    is_imbalanced = is_class and bool(shares.min() < _MIN_CLASS_SHARE)
 
-    def predicted(treat: Treatment | None, complete_only: bool, kind: Learner) -> np.ndarray | None:
+    def predicted(treat: Treatment | None, drop_rows: bool, kind: Estimator) -> np.ndarray | None:
         predictions = np.empty(len(labels))
         for train, test in folds:
             pair = table.take(train), table.take(test)
-            known, new = treat(*pair) if treat else pair
-            kept = Features([f for f in features.members if f.name in known.column_names])
-            x, y = _matrix(kept, known), _matrix(Features([label]), known)[:, 0]
-            usable = ~np.isnan(x).any(axis=1) if complete_only else np.ones(len(x), bool)
+            train_table, test_table = treat(*pair) if treat else pair
+            kept = Features([f for f in features.members if f.name in train_table.column_names])
+            x, y = _matrix(kept, train_table), _matrix(Features([label]), train_table)[:, 0]
+            usable = ~np.isnan(x).any(axis=1) if drop_rows else np.ones(len(x), bool)
             if usable.sum() < _MIN_ROWS or len(np.unique(y[usable])) < 2:
                 return None
             informative = ~np.isnan(x[usable]).all(axis=0)
-            model = _model(kind, kept.is_category[informative], is_class, is_rare, seed % 2**32)
+            model = _model(kind, kept.is_category[informative], is_class, is_imbalanced, seed)
             model.fit(x[usable][:, informative], y[usable])
-            predictions[test] = model.predict(_matrix(kept, new)[:, informative])
+            predictions[test] = model.predict(_matrix(kept, test_table)[:, informative])
         return predictions
 
     # On a sample, OpenMP's threads gain little, and on a busy machine they spin for minutes.
     with threadpool_limits(1, "openmp"):
-        found = {name: predicted(treat, False, learner) for name, treat in treatments.items()}
-        found["drop rows"] = predicted(None, True, learner)
-        found["no imputation"] = predicted(None, False, "boost")
-    rows = [{"method": name, **_scores(labels, p, is_class)} for name, p in found.items()]
+        results = {name: predicted(treat, False, learner) for name, treat in treatments.items()}
+        results["drop rows"] = predicted(None, True, learner)
+        results["no imputation"] = predicted(None, False, "boost")
+    rows = [{"method": name, **_scores(labels, p, is_class)} for name, p in results.items()]
     by = "balanced_accuracy" if is_class else "r2"
     return sorted(rows, key=lambda row: -row.get(by, -np.inf))
 
@@ -99,9 +99,9 @@ def _matrix(features: Features, table: pa.Table) -> np.ndarray:
 
 
 def _model(
-    kind: Learner, is_category: Sequence[bool], is_class: bool, is_rare: bool, seed: int
+    kind: Estimator, is_category: Sequence[bool], is_class: bool, is_imbalanced: bool, seed: int
 ) -> Any:
-    weights = "balanced" if is_rare else None
+    weights = "balanced" if is_imbalanced else None
     if kind == "boost":
         options = {"categorical_features": np.array(is_category), "random_state": seed}
         if is_class:

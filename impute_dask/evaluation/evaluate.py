@@ -1,15 +1,10 @@
-"""Takes a sample, hides cells in it, lets each candidate fill them, and ranks the candidates.
-
-The rows that the candidates are tried on, and their recipes as they apply to such a sample.
-
-An evaluation as tables, and as a notebook cell.
-"""
+"""Takes a sample, hides cells in it, lets each candidate fill them, and ranks the candidates."""
 
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -21,22 +16,23 @@ from impute_dask.engine import EngineOptions
 from impute_dask.errors import InputError
 from impute_dask.frames import impute
 from impute_dask.frames.source import name_of, open_input
-from impute_dask.models import validation
 from impute_dask.models.features import Feature, Features
-from impute_dask.models.validation import score
+from impute_dask.models.validation import AtRandom, ByPatterns, Masking, error
 from impute_dask.pipeline.fit import kinds
 from impute_dask.pipeline.fit.view import DatasetView
 from impute_dask.pipeline.job import MethodSpec, RecipeLike
 from impute_dask.progress import ProgressCallback
 from impute_dask.recipe import ColumnRule, Recipe
 from impute_dask.recipe.validation import check
-from impute_dask.stats.summary import Summary
+from impute_dask.stats.summary import Counts, Summary
 from impute_dask.table import numbers
-from impute_dask.table.arrays import contiguous, decoded, is_present, set_null, working
-from impute_dask.table.batch import Batch, Kind
+from impute_dask.table.arrays import codes, contiguous, decoded, is_present, set_null, working
+from impute_dask.table.batch import Kind
 
-USUAL_METHODS = ("mean", "mice", "knn", "auto")
+_DEFAULT_METHODS = ("mean", "mice", "knn", "auto")
 _MAX_CLASSES = 20
+"""A target with no more distinct values is classified, even if it is a number. A rule of thumb."""
+_MAX_CELLS = 100_000_000
 
 
 @dataclass(frozen=True)
@@ -50,6 +46,9 @@ class EvaluationSettings:
     rows: int = 20_000
     downstream: Literal["boost", "vote"] = "boost"
     seed: int = 0
+
+    def masking(self) -> Masking:
+        return AtRandom(self.share, "F") if self.hide == "random" else ByPatterns(self.share)
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,25 +71,54 @@ class Evaluation:
         return f"Error against the mean or mode, on {self.hidden:,} cells: {', '.join(errors)}"
 
     def _repr_html_(self) -> str:
-        return cell(self)
+        errors = {row["method"]: row["relative_error"] or 0 for row in self.ranking}
+        bars = [(method, [relative], f"{relative:.3f}") for method, relative in errors.items()]
+        parts = [
+            page.heading(
+                "How well each method fills",
+                "Relative error: 1 is no better than the mean or mode, and 0 is perfect.",
+                {"rows": f"{self.rows:,}", "cells hidden and guessed": f"{self.hidden:,}"},
+            ),
+            page.gallery([charts.bars("Relative error", bars, {"relative error": BLUE}, least=1)]),
+            page.table(*grid(self.ranking)),
+            page.folded("By column", page.table(*by_column(self, self.columns))),
+        ]
+        if self.downstream:
+            title = "Predicting {target!r} with {model}".format_map(self.downstream)
+            scores = page.table(*grid(self.downstream["scores"]))
+            parts.append(page.section(title, "Cross-validated.", scores))
+        return str(page.fragment(*parts))
+
+
+class Score(TypedDict):
+    error: float
+    """The root mean square error of a number, or the share of wrong classes."""
+    relative_error: float | None
+    """The error over that of the mean or mode."""
+    variance_kept: float | None
+    """The variance of the fills over that of the true values; for classes, Gini impurity."""
+    distance: float
+    """Between the two distributions: Wasserstein in standard deviations, or total variation."""
+    filled: float
+    """The share of the hidden cells that got a value. The others count as the mean or mode."""
 
 
 def evaluate(
-    source: Any, trial: EvaluationSettings, options: EngineOptions, callback: ProgressCallback
+    source: Any, settings: EvaluationSettings, options: EngineOptions, callback: ProgressCallback
 ) -> Evaluation:
-    if trial.hide not in ("random", "patterns") or trial.downstream not in ("boost", "vote"):
+    if settings.hide not in ("random", "patterns") or settings.downstream not in ("boost", "vote"):
         raise InputError("`hide` is random or patterns, and `downstream` is boost or vote.")
-    if not 0 < trial.share < 1 or trial.rows < 10:
+    if not 0 < settings.share < 1 or settings.rows < 10:
         raise InputError("--share must lie between 0 and 1, and --rows must be 10 or more.")
-    drafts = {name: choice.draft() for name, choice in _candidates(trial).items()}
+    drafts = {name: spec.draft() for name, spec in _candidates(settings).items()}
     # The first recipe says what is missing and what each column is, for all the candidates.
     first = next(iter(drafts.values()))
-    with open_input(source, first, trial.seed, options, callback) as view:
+    with open_input(source, first, settings.seed, options, callback) as view:
         for recipe, errors in drafts.values():
             check(recipe, view.source.layout.types, view.source.layout.keys, errors)
             errors.raise_any()
-        recipes = {name: for_sample(recipe, view) for name, (recipe, _) in drafts.items()}
-        truth = sample(view, list(recipes.values()), trial.rows)
+        recipes = {name: _for_sample(recipe, view) for name, (recipe, _) in drafts.items()}
+        truth = _sample(view, list(recipes.values()), settings.rows)
 
     model = view.bound_model.model
     scored = [
@@ -100,22 +128,16 @@ def evaluate(
     ]
     if not scored:
         raise InputError(f"No column of {name_of(source)} could be filled and scored.")
-    observed = np.column_stack([numbers.is_finite(contiguous(truth[name])) for name in scored])
-    choose = validation.at_random if trial.hide == "random" else validation.by_patterns
-    masks = choose(observed, trial.share, np.random.default_rng(abs(trial.seed)))
-    hidden = {
-        n: m for n, m, o in zip(scored, masks.T, observed.T, strict=True) if 0 < m.sum() < o.sum()
-    }
+    observed = np.stack([numbers.is_finite(contiguous(truth[name])) for name in scored])
+    masks = settings.masking()(observed, np.random.default_rng(abs(settings.seed)))
+    is_usable = masks.any(axis=1) & (observed & ~masks).any(axis=1)
+    hidden = {scored[j]: masks[j] for j in np.flatnonzero(is_usable)}
     if not hidden:
         raise InputError(
             f"Too few cells of {name_of(source)} are observed to hide any. Raise --share."
         )
-    holed = pa.table(
-        {
-            n: set_null(contiguous(truth[n]), hidden[n]) if n in hidden else truth[n]
-            for n in truth.column_names
-        }
-    )
+    nulled = {name: set_null(contiguous(truth[name]), mask) for name, mask in hidden.items()}
+    masked = pa.table({name: nulled.get(name, truth[name]) for name in truth.column_names})
 
     columns: dict[str, list[dict[str, Any]]] = {name: [] for name in hidden}
     ranking, ranked_on = [], [n for n in hidden if model.summaries[n].missing] or list(hidden)
@@ -123,56 +145,98 @@ def evaluate(
         callback.progress("Evaluating", done, len(recipes))
         started = time.perf_counter()
         # Applied as a saved model, so that the rows stay in step with the truth.
-        filled = impute.apply(impute.fit(holed, MethodSpec(recipe=recipe, seed=trial.seed)), holed)
+        fitted = impute.fit(masked, MethodSpec(recipe=recipe, seed=settings.seed))
+        filled = impute.apply(fitted, masked)
         seconds = time.perf_counter() - started
         for column, mask in hidden.items():
-            fills = (filled if column in filled.column_names else holed)[column]
-            wanted, got = (working(contiguous(c).filter(mask)) for c in (truth[column], fills))
-            found = score(wanted, got, contiguous(holed[column]), model.columns[column].is_numeric)
-            columns[column].append({"method": name, **found})
-        ranking.append(
-            {"method": name, **_means([columns[n][-1] for n in ranked_on]), "seconds": seconds}
-        )
+            fills = (filled if column in filled.column_names else masked)[column]
+            actual, fills = (working(contiguous(c).filter(mask)) for c in (truth[column], fills))
+            scores = score(actual, fills, nulled[column], model.columns[column].is_numeric)
+            columns[column].append({"method": name, **scores})
+        means = _means([columns[n][-1] for n in ranked_on])
+        ranking.append({"method": name, **means, "seconds": seconds})
 
     downstream = None
     if (target := first[0].target) is not None:
         has_gaps = not observed.all()
-        scores = _downstream(truth if has_gaps else holed, view, target, recipes, trial)
         downstream = {
             "target": target,
-            "model": trial.downstream,
+            "model": settings.downstream,
             "gaps": "real" if has_gaps else "hidden",
-            "scores": scores,
+            "scores": _downstream(truth if has_gaps else masked, view, target, recipes, settings),
         }
     return Evaluation(
         len(truth),
         int(sum(mask.sum() for mask in hidden.values())),
         sorted(ranking, key=lambda row: row["relative_error"] or 0),
         ranked_on,
-        {name: sorted(own, key=lambda row: row["error"]) for name, own in columns.items()},
+        {name: sorted(rows, key=lambda row: row["error"]) for name, rows in columns.items()},
         downstream,
     )
 
 
-def _candidates(trial: EvaluationSettings) -> dict[str, MethodSpec]:
-    found = {}
-    for i, recipe in enumerate(trial.recipes, 1):
+def score(truth: pa.Array, fills: pa.Array, visible: pa.Array, is_numeric: bool) -> Score:
+    """Score the fills of one column's hidden cells. `visible` is the column as methods saw it."""
+    if is_numeric:
+        actual, guesses = numbers.floats(truth), numbers.floats(fills)
+        known = numbers.floats(visible)[numbers.is_finite(visible)]
+        guesses[~np.isfinite(guesses)] = center = known.mean()
+        spreads = guesses.var(), actual.var()
+        scale = np.append(known, actual).std() or 1
+        distance = np.abs(np.sort(guesses) - np.sort(actual)).mean() / scale
+    else:
+        counts = Counts.of(visible)
+        present = [counts.values, decoded(truth), decoded(fills).drop_null()]
+        levels, center = pa.concat_arrays(present).unique(), counts.counts.argmax()
+        actual, guesses = codes(truth, levels), codes(fills, levels)
+        guesses = np.where(guesses < 0, center, guesses)
+        shares = [np.bincount(c, minlength=len(levels)) / len(c) for c in (guesses, actual)]
+        spreads = 1 - shares[0] @ shares[0], 1 - shares[1] @ shares[1]
+        distance = np.abs(shares[0] - shares[1]).sum() / 2
+    absolute, baseline = (error(guess, actual, not is_numeric) for guess in (guesses, center))
+    return {
+        "error": absolute,
+        "relative_error": absolute / baseline if baseline > 0 else None,
+        "variance_kept": float(spreads[0] / spreads[1]) if spreads[1] > 0 else None,
+        "distance": float(distance),
+        "filled": 1 - fills.null_count / len(fills),
+    }
+
+
+def by_column(evaluation: Evaluation, names: Iterable[str]) -> Grid:
+    ranked = ((name, i, row) for name in names for i, row in enumerate(evaluation.columns[name]))
+    return grid([{"column": "" if i else name} | row for name, i, row in ranked])
+
+
+def grid(rows: list[dict[str, Any]]) -> Grid:
+    """Rows of scores. The share that was filled shows only if some fill is lacking."""
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    if all(row.get("filled") == 1 for row in rows):
+        names.remove("filled")
+    headings = [name.replace("_", " ") for name in names]
+    cells = [[_format(name, row.get(name)) for name in names] for row in rows]
+    return Grid(headings, cells, [h for h in headings if h not in ("column", "method", "note")])
+
+
+def _candidates(settings: EvaluationSettings) -> dict[str, MethodSpec]:
+    specs = {}
+    for i, recipe in enumerate(settings.recipes, 1):
         name = f"recipe {i}" if isinstance(recipe, Mapping | Recipe) else str(recipe)
-        found[name] = MethodSpec(recipe=recipe, target=trial.target)
-    for method in trial.methods or (() if found else USUAL_METHODS):
+        specs[name] = MethodSpec(recipe=recipe, target=settings.target)
+    for method in settings.methods or (() if specs else _DEFAULT_METHODS):
         if isinstance(method, Mapping):
-            settings = ",".join(f"{k}={v}" for k, v in method.items() if k != "method")
-            name = f"{method.get('method')}:{settings}".rstrip(":")
-            found[name] = MethodSpec(recipe={"steps": [method]}, target=trial.target)
+            options = ",".join(f"{k}={v}" for k, v in method.items() if k != "method")
+            name = f"{method.get('method')}:{options}".rstrip(":")
+            specs[name] = MethodSpec(recipe={"steps": [method]}, target=settings.target)
         else:
-            found[method] = MethodSpec(method, target=trial.target)
-    return found
+            specs[method] = MethodSpec(method, target=settings.target)
+    return specs
 
 
 def _means(scores: list[dict[str, Any]]) -> dict[str, float | None]:
     means = {}
     for name in ("relative_error", "variance_kept", "distance", "filled"):
-        values = [found[name] for found in scores if found[name] is not None]
+        values = [row[name] for row in scores if row[name] is not None]
         means[name] = float(np.mean(values)) if values else None
     return means
 
@@ -182,7 +246,7 @@ def _downstream(
     view: DatasetView,
     target: str,
     recipes: Mapping[str, Recipe],
-    trial: EvaluationSettings,
+    settings: EvaluationSettings,
 ) -> list[dict[str, Any]]:
     from impute_dask.evaluation.downstream import compare
 
@@ -194,33 +258,30 @@ def _downstream(
         return Feature.of(column, True, summary, cells)
 
     def treat(recipe: Recipe, train: pa.Table, test: pa.Table) -> tuple[pa.Table, pa.Table]:
-        model, filled = impute.fit_and_fill(train, MethodSpec(recipe=recipe, seed=trial.seed))
+        model, filled = impute.fit_and_fill(train, MethodSpec(recipe=recipe, seed=settings.seed))
         return filled, impute.apply(model, test.drop_columns(target))
 
     if not is_present(contiguous(table[target])).any():
         raise InputError(f"The target {target!r} has no value. Leave --target out.")
-    names = [name for name in predictors(view) if numbers.is_finite(contiguous(table[name])).any()]
+    names = [name for name in _predictors(view) if numbers.is_finite(contiguous(table[name])).any()]
     treatments = {name: partial(treat, recipe) for name, recipe in recipes.items()}
     features = Features([feature(name) for name in names])
-    return compare(table, features, feature(target), treatments, trial.downstream, abs(trial.seed))
+    label = feature(target)
+    return compare(table, features, label, treatments, settings.downstream, abs(settings.seed))
 
 
-MAX_CELLS = 100_000_000
-
-
-def for_sample(recipe: Recipe, view: DatasetView) -> Recipe:
+def _for_sample(recipe: Recipe, view: DatasetView) -> Recipe:
     """In a sample, partition keys are plain columns, and the kinds must stay those of the whole."""
     rules = dict(recipe.columns)
     for name in view.source.layout.keys:
         rules[name] = recipe.rule(name).model_copy(update={"fill": False})
     for name, column in view.columns.items():
         if column.kind in (Kind.CATEGORY, Kind.TEXT) and name in view.bound_model.model.summaries:
-            rules[name] = rules.get(name, ColumnRule()).model_copy(
-                update={"kind": str(column.kind)}
-            )
+            rule = rules.get(name, ColumnRule())
+            rules[name] = rule.model_copy(update={"kind": str(column.kind)})
     # Draws would otherwise learn from the label, and carry it into the downstream model.
     steps = [
-        step.model_copy(update={"predictors": predictors(view)})
+        step.model_copy(update={"predictors": _predictors(view)})
         if getattr(step, "draw", False) and getattr(step, "predictors", ()) is None
         else step
         for step in recipe.steps
@@ -228,73 +289,27 @@ def for_sample(recipe: Recipe, view: DatasetView) -> Recipe:
     return recipe.model_copy(update={"columns": rules, "steps": steps})
 
 
-def predictors(view: DatasetView) -> list[str]:
+def _predictors(view: DatasetView) -> list[str]:
     recipe = view.bound_model.model.recipe
     return [name for name, column in view.columns.items() if kinds.is_predictor(column, recipe)]
 
 
-def sample(view: DatasetView, recipes: Sequence[Recipe], rows: int) -> pa.Table:
-    wanted = set(view.bound_model.model.summaries).union(
-        *(recipe.mentioned() for recipe in recipes)
-    )
-    names = [name for name in view.columns if name in wanted]
-    if min(rows, view.rows) * len(names) > MAX_CELLS:
+def _sample(view: DatasetView, recipes: Sequence[Recipe], rows: int) -> pa.Table:
+    mentioned = {name for recipe in recipes for name in recipe.mentioned()}
+    names = [n for n in view.columns if n in mentioned or n in view.bound_model.model.summaries]
+    if min(rows, view.rows) * len(names) > _MAX_CELLS:
         raise InputError(
-            f"`evaluate` holds its sample in memory, and takes {MAX_CELLS:,} cells at most. "
-            f"Lower --rows to {MAX_CELLS // len(names):,}."
+            f"`evaluate` holds its sample in memory, and takes {_MAX_CELLS:,} cells at most. "
+            f"Lower --rows to {_MAX_CELLS // len(names):,}."
         )
     if any(step.is_series for recipe in recipes for step in recipe.steps):
         # A series needs its rows next to each other, so these are the first ones.
-        view = view.only(partial(_is_among_first, rows), [])
+        view = view.only(lambda batch: batch.ordinals < rows, [])
     batch = view.sample(rows, names)
     return pa.table({name: decoded(batch[name]) for name in names})
 
 
-def _is_among_first(rows: int, batch: Batch) -> np.ndarray:
-    return batch.ordinals < rows
-
-
-if TYPE_CHECKING:
-    pass
-
-
-def cell(found: "Evaluation") -> str:
-    errors = {row["method"]: row["relative_error"] or 0 for row in found.ranking}
-    bars = [(method, [error], f"{error:.3f}") for method, error in errors.items()]
-    parts = [
-        page.heading(
-            "How well each method fills",
-            "Relative error: 1 is no better than the mean or mode, and 0 is perfect.",
-            {"rows": f"{found.rows:,}", "cells hidden and guessed": f"{found.hidden:,}"},
-        ),
-        page.gallery([charts.bars("Relative error", bars, {"relative error": BLUE}, least=1)]),
-        page.table(*grid(found.ranking)),
-        page.folded("By column", page.table(*by_column(found, found.columns))),
-    ]
-    if about := found.downstream:
-        title = f"Predicting {about['target']!r} with {about['model']}"
-        parts.append(page.section(title, "Cross-validated.", page.table(*grid(about["scores"]))))
-    return str(page.fragment(*parts))
-
-
-def by_column(found: "Evaluation", names: Iterable[str]) -> Grid:
-    ranked = ((name, found.columns[name]) for name in names)
-    return grid(
-        [{"column": "" if i else n} | row for n, own in ranked for i, row in enumerate(own)]
-    )
-
-
-def grid(rows: list[dict[str, Any]]) -> Grid:
-    """Rows of scores. The share that was filled shows only if some fill is lacking."""
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    if all(row.get("filled") == 1 for row in rows):
-        names.remove("filled")
-    headings = [name.replace("_", " ") for name in names]
-    cells = [[_spell(name, row.get(name)) for name in names] for row in rows]
-    return Grid(headings, cells, [h for h in headings if h not in ("column", "method", "note")])
-
-
-def _spell(name: str, value: Any) -> Any:
+def _format(name: str, value: Any) -> Any:
     if not isinstance(value, float):
         return value
     return number(value) if name in ("error", "rmse") else f"{value:.3f}"

@@ -1,6 +1,6 @@
-"""Turns a mixed table into a matrix of floats, and a model's answers back into fills.
+"""Encodes a mixed table as a matrix of floats, and decodes a model's predictions into fills.
 
-A mixed table as points in space: numbers standardized, and an axis for each common level.
+The size limits here are empirical: they bound time and memory.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,12 +20,15 @@ from impute_dask.table.edits import Fill
 from impute_dask.table.stored import stored
 from impute_dask.threads import blocks, thread_map
 
-MAX_INDICATORS = 32
-"""A category has no more, so its rarer levels share one."""
-_MAX_INDICATORS_IN_ALL = 256
+_MAX_INDICATORS = 32
+"""For one category. Its rarer levels share one."""
+_MAX_TOTAL_INDICATORS = 256
 _MAX_DIMENSIONS = 1_500
 _MIN_SCALE = 1e-300
 """The reciprocal of anything much smaller is infinite."""
+CELLS_IN_CACHE = 100_000
+ByFeature = dict[int, np.ndarray]
+"""An array for some features, by their position. Usually the rows of their gaps."""
 
 
 def sample_rows(data: Data, cells: int = 1_000_000, least: int = 4_000, most: int = 50_000) -> int:
@@ -34,7 +37,7 @@ def sample_rows(data: Data, cells: int = 1_000_000, least: int = 4_000, most: in
 
 
 def refuse_wide(dimensions: int, method: str) -> None:
-    """For a method that takes the cube of the dimensions."""
+    """For a method whose time is cubic in the dimensions."""
     if dimensions > _MAX_DIMENSIONS:
         raise InputError(
             f"{method} takes up to {_MAX_DIMENSIONS:,} numbers and category levels, and this "
@@ -62,18 +65,17 @@ class Feature:
         low, high = numbers.floats(summary.extremes(column.type)).tolist()
         if high - low == np.inf:  # a distance from the mean might not fit in a float
             center = 0.0
-        reach = max(high - center, center - low) or 1.0
-        shares = (numbers.floats(sample)[numbers.is_finite(sample)] - center) / reach
-        spread = np.sqrt(np.mean(shares**2)) if len(shares) > 1 else 0.0
-        return cls(
-            column.name, predicts, None, center, max(float(reach * (spread or 1.0)), _MIN_SCALE)
-        )
+        extent = max(high - center, center - low) or 1.0
+        scaled = (numbers.floats(sample)[numbers.is_finite(sample)] - center) / extent
+        spread = np.sqrt(np.mean(scaled**2)) if len(scaled) > 1 else 0.0
+        scale = max(float(extent * (spread or 1.0)), _MIN_SCALE)
+        return cls(column.name, predicts, None, center, scale)
 
     def encode(self, array: pa.Array, out: np.ndarray) -> None:
         """Write natural units or level codes; NaN for a gap, an infinity or an unseen level."""
         if self.levels is not None:
-            out[:] = found = codes(array, self.levels)
-            out[found < 0] = np.nan
+            out[:] = positions = codes(array, self.levels)
+            out[positions < 0] = np.nan
         elif types.is_floating(array.type):
             if (infinite := np.isinf(numbers.floats(array, out))).any():
                 out[infinite] = np.nan
@@ -110,9 +112,8 @@ class Features:
         cls, data: Data, rows: int, only: Sequence[str] | None = None
     ) -> tuple["Features", Batch]:
         """The step's targets and predictors that have any value, and a sample of them."""
-        summaries = data.summaries(
-            sorted({*data.targets, *data.predictors} if only is None else only)
-        )
+        wanted = {*data.targets, *data.predictors} if only is None else only
+        summaries = data.summaries(sorted(wanted))
         names = [name for name, summary in summaries.items() if summary.observed]
         sample, predictors = data.sample(rows, names), set(data.predictors)
         members = [
@@ -130,7 +131,7 @@ class Features:
     def names(self) -> list[str]:
         return [feature.name for feature in self.members]
 
-    @property
+    @cached_property
     def is_category(self) -> np.ndarray:
         return np.array([feature.levels is not None for feature in self.members], bool)
 
@@ -145,13 +146,10 @@ class Features:
 
     @cached_property
     def widths(self) -> np.ndarray:
-        """1 for a number; for a category, an indicator for each level but the commonest.
-
-        Where there would be too many, the categories with the most levels give way first.
-        """
-        for most in range(MAX_INDICATORS, 0, -1):
-            widths = np.clip(self.level_counts - 1, 1, most)
-            if np.sum(widths - 1) <= _MAX_INDICATORS_IN_ALL:
+        """Each feature's `indicator_widths`. If the total is too large, the widest are cut."""
+        for limit in range(_MAX_INDICATORS, 0, -1):
+            widths = indicator_widths(self.level_counts, limit)
+            if np.sum(widths - 1) <= _MAX_TOTAL_INDICATORS:
                 break
         return widths
 
@@ -164,7 +162,7 @@ class Features:
         return np.array([feature.scale for feature in self.members], float)
 
     def positions(self, names: Sequence[str]) -> list[int]:
-        """Where the named columns stand, leaving out those that are no feature."""
+        """The positions of the named columns, leaving out those that are no feature."""
         wanted = set(names)
         return [j for j, feature in enumerate(self.members) if feature.name in wanted]
 
@@ -175,10 +173,11 @@ class Features:
             feature.encode(batch[feature.name], out)
         return values
 
-    def evidence(
-        self, batch: Batch, keep_blank: bool = False
-    ) -> tuple[np.ndarray, dict[int, np.ndarray]]:
-        """The matrix with only predictors showing, and by feature the gaps it can speak to."""
+    def evidence(self, batch: Batch, keep_blank: bool = False) -> tuple[np.ndarray, ByFeature]:
+        """The matrix with all but the predictors set to NaN, and the gaps to predict.
+
+        Gaps in rows without any observed predictor are left out, unless `keep_blank` is set.
+        """
         values = self.matrix(batch)
         values[~self.predicts] = np.nan
         is_blank = np.isnan(values).all(axis=0)
@@ -188,7 +187,37 @@ class Features:
         return values, {j: rows for j, rows in gaps.items() if len(rows)}
 
 
-def rows_with(gaps: dict[int, np.ndarray], length: int) -> tuple[np.ndarray, np.ndarray]:
+def indicator_widths(level_counts: np.ndarray, limit: int = _MAX_INDICATORS) -> np.ndarray:
+    """1 for a number (0 levels); for a category, an indicator for each level but the commonest."""
+    return np.clip(level_counts - 1, 1, limit)
+
+
+def one_hot(
+    values: np.ndarray, is_category: np.ndarray, widths: np.ndarray, drop_first: bool
+) -> np.ndarray:
+    """Replace the row of each category by `widths` rows of indicators, which are NaN at a gap.
+
+    With `drop_first` (dummy coding), level 0 has no indicator and the last one pools the rarer
+    levels; `gaussian.kernels.complete_rows` has this layout built in. Otherwise they have none.
+    """
+    if not is_category.any():
+        return values
+    encoded, ends = np.repeat(values, widths, axis=0), np.cumsum(widths)
+    for j in np.flatnonzero(is_category).tolist():
+        indicators = encoded[ends[j] - widths[j] : ends[j]]
+        positions = np.minimum(values[j], widths[j]) - 1 if drop_first else values[j]
+        indicators[:] = np.arange(widths[j])[:, None] == positions
+        indicators[:, np.isnan(positions)] = np.nan
+    return encoded
+
+
+def known_mean(cells: np.ndarray, axis: int) -> np.ndarray:
+    """Like `np.nanmean` with `keepdims`, but 0 where no cell is known."""
+    counts = np.maximum(np.sum(~np.isnan(cells), axis, keepdims=True), 1)
+    return np.nansum(cells, axis, keepdims=True) / counts
+
+
+def rows_with(gaps: ByFeature, length: int) -> tuple[np.ndarray, np.ndarray]:
     """The rows that have any gap, and for each row of the batch its position among those."""
     has_gap = np.zeros(length, bool)
     for rows in gaps.values():
@@ -196,7 +225,27 @@ def rows_with(gaps: dict[int, np.ndarray], length: int) -> tuple[np.ndarray, np.
     return np.flatnonzero(has_gap), np.cumsum(has_gap) - 1
 
 
-_CELLS_IN_CACHE = 100_000
+def predict_in_blocks(
+    predict: Callable[[np.ndarray, ByFeature], ByFeature],
+    values: np.ndarray,
+    gaps: ByFeature,
+    block_rows: int,
+    mapper: Callable = thread_map,
+) -> ByFeature:
+    """Call `predict` on blocks of the incomplete rows, with the positions of each block's gaps.
+
+    Its results have a feature's gaps along their last axis, and are concatenated.
+    """
+    rows, position = rows_with(gaps, values.shape[1])
+    positions = {j: position[gap_rows] for j, gap_rows in gaps.items()}
+
+    def run(block: slice) -> ByFeature:
+        bounds = block.start, block.stop
+        local = {j: at[slice(*at.searchsorted(bounds))] - bounds[0] for j, at in positions.items()}
+        return predict(values.take(rows[block], axis=1), local)
+
+    parts = list(mapper(run, blocks(len(rows), block_rows)))
+    return {j: np.concatenate([part[j] for part in parts], axis=-1) for j in gaps}
 
 
 def sample_matrix(data: Data) -> tuple[Features, np.ndarray]:
@@ -207,6 +256,8 @@ def sample_matrix(data: Data) -> tuple[Features, np.ndarray]:
 
 @stored("design", "features starts centers scales")
 class Embedding:
+    """Rows as points in Euclidean space: numbers standardized, and categories one-hot encoded."""
+
     features: Features
     starts: np.ndarray
     """Feature j has the axes from `starts[j]` to `starts[j + 1]`."""
@@ -234,40 +285,26 @@ class Embedding:
     def is_number(self) -> np.ndarray:
         return ~self.features.is_category[self.owners]
 
-    def axes(self, feature: int) -> slice:
-        return slice(self.starts[feature], self.starts[feature + 1])
-
     def points(self, values: np.ndarray) -> np.ndarray:
         """From `Features.matrix`, in the same layout. A gap is NaN on all its feature's axes."""
-        points = np.empty((self.dimensions, values.shape[1]))
-        for j, feature in enumerate(self.features.members):
-            own = points[self.axes(j)]
-            if feature.levels is None:
-                np.subtract(values[j], self.centers[j], out=own[0])
-                own /= self.scales[j]
-            else:
-                own[:] = np.arange(len(own))[:, None] == values[j]
-                own[:, np.isnan(values[j])] = np.nan
-        return points
+        standard = np.subtract(values, self.centers[:, None], order="C")
+        standard /= self.scales[:, None]
+        return one_hot(standard, self.features.is_category, np.diff(self.starts), drop_first=False)
 
-    def fills(self, batch: Batch, guess: Callable[[np.ndarray], np.ndarray]) -> list[Fill]:
-        """Fill the gaps from `guess`, which completes some points: with a number, or with the
-        level whose axis is highest."""
+    def fills(self, batch: Batch, complete: Callable[[np.ndarray], np.ndarray]) -> list[Fill]:
+        """Fill the gaps from completed points. A category takes the level with the highest axis."""
+
+        def decode(j: int, axes: np.ndarray) -> np.ndarray:
+            if self.features[j].levels is None:
+                return axes[0] * self.scales[j] + self.centers[j]
+            # Rounded, so that a tie goes to the commonest level on any machine.
+            return axes.round(9).argmax(axis=0)
+
+        def predict(values: np.ndarray, gaps: ByFeature) -> ByFeature:
+            points, starts = complete(self.points(values)), self.starts
+            return {j: decode(j, points[starts[j] : starts[j + 1], at]) for j, at in gaps.items()}
+
         values, gaps = self.features.evidence(batch)
-        rows, position = rows_with(gaps, len(batch))
-        at = {j: position[wanted] for j, wanted in gaps.items()}
-        answers = {j: np.empty(len(wanted)) for j, wanted in gaps.items()}
-
-        def run(part: slice) -> None:
-            guesses = guess(self.points(values.take(rows[part], axis=1)))
-            for j, out in answers.items():
-                own = slice(*np.searchsorted(at[j], (part.start, part.stop)))
-                found = guesses[self.axes(j), at[j][own] - part.start]
-                if self.features[j].levels is None:
-                    out[own] = found[0] * self.scales[j] + self.centers[j]
-                else:
-                    # Rounded, so that a tie goes to the commonest level on any machine.
-                    out[own] = found.round(9).argmax(axis=0)
-
-        thread_map(run, blocks(len(rows), max(_CELLS_IN_CACHE // self.dimensions, 256)))
-        return [self.features[j].fill(gaps[j], found) for j, found in answers.items()]
+        block_rows = max(CELLS_IN_CACHE // self.dimensions, 256)
+        answers = predict_in_blocks(predict, values, gaps, block_rows)
+        return [self.features[j].fill(rows, answers[j]) for j, rows in gaps.items()]

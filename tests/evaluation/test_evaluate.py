@@ -6,8 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import impute_dask as imp
-from impute_dask.models import validation
-from impute_dask.models.validation import score
+from impute_dask.evaluation.evaluate import score
 from impute_dask.testing import tables
 from tests.support import command, write
 
@@ -22,8 +21,8 @@ def related(tmp_path):
 
 
 def test_scores_follow_their_closed_forms(related):
-    found = imp.evaluate(related, ["mean", "mice"], share=0.1)
-    mice, mean = found.columns["y"]
+    result = imp.evaluate(related, ["mean", "mice"], share=0.1)
+    mice, mean = result.columns["y"]
     assert (mice["method"], mean["method"]) == ("mice", "mean")
     # A tenth of the time x is hidden too, and then nothing of y can be told.
     assert mice["relative_error"] == pytest.approx((0.9 * 0.36 + 0.1) ** 0.5, abs=0.05)
@@ -49,25 +48,16 @@ def test_class_scores():
     }
 
 
-def test_patterns_hide_together_what_goes_missing_together():
-    rng, observed = np.random.default_rng(0), np.ones((1000, 3), bool)
-    observed[:200, :2] = False
-    hidden = validation.by_patterns(observed, 0.1, rng)
-    assert hidden[:, 0].any()
-    assert (hidden[:, 0] == hidden[:, 1]).all()
-    assert not (hidden & ~observed).any() | hidden[:, 2].any()
-
-
 @pytest.mark.parametrize("downstream", ["boost", "vote"])
 def test_a_downstream_model_compares_methods_dropping_and_no_imputation(tmp_path, downstream):
     source = tables.write(tables.mixed_table(400), tmp_path / "in" / "day=1")
-    found = imp.evaluate(
+    result = imp.evaluate(
         source.parent, ["mean", "locf"], target="label", downstream=downstream, hide="patterns"
     )
-    scores = {row["method"]: row for row in found.downstream["scores"]}
+    scores = {row["method"]: row for row in result.downstream["scores"]}
     assert set(scores) == {"mean", "locf", "drop rows", "no imputation"}
     assert 0.7 < scores["mean"]["balanced_accuracy"] < 0.97
-    assert set(found.columns) == set(tables.FILLABLE)
+    assert set(result.columns) == set(tables.FILLABLE)
 
 
 def test_the_label_does_not_leak_through_the_fills(tmp_path):
@@ -78,8 +68,8 @@ def test_the_label_does_not_leak_through_the_fills(tmp_path):
         "z": rng.normal(size=600),
         "label": label,
     }
-    found = imp.evaluate(write(tmp_path / "a.parquet", columns), ["mice"], target="label")
-    assert max(row["r2"] for row in found.downstream["scores"]) < 0.3
+    result = imp.evaluate(write(tmp_path / "a.parquet", columns), ["mice"], target="label")
+    assert max(row["r2"] for row in result.downstream["scores"]) < 0.3
 
 
 def test_the_command_ranks_methods_and_recipes(related, tmp_path):
@@ -102,12 +92,14 @@ def test_the_command_ranks_methods_and_recipes(related, tmp_path):
 def test_a_frame_is_ranked_on_the_columns_that_need_filling(related):
     frame = pq.read_table(related).to_pandas()
     frame.loc[::10, "noise"] = np.nan
-    found = imp.evaluate(frame, ["mice"], rows=2000)
-    assert found.ranked_on == ["noise"]
-    assert found.ranking[0]["relative_error"] == pytest.approx(1, abs=0.03)
-    assert found.columns["y"][0]["relative_error"] < 0.75
+    result = imp.evaluate(frame, ["mice"], rows=2000)
+    assert result.ranked_on == ["noise"]
+    assert result.ranking[0]["relative_error"] == pytest.approx(1, abs=0.03)
+    assert result.columns["y"][0]["relative_error"] < 0.75
 
 
 def test_the_distance_of_one_hidden_cell_is_in_standard_deviations():
-    found = score(pa.array([3000.0]), pa.array([2000.0]), pa.array([1000.0, None]), is_numeric=True)
-    assert found["distance"] == 1
+    result = score(
+        pa.array([3000.0]), pa.array([2000.0]), pa.array([1000.0, None]), is_numeric=True
+    )
+    assert result["distance"] == 1

@@ -7,10 +7,11 @@ from sklearn.tree import DecisionTreeRegressor
 
 from impute_dask.models.chained.chain import MatchingPool
 from impute_dask.models.learners import forest
-from impute_dask.models.learners.base import TrainingSet, best_weights
+from impute_dask.models.learners.base import TrainingSet
 from impute_dask.models.learners.network import Network, fit_network
 from impute_dask.models.learners.regression import fit_regression
 from impute_dask.models.learners.voting import NaiveBayes, NeighboursClassifier
+from impute_dask.models.stacking.column import best_weights
 
 
 def training(inputs, outcome, bootstrap_noise=None, seed=0):
@@ -24,7 +25,7 @@ def training(inputs, outcome, bootstrap_noise=None, seed=0):
     )
 
 
-def test_drawn_lines_follow_the_posterior():
+def test_drawn_regressions_follow_the_posterior():
     rng = np.random.default_rng(0)
     inputs = rng.normal(size=(20, 1)) + 1
     outcome = 2 * inputs[:, 0] + rng.normal(size=20)
@@ -53,12 +54,12 @@ def test_matching_picks_evenly_among_the_nearest_donors_and_among_ties():
 def test_a_tree_in_arrays_predicts_as_in_scikit_learn():
     inputs = np.random.default_rng(0).normal(size=(400, 5)).astype(np.float32)
     train, outcome = inputs[:200], inputs[:200, 0] * inputs[:200, 1]
-    own = forest._grow_tree(training(train, outcome), train, np.ones(200))
-    theirs = DecisionTreeRegressor(
+    converted = forest._grow_tree(training(train, outcome), train, np.ones(200))
+    reference = DecisionTreeRegressor(
         min_samples_split=4, max_features="sqrt", random_state=training(train, outcome).seed()
     )
     np.testing.assert_allclose(
-        own.predict(inputs)[:, 0], theirs.fit(train, outcome).predict(inputs), atol=1e-6
+        converted.predict(inputs)[:, 0], reference.fit(train, outcome).predict(inputs), atol=1e-6
     )
 
 
@@ -74,20 +75,20 @@ def test_voters_agree_with_scikit_learn():
     np.testing.assert_allclose(NeighboursClassifier(inputs, labels, 3).predict(new), near)
 
 
-def test_blend_weights_are_the_constrained_least_squares():
+def test_stacking_weights_are_the_constrained_least_squares():
     rng = np.random.default_rng(0)
     outcome, a, b = rng.normal(size=(3, 5000))
     members = np.stack([outcome + a, outcome + 2 * b, outcome + 3 * a])
-    found = optimize.minimize(
+    optimum = optimize.minimize(
         lambda w: np.mean((w @ members - outcome) ** 2),
         np.ones(3) / 3,
         bounds=[(0, 1)] * 3,
         constraints={"type": "eq", "fun": lambda w: w.sum() - 1},
     )
-    assert best_weights(list(members[:, :, None]), outcome) == pytest.approx(found.x, abs=0.005)
+    assert best_weights(list(members[:, :, None]), outcome) == pytest.approx(optimum.x, abs=0.005)
 
 
-def test_a_network_draws_only_where_it_clearly_beats_a_line():
+def test_a_network_draws_only_where_it_clearly_beats_a_regression():
     rng = np.random.default_rng(0)
     x, noise, bootstrap_noise = rng.normal(size=(3, 600))
     for outcome, is_network in ((x + noise, False), (np.abs(x) + 0.1 * noise, True)):

@@ -1,6 +1,7 @@
-"""The linear model's best guess for each gap: a conditional mean, or the likeliest class."""
+"""Conditional mean imputation under the normal model, with logistic regression for categories."""
 
 from functools import partial
+from typing import Self
 
 import numpy as np
 
@@ -27,24 +28,23 @@ class ConditionalMeans:
     classifiers: dict[int, Logistic]
 
     @classmethod
-    def fit(
-        cls, data: Data, sweeps: int, tolerance: float, rows: int | None = None
-    ) -> "ConditionalMeans":
+    def fit(cls, data: Data, sweeps: int, tolerance: float, rows: int | None = None) -> Self:
         features, sample = Features.sampled(data, rows or sample_rows(data))
         values = features.matrix(sample)
         # Sweeps of the sample are cheap, so they go further than the passes must.
         linear = JointModel.on_sample(features, values, data.seed, sweeps, tolerance / 5)
         if len(sample) < data.rows and len(features):
             linear = linear.refined(data, values, tolerance)
-        return cls._classifying(linear, values, data)
+        return cls._with_classifiers(linear, values, data)
 
-    def refitted(self, data: Data, sweeps: int, tolerance: float) -> "ConditionalMeans":
-        """A model of other rows, few enough for memory. Only the ridge and the start carry over."""
+    def refitted(self, data: Data, sweeps: int, tolerance: float) -> Self:
+        """Refit on other rows, which fit in memory. Only the ridge and the start carry over."""
         values = self.linear.features.matrix(data.sample(data.rows, self.linear.features.names))
-        return self._classifying(self.linear.iterate(values, sweeps, tolerance / 2), values, data)
+        linear = self.linear.iterate(values, sweeps, tolerance / 2)
+        return self._with_classifiers(linear, values, data)
 
     @classmethod
-    def _classifying(cls, linear: JointModel, values: np.ndarray, data: Data) -> "ConditionalMeans":
+    def _with_classifiers(cls, linear: JointModel, values: np.ndarray, data: Data) -> Self:
         features = linear.features
         categories = [
             j
@@ -57,32 +57,32 @@ class ConditionalMeans:
 
     def fills(self, batch: Batch) -> list[Fill]:
         features = self.linear.features
-        # Each column's own mean would break an identity in a row with nothing to go on.
+        # In a row without any predictor, the columns' means would break an identity.
         values, gaps = features.evidence(batch, keep_blank=binds(self.identities, features))
         if not gaps:
             return []
         derive(self.identities, values)
         rows, position = rows_with(gaps, values.shape[1])
         completed, errors = self.linear.complete_with_errors(values, rows)
-        bound = {int(j) for identity in self.identities for j in identity.features}
-        if bound:
+        tied = {int(j) for identity in self.identities for j in identity.features}
+        if tied:
             values = values[:, rows]
             was_gap = np.isnan(values)
-            for j in bound:
+            for j in tied:
                 values[j, was_gap[j]] = self.linear.number(j, completed, was_gap[j])
             restore(self.identities, values, was_gap)
 
         fills = []
-        for j, wanted in gaps.items():
-            feature, at = features[j], position[wanted]
+        for j, gap_rows in gaps.items():
+            feature, at = features[j], position[gap_rows]
             if j in self.classifiers:
                 guesses, uncertainty = self.classifiers[j].likeliest(completed[at])
             elif feature.levels is None:
-                guesses = values[j, at] if j in bound else self.linear.number(j, completed, at)
+                guesses = values[j, at] if j in tied else self.linear.number(j, completed, at)
                 uncertainty = self.linear.error(j, errors, at)
             else:
                 continue
-            fills.append(feature.fill(wanted, guesses, uncertainty=uncertainty))
+            fills.append(feature.fill(gap_rows, guesses, uncertainty=uncertainty))
         return fills
 
 

@@ -1,4 +1,7 @@
-"""The linear model of a whole table, and how it is fitted: on a sample, then on every row."""
+"""The multivariate normal model of a whole table, fitted by EM on a sample and then on all rows.
+
+The constants are empirical.
+"""
 
 import operator
 from dataclasses import replace
@@ -9,7 +12,7 @@ import numpy as np
 
 from impute_dask.models.features import Features
 from impute_dask.models.gaussian.kernels import LEVEL
-from impute_dask.models.gaussian.normal import NOTHING, Gaussian, with_ridge
+from impute_dask.models.gaussian.normal import UNUSED, Gaussian, with_ridge
 from impute_dask.models.linalg import Gram
 from impute_dask.stats.data import Data
 from impute_dask.table.batch import Batch
@@ -19,8 +22,8 @@ MAX_PASSES = 5
 _MAX_JOINT_DIMENSIONS = 384
 _BLOCK_DIMENSIONS = 128
 _MAX_REPLAYS = 10
-_REPLAY_REACH = 10
-"""Times the tolerance. Of a longer move, replays on a sample would miss more than the tolerance."""
+_MAX_REPLAY_CHANGE = 10
+"""Times the tolerance. Of a larger change, replays would miss more than the tolerance."""
 
 
 @stored("linear", "features blocks changes passes")
@@ -37,25 +40,25 @@ class JointModel:
         cls, features: Features, values: np.ndarray, seed: int, sweeps: int, tolerance: float
     ) -> "JointModel":
         model = cls(features, [], np.empty((0, len(features))))
-        for members in _blocks(features, values):
+        for members in _correlated_blocks(features, values):
             start = Gaussian.independent(features, members, features.widths)
-            model.blocks.append(with_ridge(start.maximize(start.expect(values)), values, seed))
+            model.blocks.append(with_ridge(start.em_step(values), values, seed))
         return model.iterate(values, sweeps, tolerance)
 
     def iterate(self, values: np.ndarray, sweeps: int, tolerance: float) -> "JointModel":
-        """Sweep over these rows alone, from where the model stands, until it stops moving."""
+        """Continue EM on these rows until it converges, with a SQUAREM step every third sweep."""
         model = replace(self, changes=self.changes[:0])
         path: list[list[Gaussian]] = []
         while len(model.changes) < sweeps and not model.has_converged(tolerance):
             if len(path) == 3:
-                leaps = [Gaussian.squarem_step(*steps) for steps in zip(*path, strict=True)]
-                model, path = replace(model, blocks=leaps), []
+                extrapolated = [Gaussian.squarem_step(*steps) for steps in zip(*path, strict=True)]
+                model, path = replace(model, blocks=extrapolated), []
             model = model.swept(values)
             path.append(model.blocks)
         return model
 
     def refined(self, data: Data, sample: np.ndarray, tolerance: float) -> "JointModel":
-        """Sweep over all rows, one pass each, until the coefficients settle.
+        """Continue EM on all rows, one pass for each sweep, until it converges.
 
         Further sweeps would move the model much as they move it on the `sample`, so they are
         replayed there (a control variate, as in Chen et al., 2018). That spares most passes.
@@ -64,32 +67,32 @@ class JointModel:
         for passes in range(1, MAX_PASSES + 1):
             start = model
             grams = data.reduce(start._expect, _merge, self.features.names)
-            model = whole = start._as(list(map(Gaussian.maximize, start.blocks, grams)))
+            model = exact = start._with_blocks(list(map(Gaussian.maximize, start.blocks, grams)))
             if not model.has_converged(tolerance):
-                row_index = start.swept(sample).blocks
+                origins = start.swept(sample).blocks
                 for _ in range(_MAX_REPLAYS):
                     ends = model.swept(sample).blocks
-                    model = model._as(list(map(Gaussian.moved, whole.blocks, row_index, ends)))
+                    shifted = map(Gaussian.shifted, exact.blocks, origins, ends)
+                    model = model._with_blocks(list(shifted))
                     if model.has_converged(tolerance / 2):
                         break
             model = replace(model, passes=passes)
-            is_near = start._as(model.blocks).has_converged(_REPLAY_REACH * tolerance)
-            is_replayed = not any(map(operator.is_, model.blocks, whole.blocks))
-            if whole.has_converged(tolerance) or (
-                is_replayed and is_near and model.has_converged(tolerance)
-            ):
+            is_near = start._with_blocks(model.blocks).has_converged(_MAX_REPLAY_CHANGE * tolerance)
+            is_replayed = not any(map(operator.is_, model.blocks, exact.blocks))
+            is_reliable = is_replayed and is_near and model.has_converged(tolerance)
+            if exact.has_converged(tolerance) or is_reliable:
                 break
         return model
 
     def swept(self, values: np.ndarray) -> "JointModel":
-        return self._as([block.maximize(block.expect(values)) for block in self.blocks])
+        return self._with_blocks([block.em_step(values) for block in self.blocks])
 
     def has_converged(self, tolerance: float) -> bool:
         return len(self.changes) > 0 and bool((self.changes[-1] <= tolerance).all())
 
     def complete(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """The rows, standardized and centred, with each gap at its conditional mean."""
-        return _joined([block.complete(values, rows) for block in self.blocks])
+        return _side_by_side([block.complete(values, rows) for block in self.blocks])
 
     def complete_with_errors(
         self, values: np.ndarray, rows: np.ndarray, noise: np.ndarray | None = None
@@ -101,21 +104,21 @@ class JointModel:
         parts, errors, start = [], [], 0
         for block in self.blocks:
             span = slice(start, start := start + block.dimensions)
-            own = NOTHING if noise is None else np.ascontiguousarray(noise[:, span])
+            block_noise = UNUSED if noise is None else np.ascontiguousarray(noise[:, span])
             errors.append(np.zeros((len(rows), block.dimensions), np.float32))
-            parts.append(block.complete(values, rows, errors[-1], own))
-        return _joined(parts), _joined(errors)
+            parts.append(block.complete(values, rows, errors[-1], block_noise))
+        return _side_by_side(parts), _side_by_side(errors)
 
     @cached_property
     def related(self) -> dict[int, np.ndarray]:
-        """For each feature, the others of its block that may predict it, the most telling first."""
-        found, predicts = {}, self.features.predicts
+        """For each feature, the others of its block that may predict it, most relevant first."""
+        related, predicts = {}, self.features.predicts
         for block in self.blocks:
             members = block.features.astype(np.int64)
             for j, scores in zip(members.tolist(), block.relevance().round(6), strict=True):
                 ranked = members[np.argsort(-scores, kind="stable")]
-                found[j] = ranked[predicts[ranked] & (ranked != j)]
-        return found
+                related[j] = ranked[predicts[ranked] & (ranked != j)]
+        return related
 
     @cached_property
     def spans(self) -> dict[int, slice]:
@@ -133,8 +136,8 @@ class JointModel:
 
     def number(self, feature: int, completed: np.ndarray, at: np.ndarray | slice) -> np.ndarray:
         """A numeric feature of some completed rows, in natural units."""
-        dimension, about = self.spans[feature].start, self.features[feature]
-        return (completed[at, dimension] + self.mean[dimension]) * about.scale + about.center
+        dimension = self.spans[feature].start
+        return self.features[feature].natural(completed[at, dimension] + self.mean[dimension])
 
     def error(self, feature: int, errors: np.ndarray, at: np.ndarray) -> np.ndarray:
         """The standard error of a numeric feature in some completed rows, in natural units."""
@@ -162,7 +165,7 @@ class JointModel:
         values = self.features.matrix(batch)
         return [block.expect(values) for block in self.blocks]
 
-    def _as(self, blocks: list[Gaussian]) -> "JointModel":
+    def _with_blocks(self, blocks: list[Gaussian]) -> "JointModel":
         """With these blocks, and one more sweep on record."""
         change = np.zeros(len(self.features))
         for after, before in zip(blocks, self.blocks, strict=True):
@@ -170,7 +173,7 @@ class JointModel:
         return replace(self, blocks=blocks, changes=np.vstack([self.changes, change]))
 
 
-def _joined(parts: list[np.ndarray]) -> np.ndarray:
+def _side_by_side(parts: list[np.ndarray]) -> np.ndarray:
     return parts[0] if len(parts) == 1 else np.hstack(parts)
 
 
@@ -178,8 +181,8 @@ def _merge(parts: list[list[Gram]]) -> list[Gram]:
     return [Gram.merge(grams) for grams in zip(*parts, strict=True)]
 
 
-def _blocks(features: Features, values: np.ndarray) -> list[np.ndarray]:
-    """A row costs the cube of its gaps, so a very wide table is modelled in parts."""
+def _correlated_blocks(features: Features, values: np.ndarray) -> list[np.ndarray]:
+    """Cluster the features of a very wide table greedily, as a row costs the cube of its gaps."""
     everything, widths = np.arange(len(features)), features.widths
     if widths.sum() <= _MAX_JOINT_DIMENSIONS:
         return [everything] if len(features) else []
@@ -187,13 +190,13 @@ def _blocks(features: Features, values: np.ndarray) -> list[np.ndarray]:
     rows -= rows.mean(axis=1, keepdims=True)
     rows /= np.linalg.norm(rows, axis=1, keepdims=True) + 1e-30
     affinity = (rows @ rows.T) ** 4
-    is_free, found = np.ones(len(features), bool), []
+    is_free, blocks = np.ones(len(features), bool), []
     while is_free.any():
         members: list[int] = []
-        pull = np.zeros(len(features))
+        block_affinity = np.zeros(len(features))
         while is_free.any() and widths[members].sum() < _BLOCK_DIMENSIONS:
-            members.append(int(np.where(is_free, pull, -1).argmax()))
+            members.append(int(np.where(is_free, block_affinity, -1).argmax()))
             is_free[members[-1]] = False
-            pull += affinity[members[-1]]
-        found.append(np.sort(members))
-    return found
+            block_affinity += affinity[members[-1]]
+        blocks.append(np.sort(members))
+    return blocks

@@ -12,55 +12,8 @@ from impute_dask.models.linalg import aligned, inlined, kernel
 LANES = 64
 """Tiles are a multiple of this wide, which leaves no remainder to the vector loops."""
 _QUERIES_PER_TILE = 128
-_MAX_DEALT = 10
-"""Times k."""
-
-
-@inlined
-def _wanted(cells: np.ndarray, q: int, features: np.ndarray, rows: np.ndarray) -> int:
-    count = 0
-    for c in range(cells.shape[1]):
-        features[count], rows[count] = c, cells[q, c]
-        count += cells[q, c] >= 0
-    return count
-
-
-@inlined
-def _offer(
-    distance: float,
-    donor: int,
-    count: int,
-    features: np.ndarray,
-    rows: np.ndarray,
-    observed: np.ndarray,
-    distances: np.ndarray,
-    donors: np.ndarray,
-) -> np.float32:
-    """Enter a donor for each gap that it observed and is near enough to. Gives the new limit."""
-    limit, last = np.float32(0), distances.shape[1] - 1
-    for w in range(count):
-        cell = rows[w]
-        if distance < distances[cell, last] and observed[donor, features[w]]:
-            at = last
-            while at > 0 and distances[cell, at - 1] > distance:
-                distances[cell, at], donors[cell, at] = (
-                    distances[cell, at - 1],
-                    donors[cell, at - 1],
-                )
-                at -= 1
-            distances[cell, at], donors[cell, at] = distance, donor
-        limit = max(limit, distances[cell, last])
-    return limit
-
-
-@inlined
-def _ones(word: np.uint32) -> np.int32:
-    """How many bits are set. The compiler knows this form, and makes it one instruction."""
-    u = np.uint32
-    word = u(word - u(u(word >> u(1)) & u(0x55555555)))
-    word = u(u(word & u(0x33333333)) + u(u(word >> u(2)) & u(0x33333333)))
-    word = u(u(word + u(word >> u(4))) & u(0x0F0F0F0F))
-    return np.int32(u(word * u(0x01010101)) >> u(24))
+_MAX_EXTRACTED = 10
+"""Times k. Empirical."""
 
 
 @kernel
@@ -82,8 +35,8 @@ def search_exact(
     """
     dimensions, width, zero, one = tiles.shape[1], tiles.shape[2], np.float32(0), np.float32(1)
     sums, shared = aligned(width), aligned(width)
-    room = cells.shape[1] + 1
-    features, rows = np.empty(room, np.uint32), np.empty(room, np.uint32)
+    capacity = cells.shape[1] + 1
+    features, rows = np.empty(capacity, np.uint32), np.empty(capacity, np.uint32)
     # Each query's numbers, padded to a multiple of four with NaN, and then its categories.
     axes = np.zeros((_QUERIES_PER_TILE, dimensions + 4), np.uint32)
     points = np.empty((_QUERIES_PER_TILE, dimensions + 4), np.float32)
@@ -111,13 +64,13 @@ def search_exact(
                     xc, xd = points[q, j + 2], points[q, j + 3]
                     for i in range(width):
                         total = sums[i]
-                        for gap in (
+                        for offset in (
                             xa - tiles[t, a, i],
                             xb - tiles[t, b, i],
                             xc - tiles[t, c, i],
                             xd - tiles[t, d, i],
                         ):
-                            total = total + gap * gap if gap == gap else total
+                            total = total + offset * offset if offset == offset else total
                         sums[i] = total
                 for j in range(numbers[q], ends[q]):
                     a, x = axes[q, j], points[q, j]
@@ -126,7 +79,7 @@ def search_exact(
                 for j in range(tile_bits.shape[1]):
                     word = query_bits[first + q, j]
                     for i in range(width):
-                        shared[i] += np.float32(_ones(np.uint32(word & tile_bits[t, j, i])))
+                        shared[i] += np.float32(_popcount(np.uint32(word & tile_bits[t, j, i])))
 
                 limit, start, end = limits[q], np.int32(width), np.int32(0)
                 for i in range(width):
@@ -134,10 +87,10 @@ def search_exact(
                     start = min(start, np.int32(i) if is_near else np.int32(width))
                     end = max(end, np.int32(i) if is_near else np.int32(0))
                 if start <= end:
-                    count = _wanted(cells, first + q, features, rows)
+                    count = _list_gaps(cells, first + q, features, rows)
                     for i in range(start, end + 1):
                         if sums[i] < limit * shared[i]:
-                            limit = _offer(
+                            limit = _insert_donor(
                                 sums[i] / shared[i], t * width + i, count, features, rows,
                                 observed, distances, donors,
                             )  # fmt: skip
@@ -158,71 +111,6 @@ def home_leaves(queries: np.ndarray, axes: np.ndarray, cuts: np.ndarray) -> np.n
     return leaves
 
 
-@inlined
-def _to_box(
-    queries: np.ndarray, weights: np.ndarray, q: int, boxes: np.ndarray, node: int
-) -> np.float32:
-    total = np.float32(0)
-    for j in range(queries.shape[1]):
-        outside = max(
-            boxes[0, node, j] - queries[q, j], queries[q, j] - boxes[1, node, j], np.float32(0)
-        )
-        total += weights[q, j] * outside * outside
-    return total
-
-
-@inlined
-def _least(bits: np.ndarray, v: int) -> np.uint64:
-    """The least square of row v above its place, in one integer. Squares sort as their bits do."""
-    key = np.uint64(2**64 - 1)
-    for i in range(bits.shape[1]):
-        key = min(key, np.uint64(bits[v, i]) << np.uint64(32) | np.uint64(i))
-    return key | np.uint64(v << 16)
-
-
-@inlined
-def _deal(
-    sums: np.ndarray,
-    bits: np.ndarray,
-    least: np.ndarray,
-    held: np.ndarray,
-    visited: int,
-    count: int,
-    features: np.ndarray,
-    observed: np.ndarray,
-    dealt: np.ndarray,
-    lent: np.ndarray,
-    filled: np.ndarray,
-) -> int:
-    """Hand out the donors of the `held` leaves nearest first, so that none is ever displaced.
-
-    That stops paying where few of them observed a gap. Gives how many are then still lacking.
-    """
-    k = dealt.shape[1] - 1
-    lacking = count * k
-    for w in range(count):
-        filled[w] = 0
-    for _ in range(_MAX_DEALT * k):
-        key = least[0]
-        for v in range(visited):
-            key = min(key, least[v])
-        v, i = int(np.int64(key) >> 16 & 0xFFFF), np.int64(key) & 0xFFFF
-        distance, donor = sums[v, i], np.uint64(held[v] * sums.shape[1] + i)
-        if not distance < np.inf:
-            break
-        for w in range(count):
-            at = filled[w]
-            dealt[w, at], lent[w, at] = distance, donor
-            takes = observed[donor, features[w]] & (at < k)
-            filled[w] += takes
-            lacking -= takes
-        if not lacking:
-            break
-        sums[v, i] = np.inf
-        least[v] = _least(bits, v)
-    return lacking
-
-
 @kernel
 def search_tree(
     queries: np.ndarray,
@@ -239,33 +127,34 @@ def search_tree(
     distances: np.ndarray,
     donors: np.ndarray,
 ) -> None:
-    """Visit the `probes` nearest leaves of a k-d tree (Beis and Lowe's best bin first).
+    """Best-bin-first search (Beis and Lowe, 1997): visit the `probes` nearest leaves of a k-d tree.
 
     Each query has a weight of 0 or 1 for each dimension; `boxes` are the nodes' lowest and highest
-    corners.
-    A query that still lacks donors goes on, into the subtrees that observed what it lacks.
+    corners. A query that still lacks donors goes on, into the subtrees that observed what it lacks.
     """
     leaves, dimensions, width = tiles.shape
     k, probes = distances.shape[1], min(probes, leaves)
-    sums, held = aligned(probes * width).reshape(probes, width), np.empty(probes, np.int64)
-    bits, least = sums.view(np.uint32), np.empty(probes, np.uint64)
-    room = cells.shape[1] + 1
-    features, rows = np.empty(room, np.uint32), np.empty(room, np.uint32)
-    dealt, lent = np.empty((room, k + 1), np.float32), np.empty((room, k + 1), np.int32)
-    filled = np.empty(room, np.uint32)
+    sums = aligned(probes * width).reshape(probes, width)
+    visited_leaves = np.empty(probes, np.int64)
+    bits, min_keys = sums.view(np.uint32), np.empty(probes, np.uint64)
+    capacity = cells.shape[1] + 1
+    features, rows = np.empty(capacity, np.uint32), np.empty(capacity, np.uint32)
+    top_distances = np.empty((capacity, k + 1), np.float32)
+    top_donors = np.empty((capacity, k + 1), np.int32)
+    filled = np.empty(capacity, np.uint32)
     nodes, bounds = np.empty(leaves + 1, np.uint32), np.empty(leaves + 1, np.float32)
     for q in order:
-        count, limit = _wanted(cells, q, features, rows), np.float32(np.inf)
-        nodes[0], bounds[0], waiting, is_first = 1, 0.0, 1, True
-        while waiting and limit == np.inf:
+        count, limit = _list_gaps(cells, q, features, rows), np.float32(np.inf)
+        nodes[0], bounds[0], queued, is_first = 1, 0.0, 1, True
+        while queued and limit == np.inf:
             visited = 0
-            while waiting and visited < (probes if is_first else 1):
+            while queued and visited < (probes if is_first else 1):
                 best, bound = 0, bounds[0]
-                for w in range(waiting):
+                for w in range(queued):
                     best, bound = (w, bounds[w]) if bounds[w] < bound else (best, bound)
                 node = np.int64(nodes[best])
-                waiting -= 1
-                nodes[best], bounds[best] = nodes[waiting], bounds[waiting]
+                queued -= 1
+                nodes[best], bounds[best] = nodes[queued], bounds[queued]
 
                 while True:
                     is_useful, w = False, 0
@@ -277,20 +166,20 @@ def search_tree(
                     if node >= leaves or not is_useful:
                         break
                     if weights[q, axes[node]]:
-                        gap = queries[q, axes[node]] - cuts[node]
-                        node, farther = 2 * node + (gap >= 0), bound + gap * gap
-                    else:  # the cut says nothing to this query, but the children's extents do
-                        left = _to_box(queries, weights, q, boxes, 2 * node)
-                        right = _to_box(queries, weights, q, boxes, 2 * node + 1)
+                        offset = queries[q, axes[node]] - cuts[node]
+                        node, farther = 2 * node + (offset >= 0), bound + offset * offset
+                    else:  # the query ignores this axis, so the children's bounding boxes decide
+                        left = _box_distance(queries, weights, q, boxes, 2 * node)
+                        right = _box_distance(queries, weights, q, boxes, 2 * node + 1)
                         node, farther = 2 * node + (right < left), max(left, right)
-                    nodes[waiting], bounds[waiting] = node ^ 1, farther
-                    waiting += 1
+                    nodes[queued], bounds[queued] = node ^ 1, farther
+                    queued += 1
                 if is_useful:
-                    held[visited] = node - leaves
+                    visited_leaves[visited] = node - leaves
                     visited += 1
 
             for v in range(visited):
-                t = np.uint64(held[v])
+                t = np.uint64(visited_leaves[v])
                 for i in range(width):
                     sums[v, i] = 0
                 for j in range(0, dimensions, 4):
@@ -301,22 +190,133 @@ def search_tree(
                         ga, gb = xa - tiles[t, a, i], xb - tiles[t, b, i]
                         gc, gd = xc - tiles[t, c, i], xd - tiles[t, d, i]
                         sums[v, i] += wa * ga * ga + wb * gb * gb + wc * gc * gc + wd * gd * gd
-                least[v] = _least(bits, v)
+                min_keys[v] = _min_key(bits, v)
 
             if is_first and visited:
-                lacking = _deal(
-                    sums, bits, least, held, visited, count, features, observed, dealt, lent, filled
-                )
+                lacking = _extract_nearest(
+                    sums, bits, min_keys, visited_leaves, visited, count, features, observed,
+                    top_distances, top_donors, filled,
+                )  # fmt: skip
                 for w in range(count):
                     for at in range(filled[w]):
-                        distances[rows[w], at], donors[rows[w], at] = dealt[w, at], lent[w, at]
+                        distances[rows[w], at] = top_distances[w, at]
+                        donors[rows[w], at] = top_donors[w, at]
                 if not lacking:
                     break
             for v in range(visited):
                 for i in range(width):
                     if sums[v, i] < limit:
-                        limit = _offer(
-                            sums[v, i], held[v] * width + i, count, features, rows,
+                        limit = _insert_donor(
+                            sums[v, i], visited_leaves[v] * width + i, count, features, rows,
                             observed, distances, donors,
                         )  # fmt: skip
             is_first = False
+
+
+@inlined
+def _list_gaps(cells: np.ndarray, q: int, features: np.ndarray, rows: np.ndarray) -> int:
+    count = 0
+    for c in range(cells.shape[1]):
+        features[count], rows[count] = c, cells[q, c]
+        count += cells[q, c] >= 0
+    return count
+
+
+@inlined
+def _insert_donor(
+    distance: float,
+    donor: int,
+    count: int,
+    features: np.ndarray,
+    rows: np.ndarray,
+    observed: np.ndarray,
+    distances: np.ndarray,
+    donors: np.ndarray,
+) -> np.float32:
+    """Insert a donor in the top k of each gap that it observed. Returns the largest distance."""
+    limit, last = np.float32(0), distances.shape[1] - 1
+    for w in range(count):
+        cell = rows[w]
+        if distance < distances[cell, last] and observed[donor, features[w]]:
+            at = last
+            while at > 0 and distances[cell, at - 1] > distance:
+                distances[cell, at] = distances[cell, at - 1]
+                donors[cell, at] = donors[cell, at - 1]
+                at -= 1
+            distances[cell, at], donors[cell, at] = distance, donor
+        limit = max(limit, distances[cell, last])
+    return limit
+
+
+@inlined
+def _popcount(word: np.uint32) -> np.int32:
+    """The compiler recognizes this form of population count, and makes it one instruction."""
+    u = np.uint32
+    word = u(word - u(u(word >> u(1)) & u(0x55555555)))
+    word = u(u(word & u(0x33333333)) + u(u(word >> u(2)) & u(0x33333333)))
+    word = u(u(word + u(word >> u(4))) & u(0x0F0F0F0F))
+    return np.int32(u(word * u(0x01010101)) >> u(24))
+
+
+@inlined
+def _box_distance(
+    queries: np.ndarray, weights: np.ndarray, q: int, boxes: np.ndarray, node: int
+) -> np.float32:
+    total = np.float32(0)
+    for j in range(queries.shape[1]):
+        x = queries[q, j]
+        outside = max(boxes[0, node, j] - x, x - boxes[1, node, j], np.float32(0))
+        total += weights[q, j] * outside * outside
+    return total
+
+
+@inlined
+def _min_key(bits: np.ndarray, v: int) -> np.uint64:
+    """The least distance of row v, packed with its position. Such floats sort as their bits do."""
+    key = np.uint64(2**64 - 1)
+    for i in range(bits.shape[1]):
+        key = min(key, np.uint64(bits[v, i]) << np.uint64(32) | np.uint64(i))
+    return key | np.uint64(v << 16)
+
+
+@inlined
+def _extract_nearest(
+    sums: np.ndarray,
+    bits: np.ndarray,
+    min_keys: np.ndarray,
+    visited_leaves: np.ndarray,
+    visited: int,
+    count: int,
+    features: np.ndarray,
+    observed: np.ndarray,
+    top_distances: np.ndarray,
+    top_donors: np.ndarray,
+    filled: np.ndarray,
+) -> int:
+    """Take the donors of the visited leaves nearest first, so that none is ever displaced.
+
+    That stops paying where few of them observed a gap. Returns how many are then still lacking.
+    """
+    k = top_distances.shape[1] - 1
+    lacking = count * k
+    for w in range(count):
+        filled[w] = 0
+    for _ in range(_MAX_EXTRACTED * k):
+        key = min_keys[0]
+        for v in range(visited):
+            key = min(key, min_keys[v])
+        v, i = int(np.int64(key) >> 16 & 0xFFFF), np.int64(key) & 0xFFFF
+        distance, donor = sums[v, i], np.uint64(visited_leaves[v] * sums.shape[1] + i)
+        if not distance < np.inf:
+            break
+        for w in range(count):
+            at = filled[w]
+            top_distances[w, at], top_donors[w, at] = distance, donor
+            is_taken = observed[donor, features[w]] & (at < k)
+            filled[w] += is_taken
+            lacking -= is_taken
+        if not lacking:
+            break
+        sums[v, i] = np.inf
+        min_keys[v] = _min_key(bits, v)
+    return lacking

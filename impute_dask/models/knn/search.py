@@ -1,6 +1,6 @@
-"""The two ways to measure how alike rows are.
+"""The metric spaces of k-nearest-neighbour imputation, and the search across shards of donors.
 
-The rows that lend their values, in shards of bounded size, and the search across the shards.
+The constants are empirical.
 """
 
 from abc import ABC, abstractmethod
@@ -12,10 +12,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from impute_dask.models.features import Features, rows_with
+from impute_dask.models.features import ByFeature, Features, rows_with
 from impute_dask.models.gaussian.joint import JointModel
 from impute_dask.models.gaussian.kernels import LEVEL
 from impute_dask.models.knn.index import Exact, Index, Queries, TopK, Tree
+from impute_dask.models.validation import one_per_row, residuals
 from impute_dask.stats.data import Data
 from impute_dask.table.batch import Batch
 from impute_dask.table.hashing import mix, uniform
@@ -24,9 +25,16 @@ from impute_dask.threads import blocks, thread_map
 
 _MAX_DIMENSIONS = 64
 _TRIAL_ROWS = 10_000
+_TRIAL_QUERIES = 4_000
 _TRIAL_DONORS = 5
 _CLEAR_GAIN = 0.8
+"""A query's linear guess is left out where that cuts the squared error to below this share."""
 _CELLS_AT_ONCE = 1_000_000
+SHARD_CELLS = 24_000_000
+_SAMPLE_CELLS = 4_000_000
+"""`Data.sample` gives an exact count of rows, but holds several copies of them on the way."""
+_Rows = tuple[np.ndarray, np.ndarray]
+"""A matrix, and the ordinals of its rows."""
 
 
 class Space(ABC):
@@ -76,7 +84,7 @@ class CompletedSpace(Space):
 
     A query's own linear guesses steady its search, but where a relation is curved they lead to the
     donors that agree with the straight line. So they count only for features where hidden cells
-    show no harm. A table too wide for the tree is measured on its principal axes instead.
+    show no harm. A table too wide for the tree is measured on its principal components instead.
     """
 
     features: Features
@@ -93,8 +101,9 @@ class CompletedSpace(Space):
         cls, linear: JointModel, values: np.ndarray, scale: bool, candidates: int
     ) -> "CompletedSpace":
         features, d = linear.features, len(linear.mean)
-        metric = np.zeros((d, d))
+        metric, owners = np.zeros((d, d)), np.empty(d, int)
         for j, span in linear.spans.items():
+            owners[span] = j
             if not features[j].predicts:
                 continue
             if features[j].levels is None:
@@ -104,23 +113,18 @@ class CompletedSpace(Space):
                 width = span.stop - span.start
                 root = np.eye(width) + (np.sqrt(width + 1) - 1) / width
                 metric[span, span] = root / (np.sqrt(2) * LEVEL)
-        owners = np.empty(d, int)
-        for j, span in linear.spans.items():
-            owners[span] = j
         if len(used := np.flatnonzero(features.predicts[owners])) > _MAX_DIMENSIONS:
             points = linear.complete(values, np.arange(values.shape[1])) @ metric
             axes = np.linalg.eigh(points.T @ points)[1][:, ::-1][:, :_MAX_DIMENSIONS]
             return cls(features, linear, metric @ axes, candidates)
-        spare = (0, -len(used) % 4)  # the kernel takes dimensions four at a time
-        projection, owners = np.pad(metric[:, used], ((0, 0), spare)), np.pad(owners[used], spare)
-        trusting = cls(
-            features, linear, projection, candidates, owners, np.ones(len(features), bool)
-        )
-        doubting = replace(trusting, trusted=np.zeros(len(features), bool))
-        with_guess, without = _errors(
-            [trusting, doubting], values[:, :: values.shape[1] // _TRIAL_ROWS + 1].copy()
-        )
-        return replace(trusting, trusted=without >= _CLEAR_GAIN * with_guess)
+        padding = (0, -len(used) % 4)  # the kernel takes dimensions four at a time
+        projection = np.pad(metric[:, used], ((0, 0), padding))
+        owners = np.pad(owners[used], padding)
+        space = cls(features, linear, projection, candidates, owners)
+        observed_only = replace(space, trusted=np.zeros(len(features), bool))
+        sample = values[:, :: values.shape[1] // _TRIAL_ROWS + 1].copy()
+        with_guesses, without = _holdout_errors([space, observed_only], sample)
+        return replace(space, trusted=without >= _CLEAR_GAIN * with_guesses)
 
     @property
     def dimensions(self) -> int:
@@ -129,8 +133,8 @@ class CompletedSpace(Space):
     def queries(self, evidence: np.ndarray, rows: np.ndarray) -> Queries:
         if self.trusted is None or self.trusted.all():
             return super().queries(evidence, rows)
-        counts = (self.trusted[:, None] | ~np.isnan(evidence))[self.owners].T[rows]
-        return Queries(self.points(evidence, rows), np.ascontiguousarray(counts, np.float32))
+        weights = (self.trusted[:, None] | ~np.isnan(evidence))[self.owners].T[rows]
+        return Queries(self.points(evidence, rows), np.ascontiguousarray(weights, np.float32))
 
     def points(self, evidence: np.ndarray, rows: np.ndarray) -> np.ndarray:
         points = np.empty((len(rows), self.projection.shape[1]), np.float32)
@@ -143,40 +147,6 @@ class CompletedSpace(Space):
 
     def build(self, points: np.ndarray, observed: np.ndarray) -> Index:
         return Tree.build(points, observed, self.candidates)
-
-
-def _errors(spaces: list[CompletedSpace], values: np.ndarray) -> list[np.ndarray]:
-    """Each space's squared error by feature, on observed cells that are hidden one to a row."""
-    width, rows = values.shape
-    index = spaces[0].index(values)
-    asked = np.arange(4_000)
-    sources, hidden = asked * 7_919 % max(rows, 1), asked % width
-    usable = ~np.isnan(values[hidden, sources]) if rows else np.zeros(len(asked), bool)
-    sources, hidden, asked = sources[usable], hidden[usable], asked[: usable.sum()]
-    evidence, truth = values.take(sources, axis=1), values[hidden, sources][:, None]
-    evidence[~spaces[0].features.predicts] = evidence[hidden, asked] = np.nan
-    cells = np.full((len(asked), width), -1, np.int32)
-    cells[asked, hidden] = asked
-
-    errors = []
-    for space in spaces:
-        found = TopK.nothing(len(asked), _TRIAL_DONORS + 1)
-        index.search(space.queries(evidence, asked), cells, found)
-        is_donor = (found.squares < np.inf) & (found.donors != sources[:, None])
-        lent = values[hidden[:, None], found.donors]
-        offsets = (lent - truth) / space.features.scales[hidden, None]
-        offsets = np.where(space.features.is_category[hidden, None], lent != truth, offsets)
-        misses = np.where(is_donor, offsets, 0).sum(axis=1) / np.maximum(is_donor.sum(axis=1), 1)
-        errors.append(np.bincount(hidden, misses**2, width))
-    return errors
-
-
-SHARD_CELLS = 24_000_000
-_SAMPLE_CELLS = 4_000_000
-"""`Data.sample` gives an exact count of rows, but holds several copies of them on the way."""
-
-_Rows = tuple[np.ndarray, np.ndarray]
-"""A matrix, and the ordinals of its rows."""
 
 
 @stored("donors", "values ordinals index")
@@ -204,10 +174,10 @@ class Nearest(NamedTuple):
         return Nearest(*(np.take_along_axis(a, order, 1) for a in (squares, values, ordinals)))
 
 
-def collect(data: Data, space: Space, most: int) -> list[LazyArtifact[Shard]]:
+def collect(data: Data, space: Space, max_rows: int) -> list[LazyArtifact[Shard]]:
     """Index a seeded sample of about so many rows. Workers build the shards of a large one."""
-    features, keep, seed, share = space.features, data.keep, data.seed, most / max(data.rows, 1)
-    cells = min(most, data.rows) * len(features)
+    features, keep, seed = space.features, data.keep, data.seed
+    share, cells = max_rows / max(data.rows, 1), min(max_rows, data.rows) * len(features)
 
     def shard(values: np.ndarray, ordinals: np.ndarray) -> LazyArtifact[Shard]:
         pa.default_memory_pool().release_unused()  # Arrow would keep what reading took
@@ -227,46 +197,71 @@ def collect(data: Data, space: Space, most: int) -> list[LazyArtifact[Shard]]:
         return shard(values, records["ordinal"].to_numpy())
 
     if cells <= min(_SAMPLE_CELLS, SHARD_CELLS):
-        sample = data.sample(most, features.names)
+        sample = data.sample(max_rows, features.names)
         return [shard(features.matrix(sample), sample.ordinals)]
     if cells <= SHARD_CELLS:
         parts = data.reduce(draw, lambda lists: list(chain(*lists)), features.names)
-        return [shard(*_joined(parts))]
+        return [shard(*_concatenate(parts))]
     return data.shuffle(chunk, finish, features.names)["donors"]
-
-
-def _joined(parts: list[_Rows]) -> _Rows:
-    """Empties the list as it goes, so that the rows are never held twice."""
-    ordinals = np.concatenate([own for _, own in parts])
-    values, end = np.empty((len(parts[0][0]), len(ordinals))), len(ordinals)
-    while parts:
-        own = parts.pop()[0]
-        values[:, end - own.shape[1] : end] = own
-        end -= own.shape[1]
-    return values, ordinals
 
 
 def search(
     space: Space,
     shards: Sequence[LazyArtifact[Shard]],
     evidence: np.ndarray,
-    gaps: dict[int, np.ndarray],
+    gaps: ByFeature,
     k: int,
 ) -> dict[int, Nearest]:
     """For each feature's gaps, the nearest donors that observed that feature."""
     rows, position = rows_with(gaps, evidence.shape[1])
     queries = space.queries(evidence, rows)
     cells, spans, total = np.full((len(rows), len(evidence)), -1, np.int32), {}, 0
-    for j, wanted in gaps.items():
-        spans[j] = slice(total, total := total + len(wanted))
-        cells[position[wanted], j] = np.arange(spans[j].start, total)
+    for j, gap_rows in gaps.items():
+        spans[j] = slice(total, total := total + len(gap_rows))
+        cells[position[gap_rows], j] = np.arange(spans[j].start, total)
 
     nearest: dict[int, Nearest] = {}
     for artifact in shards:
-        shard, found = artifact.load(), TopK.nothing(total, k)
-        shard.index.search(queries, cells, found)
+        shard, top = artifact.load(), TopK.nothing(total, k)
+        shard.index.search(queries, cells, top)
         for j, span in spans.items():
-            donors = found.donors[span]
-            own = Nearest(found.squares[span], shard.values[j][donors], shard.ordinals[donors])
-            nearest[j] = nearest[j].merge(own) if j in nearest else own
+            donors = top.donors[span]
+            new = Nearest(top.squares[span], shard.values[j][donors], shard.ordinals[donors])
+            nearest[j] = nearest[j].merge(new) if j in nearest else new
     return nearest
+
+
+def _holdout_errors(spaces: list[CompletedSpace], values: np.ndarray) -> list[np.ndarray]:
+    """Each space's squared error by feature, on observed cells that are hidden one to a row."""
+    features, (width, rows) = spaces[0].features, values.shape
+    index = spaces[0].index(values)
+    # A prime stride visits the rows in a scattered order.
+    sources = np.arange(_TRIAL_QUERIES if rows else 0) * 7_919 % max(rows, 1)
+    usable, hidden = np.nonzero(one_per_row(~np.isnan(values)[:, sources]).T)
+    sources, queries = sources[usable], np.arange(len(usable))
+    evidence, truth = values.take(sources, axis=1), values[hidden, sources][:, None]
+    evidence[~features.predicts] = evidence[hidden, queries] = np.nan
+    cells = np.full((len(queries), width), -1, np.int32)
+    cells[queries, hidden] = queries
+    is_class, scales = features.is_category[hidden, None], features.scales[hidden, None]
+
+    errors = []
+    for space in spaces:
+        top = TopK.nothing(len(queries), _TRIAL_DONORS + 1)
+        index.search(space.queries(evidence, queries), cells, top)
+        is_donor = (top.squares < np.inf) & (top.donors != sources[:, None])
+        by_donor = residuals(values[hidden[:, None], top.donors], truth, is_class, scales)
+        means = by_donor.sum(axis=1, where=is_donor) / np.maximum(is_donor.sum(axis=1), 1)
+        errors.append(np.bincount(hidden, means**2, width))
+    return errors
+
+
+def _concatenate(parts: list[_Rows]) -> _Rows:
+    """Empties the list as it goes, so that the rows are never held twice."""
+    ordinals = np.concatenate([part[1] for part in parts])
+    values, end = np.empty((len(parts[0][0]), len(ordinals))), len(ordinals)
+    while parts:
+        block = parts.pop()[0]
+        values[:, end - block.shape[1] : end] = block
+        end -= block.shape[1]
+    return values, ordinals

@@ -1,1 +1,1 @@
-"""Models of one outcome, and how to mix them. Chains and blends are both built from these."""
+"""Supervised models of one column. Chained equations and stacks are both built from these."""

@@ -1,7 +1,4 @@
-"""Gradient-boosted trees, by LightGBM (Ke et al., 2017). Each split learns where a gap goes.
-
-Boosted trees as a learner of the chain, which is how they make draws.
-"""
+"""Gradient-boosted trees, by LightGBM (Ke et al., 2017). The hyperparameters are empirical."""
 
 import zlib
 from functools import cached_property
@@ -9,19 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from impute_dask.models.learners.base import FittedLearner, TrainingSet, single
+from impute_dask.models.learners.base import FittedLearner, TrainingSet, as_float32
 from impute_dask.models.learners.regression import fit_regression, softmax
 from impute_dask.table.stored import stored
 
-_CHECK_EVERY = 5
+_VALIDATE_EVERY = 5
 _PATIENCE = 3
-"""How many checks may pass without progress."""
-_PROGRESS = 3e-4
+"""How many validations may pass without improvement."""
+_MIN_IMPROVEMENT = 3e-4
 
 
 class Examples(NamedTuple):
     inputs: np.ndarray
-    """One row for each example, with NaN for a gap."""
+    """One row for each example, with NaN for a gap. Each split learns where a gap goes."""
     outcome: np.ndarray
     """A number, or the position of a class among the columns of `start`."""
     start: np.ndarray
@@ -42,13 +39,13 @@ class BoostedTrees:
     def fit(
         cls,
         train: Examples,
-        check: Examples,
+        validation: Examples,
         categories: list[int],
         rounds: int,
         rate: float,
         seed: int,
     ) -> "BoostedTrees":
-        """Grow at most so many rounds of trees, until the `check` examples gain no more."""
+        """Grow at most so many rounds of trees, with early stopping on `validation`."""
         import lightgbm
 
         rows, classes = train.start.shape
@@ -79,15 +76,15 @@ class BoostedTrees:
             )  # fmt: skip
 
         booster = lightgbm.Booster(settings, dataset(train))
-        booster.add_valid(dataset(check, booster.train_set), "check")
-        best, least = rounds, np.inf
+        booster.add_valid(dataset(validation, booster.train_set), "validation")
+        best, best_loss = rounds, np.inf
         for done in range(1, rounds + 1):
             booster.update()
-            if done % _CHECK_EVERY and done < rounds:
+            if done % _VALIDATE_EVERY and done < rounds:
                 continue
-            if (loss := booster.eval_valid()[0][2]) < least * (1 - _PROGRESS):
-                best, least = done, loss
-            elif done >= best + _PATIENCE * _CHECK_EVERY:
+            if (loss := booster.eval_valid()[0][2]) < best_loss * (1 - _MIN_IMPROVEMENT):
+                best, best_loss = done, loss
+            elif done >= best + _PATIENCE * _VALIDATE_EVERY:
                 break
         text = booster.model_to_string(num_iteration=best).encode()
         return cls(np.frombuffer(zlib.compress(text, 1), np.uint8))
@@ -107,35 +104,36 @@ class BoostedTrees:
 
 @stored("corrected-regression", "regression trees")
 class ResidualTrees(FittedLearner):
-    """A regression, and trees that learn what it misses."""
+    """A regression, and boosted trees of its residuals."""
 
     regression: FittedLearner
     trees: BoostedTrees
 
     def predict(self, inputs: np.ndarray) -> np.ndarray:
-        scores = self.trees.scores(single(inputs), _start(self.regression, inputs))
+        scores = self.trees.scores(as_float32(inputs), _initial_scores(self.regression, inputs))
         return scores if scores.shape[1] == 1 else softmax(scores)
-
-
-def _start(regression: FittedLearner, inputs: np.ndarray) -> np.ndarray:
-    found = regression.predict(inputs)
-    return (found if found.shape[1] == 1 else np.log(found + 1e-6)).astype(np.float32)
 
 
 def fit_residual_trees(
     training: TrainingSet, rounds: int, rate: float
 ) -> tuple[FittedLearner, np.ndarray]:
     regression, guesses = fit_regression(training)
-    train, check = training.split()
-    if train is check:
+    train, validation = training.split()
+    if train is validation:
         return regression, guesses
-    start = _start(regression, training.inputs)
-    examples = Examples(single(training.inputs), training.outcome, start, training.counts)
+    start = _initial_scores(regression, training.inputs)
+    examples = Examples(as_float32(training.inputs), training.outcome, start, training.counts)
     categories = np.flatnonzero(training.levels).tolist()
     trees = BoostedTrees.fit(
-        examples.take(train), examples.take(check), categories, rounds, rate, training.seed()
+        examples.take(train), examples.take(validation), categories, rounds, rate, training.seed()
     )
     corrected = ResidualTrees(regression, trees)
-    if not training.prefers(corrected, regression, check):
+    if not training.prefers(corrected, regression, validation):
         return regression, guesses
-    return corrected, guesses if training.classes else training.guesses(corrected, check)
+    return corrected, training.predictions(corrected, validation)
+
+
+def _initial_scores(regression: FittedLearner, inputs: np.ndarray) -> np.ndarray:
+    predictions = regression.predict(inputs)
+    scores = predictions if predictions.shape[1] == 1 else np.log(predictions + 1e-6)
+    return scores.astype(np.float32)

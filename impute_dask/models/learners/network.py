@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from impute_dask.models.learners.base import FittedLearner, TrainingSet, design, loss
+from impute_dask.models.learners.base import FittedLearner, TrainingSet, design_matrix, loss
 from impute_dask.models.learners.regression import fit_regression, softmax
 from impute_dask.table.stored import stored
 
 _PATIENCE = 6
 _MIN_BATCH, _MAX_BATCH = 32, 256
-_REACH = 8
-"""In standard deviations. Beyond it an outlier would only derail the descent."""
+_MAX_INPUT = 8
+"""In standard deviations; a rule of thumb. A larger outlier would derail the gradient descent."""
 
 
 @stored("network", "levels weights biases classes")
@@ -29,17 +29,13 @@ class Network(FittedLearner):
         return softmax(signal * [0, 1] if self.classes == 2 else signal)
 
 
-def _encoded(inputs: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    return np.clip(design(inputs, levels), -_REACH, _REACH).astype(np.float32)
-
-
 def fit_network(
     training: TrainingSet, layers: list[int], epochs: int
 ) -> tuple[FittedLearner, np.ndarray]:
-    """Train by Adam, and keep the epoch that did best on the rows set aside."""
+    """Train by Adam, with early stopping on the validation rows."""
     from sklearn.neural_network import MLPClassifier, MLPRegressor
 
-    train, check = training.split()
+    train, validation = training.split()
     train = np.repeat(train, training.counts[train])
     inputs = _encoded(training.inputs[train], training.levels)
     outcome = training.outcome[train].astype(np.int64 if training.classes else np.float32)
@@ -51,24 +47,24 @@ def fit_network(
         random_state=np.random.RandomState(training.seed()),
     )
     classes = {"classes": np.arange(training.classes)} if training.classes else {}
-    tried: list[tuple[float, int, Network]] = []
+    best_loss, best_epoch = np.inf, 0
     for epoch in range(epochs):
         model.partial_fit(inputs, outcome, **classes)
         weights, biases = ([a.copy() for a in part] for part in (model.coefs_, model.intercepts_))
         network = Network(training.levels, weights, biases, training.classes)
-        error = loss(network.predict(training.inputs[check]), training.outcome[check]).mean()
-        tried = [min([*tried, (error, epoch, network)])]
-        if epoch >= tried[0][1] + _PATIENCE:
+        predictions = network.predict(training.inputs[validation])
+        error = loss(predictions, training.outcome[validation]).mean()
+        if not epoch or error < best_loss:
+            best, best_loss, best_epoch = network, error, epoch
+        elif epoch >= best_epoch + _PATIENCE:
             break
-    best = tried[0][2]
-    # Donors that are matched on a network's noisy guesses weaken straight relations.
-    if training.bootstrap_noise is not None and not training.prefers(
-        best, (line := fit_regression(training))[0], check
-    ):
-        return line
-    guesses = (
-        np.full(len(training.outcome), np.nan)
-        if training.classes
-        else training.guesses(best, check)
-    )
-    return best, guesses
+    # Matching donors on a network's noisy predictions weakens linear relations.
+    if training.bootstrap_noise is not None:
+        regression, guesses = fit_regression(training)
+        if not training.prefers(best, regression, validation):
+            return regression, guesses
+    return best, training.predictions(best, validation)
+
+
+def _encoded(inputs: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    return np.clip(design_matrix(inputs, levels), -_MAX_INPUT, _MAX_INPUT).astype(np.float32)

@@ -1,17 +1,19 @@
-"""Regularised multinomial logistic regression.
-
-Linear and logistic regression, and draws of their parameters.
-"""
+"""Linear and logistic regression, and draws of their parameters. The constants are empirical."""
 
 import numpy as np
 
-from impute_dask.models.learners.base import FittedLearner, TrainingSet, design, widths
+from impute_dask.models.features import indicator_widths
+from impute_dask.models.learners.base import FittedLearner, TrainingSet, design_matrix
+from impute_dask.models.linalg import whitening
 from impute_dask.table.stored import stored
 
-MAX_CLASSES = 128
-_BUDGET = 10_000_000
+_MAX_CLASSES = 128
+_MAX_FIT_CELLS = 10_000_000
 """Rows x inputs x classes of one fit."""
-_STEPS = 60
+_MAX_STEPS = 60
+_RIDGE = 1e-3
+_LEVEL_RIDGE = 0.5
+"""In rows. It keeps the draws for a level that no observed row has within a few residuals."""
 
 
 def softmax(scores: np.ndarray) -> np.ndarray:
@@ -21,13 +23,15 @@ def softmax(scores: np.ndarray) -> np.ndarray:
 
 @stored("logistic", "classes slopes intercepts")
 class Logistic:
+    """Multinomial logistic regression with an L2 penalty, fitted by preconditioned L-BFGS."""
+
     classes: np.ndarray
     slopes: np.ndarray
     intercepts: np.ndarray
 
     @staticmethod
     def affordable_rows(inputs: int, classes: int) -> int:
-        return max(_BUDGET // (inputs * min(classes, MAX_CLASSES)), 2_000)
+        return max(_MAX_FIT_CELLS // (inputs * min(classes, _MAX_CLASSES)), 2_000)
 
     @classmethod
     def fit(cls, inputs: np.ndarray, labels: np.ndarray) -> "Logistic":
@@ -35,7 +39,7 @@ class Logistic:
         # SciPy takes a third of a second to import, which tables of numbers need not pay.
         from scipy.optimize import minimize
 
-        is_common = labels <= max(MAX_CLASSES - 1, labels.min())
+        is_common = labels <= max(_MAX_CLASSES - 1, labels.min())
         inputs, labels = inputs[is_common], labels[is_common]
         classes, index, counts = np.unique(labels, return_inverse=True, return_counts=True)
         # Single precision halves the time, and hides how the sums behind the inputs were rounded.
@@ -45,7 +49,7 @@ class Logistic:
 
         # In coordinates that whiten a bound on the Hessian, a few dozen steps are enough.
         bound = design @ design.T / (2 * len(classes)) + np.diag(penalty)
-        whiten = np.linalg.inv(np.linalg.cholesky(bound))
+        whiten = whitening(bound)
         start, design = np.zeros(shape), design.astype(np.float32)
         start[:, -1] = np.log(counts / counts.max())
 
@@ -53,35 +57,29 @@ class Logistic:
             weights = start + flat.reshape(shape) @ whiten
             scores = weights.astype(np.float32) @ design
             scores -= scores.max(axis=0)
-            own = scores[index, rows].sum(dtype=float)
+            correct = scores[index, rows].sum(dtype=float)
             totals = np.exp(scores, out=scores).sum(axis=0)
             scores /= totals
             scores[index, rows] -= 1
             gradient = (scores @ design.T + weights * penalty) @ whiten.T
-            return np.log(totals).sum(dtype=float) - own + np.sum(
-                weights**2 * penalty
-            ) / 2, gradient.ravel()
+            log_loss = np.log(totals).sum(dtype=float) - correct
+            return log_loss + np.sum(weights**2 * penalty) / 2, gradient.ravel()
 
-        options = {"maxiter": _STEPS, "ftol": 1e-5}
-        found = minimize(loss, np.zeros(start.size), jac=True, method="L-BFGS-B", options=options)
-        weights = start + found.x.reshape(shape) @ whiten
+        options = {"maxiter": _MAX_STEPS, "ftol": 1e-5}
+        result = minimize(loss, np.zeros(start.size), jac=True, method="L-BFGS-B", options=options)
+        weights = start + result.x.reshape(shape) @ whiten
         return cls(classes, weights[:, :-1].T.copy(), weights[:, -1].copy())
 
     def probabilities(self, inputs: np.ndarray, classes: int) -> np.ndarray:
         """For each row, the probability of each of the codes below `classes`."""
-        found = np.zeros((len(inputs), classes))
-        found[:, self.classes] = softmax(inputs @ self.slopes + self.intercepts)
-        return found
+        shares = np.zeros((len(inputs), classes))
+        shares[:, self.classes] = softmax(inputs @ self.slopes + self.intercepts)
+        return shares
 
     def likeliest(self, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each row's class, and its probability."""
         shares = softmax(inputs @ self.slopes + self.intercepts)
         return self.classes[shares.argmax(axis=1)], shares.max(axis=1)
-
-
-_RIDGE = 1e-3
-_LEVEL_RIDGE = 0.5
-"""In rows. It keeps the draws for a level that no observed row has within a few residuals."""
 
 
 @stored("line", "levels slopes noise")
@@ -90,56 +88,57 @@ class LinearRegression(FittedLearner):
     slopes: np.ndarray
     """The intercept comes first."""
     noise: float
+    """The residual standard deviation."""
 
     @staticmethod
     def terms(inputs: np.ndarray, levels: np.ndarray, outcome: np.ndarray) -> np.ndarray:
         """The rows whose Gram matrix `solve` takes."""
-        return np.column_stack([np.ones(len(outcome)), design(inputs, levels), outcome])
+        return np.column_stack([np.ones(len(outcome)), design_matrix(inputs, levels), outcome])
 
     @classmethod
     def solve(
-        cls, gram: np.ndarray, levels: np.ndarray, shocks: np.ndarray | None = None
+        cls, gram: np.ndarray, levels: np.ndarray, draws: np.ndarray | None = None
     ) -> "LinearRegression":
-        """Least squares; with standard normal `normal_draws`, a draw from the posterior (Rubin, 1987)."""
+        """Ridge regression. With standard normal `draws`, a draw from the posterior of the Bayesian
+        linear regression (Rubin, 1987)."""
         products, cross = gram[:-1, :-1], gram[:-1, -1]
-        ridges = np.repeat(np.where(levels > 0, _LEVEL_RIDGE, _RIDGE), widths(levels))
+        ridges = np.repeat(np.where(levels > 0, _LEVEL_RIDGE, _RIDGE), indicator_widths(levels))
         ridges = np.append(0, ridges + 1e-10 * np.diag(products)[1:])
-        root = np.linalg.inv(np.linalg.cholesky(products + np.diag(ridges)))
+        root = whitening(products + np.diag(ridges))
         slopes = root.T @ (root @ cross)
         squares = max(gram[-1, -1] - 2 * slopes @ cross + slopes @ products @ slopes, 0.0)
         freedom = max(gram[0, 0] - len(slopes), 1)
-        if shocks is None:
+        if draws is None:
             return cls(levels, slopes, float(np.sqrt(squares / freedom)))
 
         from scipy.special import chdtri, ndtr
 
         # With two more degrees of freedom the drawn variance is unbiased, and so are small tables'
         # slopes: too much noise in the fills would flatten them.
-        noise = float(np.sqrt(squares / chdtri(freedom + 2, ndtr(shocks[-1]))))
-        return cls(levels, slopes + noise * root.T @ shocks[:-1], noise)
+        noise = float(np.sqrt(squares / chdtri(freedom + 2, ndtr(draws[-1]))))
+        return cls(levels, slopes + noise * root.T @ draws[:-1], noise)
 
     def pulls(self, terms: np.ndarray, bootstrap_noise: np.ndarray) -> np.ndarray:
-        """The Gram matrix of each row's pull on the slopes and on the noise, and of its luck."""
-        misses = terms[:, -1] - terms[:, :-1] @ self.slopes
-        scores = np.column_stack(
-            [terms[:, :-1] * misses[:, None], misses**2 - self.noise**2, bootstrap_noise]
-        )
+        """The Gram matrix of the rows' scores (gradients of the likelihood) and bootstrap noise."""
+        residuals = terms[:, -1] - terms[:, :-1] @ self.slopes
+        of_slopes, of_variance = terms[:, :-1] * residuals[:, None], residuals**2 - self.noise**2
+        scores = np.column_stack([of_slopes, of_variance, bootstrap_noise])
         return scores.T @ scores
 
     def predict(self, inputs: np.ndarray) -> np.ndarray:
-        return design(inputs, self.levels) @ self.slopes[1:, None] + self.slopes[0]
+        return design_matrix(inputs, self.levels) @ self.slopes[1:, None] + self.slopes[0]
 
 
-def normal_draws(pulls: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Independent standard normal numbers that lean the way the lucky rows pull.
+def normal_draws(score_gram: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Independent standard normal numbers, from a wild bootstrap of the scores.
 
-    The sum of the pulls times their luck is normal, with the pulls' own Gram matrix as covariance.
-    A little fresh noise covers the directions in which no row pulls.
+    The sum of the scores times their rows' bootstrap noise is normal, with the scores' Gram matrix
+    as covariance. A little fresh noise covers the directions in which all scores are zero.
     """
-    covariance, total = pulls[:-1, :-1], pulls[:-1, -1]
-    extra = 1e-6 * np.diag(covariance) + 1e-9
-    root = np.linalg.cholesky(covariance + np.diag(extra))
-    return np.linalg.solve(root, total + np.sqrt(extra) * rng.standard_normal(len(extra)))
+    covariance, total = score_gram[:-1, :-1], score_gram[:-1, -1]
+    jitter = 1e-6 * np.diag(covariance) + 1e-9
+    root = np.linalg.cholesky(covariance + np.diag(jitter))
+    return np.linalg.solve(root, total + np.sqrt(jitter) * rng.standard_normal(len(jitter)))
 
 
 @stored("odds", "levels logistic classes")
@@ -149,22 +148,19 @@ class LogisticRegression(FittedLearner):
     classes: int
 
     def predict(self, inputs: np.ndarray) -> np.ndarray:
-        return self.logistic.probabilities(design(inputs, self.levels), self.classes)
+        return self.logistic.probabilities(design_matrix(inputs, self.levels), self.classes)
 
 
 def fit_regression(training: TrainingSet) -> tuple[FittedLearner, np.ndarray]:
-    levels = training.levels
-    if training.classes:
+    levels, classes = training.levels, training.classes
+    if classes:
         inputs, labels = training.resampled()
-        most = 4 * Logistic.affordable_rows(max(inputs.shape[1], 1), training.classes)
-        odds = LogisticRegression(
-            levels, Logistic.fit(inputs[:most], labels[:most]), training.classes
-        )
-        return odds, np.full(len(training.outcome), np.nan)
+        rows = 4 * Logistic.affordable_rows(max(inputs.shape[1], 1), classes)
+        logistic = Logistic.fit(inputs[:rows], labels[:rows])
+        return LogisticRegression(levels, logistic, classes), np.full(len(training.outcome), np.nan)
     terms = LinearRegression.terms(training.inputs, levels, training.outcome)
-    line = LinearRegression.solve(gram := terms.T @ terms, levels)
+    model = LinearRegression.solve(gram := terms.T @ terms, levels)
     if training.bootstrap_noise is not None:
-        line = LinearRegression.solve(
-            gram, levels, normal_draws(line.pulls(terms, training.bootstrap_noise), training.rng)
-        )
-    return line, terms[:, :-1] @ line.slopes
+        draws = normal_draws(model.pulls(terms, training.bootstrap_noise), training.rng)
+        model = LinearRegression.solve(gram, levels, draws)
+    return model, terms[:, :-1] @ model.slopes

@@ -1,1 +1,1 @@
-"""For each column, a blend of its mean, the linear model, neighbours and boosted trees."""
+"""For each column, a stack of its mean, the linear model, neighbours and boosted trees."""

@@ -1,12 +1,9 @@
-"""What a blend's models may read of some rows. Each column is worked out when it is first read.
+"""Fits the stacks of a table's columns on a bounded sample, and fills rows with them.
 
-The blends of all of a table's columns, and how they fill rows.
-
-Fits a table's blends on a bounded sample, one task for each column.
+The size limits are empirical.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,18 +16,11 @@ from impute_dask.models.constraints.identities import (
     named,
     reconcile,
 )
-from impute_dask.models.features import Features, rows_with
+from impute_dask.models.features import ByFeature, Features, predict_in_blocks
 from impute_dask.models.gaussian.joint import JointModel
-from impute_dask.models.stacking.column import (
-    FOLDS,
-    Budget,
-    ColumnFit,
-    ColumnInputs,
-    ColumnStack,
-    FittedColumn,
-)
+from impute_dask.models.stacking.column import Budget, ColumnFit, ColumnInputs, ColumnStack
 from impute_dask.models.stacking.neighbours import MAX_FEATURES
-from impute_dask.models.validation import HeldOut, companion_gaps
+from impute_dask.models.validation import HeldOut, WithCompanions
 from impute_dask.stats.data import Data
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Fill
@@ -38,19 +28,27 @@ from impute_dask.table.hashing import seed_of
 from impute_dask.table.stored import stored
 from impute_dask.threads import blocks, thread_map
 
+_FOLDS = 10
 _KNOTS = 65
-
-
-def knots_of(features: Features, values: np.ndarray) -> np.ndarray:
-    """Each feature's quantiles, by which neighbours rank its values."""
-    knots = np.zeros((len(features), _KNOTS))
-    for feature, cells, out in zip(features.members, values, knots, strict=True):
-        if len(seen := np.sort(feature.standard(cells[cells == cells]).astype(np.float32))):
-            out[:] = seen[np.linspace(0, len(seen) - 1, _KNOTS).round().astype(int)]
-    return knots
+_ROWS_AT_ONCE = 32_768
+_GAPS_AT_ONCE = 2048
+_MAX_PREDICTORS = 40
+_MAX_CELLS = 500_000
+"""Rows x columns that get neighbours and trees. The columns with the most gaps come first."""
+_MIN_COST = 5_000
+"""In cells: what a column costs however few rows it has."""
+_SPARE_CELLS = 100_000
+"""Columns without gaps get them only within so many cells, or if no column has a gap."""
+_MAX_PROBABILITIES = 4_000_000
+_MAX_RECOMPLETED = 200
+"""In a table of more features, columns with only a linear model are fitted without masking their
+companions: completing the sample again for each would take too long."""
+_MIN_VALUES = 5
 
 
 class Predictors:
+    """The inputs of the stacks for some rows. Each column is computed when it is first read."""
+
     def __init__(
         self,
         linear: JointModel,
@@ -70,13 +68,14 @@ class Predictors:
             self.expectations, self.errors = guesses
 
     def rows(
-        self, j: int, at: np.ndarray, for_trees: np.ndarray, for_neighbours: np.ndarray
+        self, j: int, at: np.ndarray, predictors: np.ndarray, trees: bool, neighbours: bool
     ) -> ColumnInputs:
-        """Some rows with feature j hidden, and the predictors that each kind of model is to see."""
+        """Some rows with feature j hidden. The predictors are gathered only for the models in
+        use, as that would be most of a linear fill's time."""
         span = self._linear.spans[j]
         return ColumnInputs(
-            _gathered(self._standard, for_trees, at),
-            _gathered(self._ranked, for_neighbours[:MAX_FEATURES], at),
+            _gather(self._standard, predictors if trees else predictors[:0], at),
+            _gather(self._ranked, predictors[: MAX_FEATURES if neighbours else 0], at),
             self.expectations[at, span],
             self.errors[at, span.start],
         )
@@ -99,19 +98,6 @@ class Predictors:
         return self._ranks[j]
 
 
-def _gathered(
-    column: Callable[[int], np.ndarray], features: np.ndarray, at: np.ndarray
-) -> np.ndarray:
-    cells = np.empty((len(features), len(at)), np.float32)
-    for j, out in zip(features.tolist(), cells, strict=True):
-        out[:] = column(j).take(at)
-    return cells.T
-
-
-_ROWS_AT_ONCE = 32_768
-_GAPS_AT_ONCE = 2048
-
-
 @stored("blend", "linear identities knots predictors columns")
 class Stack:
     linear: JointModel
@@ -123,86 +109,51 @@ class Stack:
 
     def fills(self, batch: Batch) -> list[Fill]:
         features = self.linear.features
-        # Each column's own mean would break an identity in a row with nothing to go on.
+        # In a row without any predictor, the columns' means would break an identity.
         values, gaps = features.evidence(batch, keep_blank=binds(self.identities, features))
-        gaps = {j: wanted for j, wanted in gaps.items() if j in self.columns}
-        rows, position = rows_with(gaps, len(batch))
-        places = {j: position[wanted] for j, wanted in gaps.items()}
-        found = {j: np.empty((2, len(wanted))) for j, wanted in gaps.items()}
-        for part in blocks(len(rows), _ROWS_AT_ONCE):
-            inside = {
-                j: slice(*at.searchsorted((part.start, part.stop))) for j, at in places.items()
-            }
-            own = {j: at[inside[j]] - part.start for j, at in places.items()}
-            answers, uncertainty = self._answers(values.take(rows[part], axis=1), own)
-            for j, at in own.items():
-                found[j][:, inside[j]] = answers[j, at], uncertainty[j, at]
-        return [features[j].fill(gaps[j], a, uncertainty=u) for j, (a, u) in found.items()]
+        gaps = {j: rows for j, rows in gaps.items() if j in self.columns}
+        # One block at a time: `_predict` runs the threads.
+        answers = predict_in_blocks(self._predict, values, gaps, _ROWS_AT_ONCE, map)
+        return [features[j].fill(gaps[j], a, uncertainty=u) for j, (a, u) in answers.items()]
 
     def describe(self) -> dict[str, Any]:
         names = self.linear.features.names
         chosen = {names[j]: str(column) for j, column in sorted(self.columns.items())}
-        donors = [len(c.similar.outcome) for c in self.columns.values() if c.similar]
+        donors = [len(c.neighbours.outcome) for c in self.columns.values() if c.neighbours]
         return {
             "chosen": chosen,
             "identities": named(self.identities, self.linear.features),
         } | ({"holds_real_rows": max(donors)} if donors else {})
 
-    def _answers(
-        self, values: np.ndarray, gaps: dict[int, np.ndarray]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Matrices like `values`, with the guesses for the gaps and their uncertainties."""
+    def _predict(self, values: np.ndarray, gaps: ByFeature) -> ByFeature:
+        """For each feature's gaps, a row of predictions and a row of their uncertainties."""
         linear, features = self.linear, self.linear.features
-        evidence = Predictors(linear, self.knots, values)
+        inputs = Predictors(linear, self.knots, values)
         answers, uncertainty = values.copy(), np.zeros(values.shape)
         derive(self.identities, answers)
-        is_open = np.isnan(answers)
-        bound = {int(j) for identity in self.identities for j in identity.features}
         # An identity ties gaps together, whether or not the step fills them all.
-        gaps = gaps | {j: np.flatnonzero(is_open[j]) for j in bound}
+        constrained = {int(j) for identity in self.identities for j in identity.features}
+        needed = gaps | {j: np.flatnonzero(np.isnan(answers[j])) for j in constrained}
 
         def predict(job: tuple[int, np.ndarray]) -> None:
             j, at = job
-            if j in self.columns:
-                guess, spread = self.columns[j].predict(self._rows(j, evidence, at))
+            if column := self.columns.get(j):
+                uses = bool(column.trees), bool(column.neighbours)
+                guess, spread = column.predict(inputs.rows(j, at, self.predictors[j], *uses))
             else:
-                span = linear.spans[j]
-                guess, spread = (
-                    evidence.expectations[at, span.start],
-                    evidence.errors[at, span.start],
-                )
-            answers[j, at], uncertainty[j, at] = (
-                features[j].natural(guess),
-                spread * features[j].scale,
-            )
+                dimension = linear.spans[j].start
+                guess, spread = inputs.expectations[at, dimension], inputs.errors[at, dimension]
+            answers[j, at] = features[j].natural(guess)
+            uncertainty[j, at] = spread * features[j].scale
 
-        thread_map(
-            predict, [(j, at[p]) for j, at in gaps.items() for p in blocks(len(at), _GAPS_AT_ONCE)]
-        )
+        jobs = [(j, at[p]) for j, at in needed.items() for p in blocks(len(at), _GAPS_AT_ONCE)]
+        thread_map(predict, jobs)
         reconcile(self.identities, answers, uncertainty)
-        return answers, uncertainty
-
-    def _rows(self, j: int, evidence: Predictors, at: np.ndarray) -> ColumnInputs:
-        """With only what the column's models read: most of a linear fill would go on the rest."""
-        column, predictors = self.columns[j], self.predictors[j]
-        for_trees = predictors if column.trees else predictors[:0]
-        return evidence.rows(j, at, for_trees, predictors if column.similar else predictors[:0])
-
-
-_MAX_PREDICTORS = 40
-_MAX_CELLS = 500_000
-"""Rows x columns that get neighbours and trees. The columns with the most gaps come first."""
-_MIN_COST = 5_000
-"""In cells: what a column costs however few rows it has."""
-_SPARE_CELLS = 100_000
-"""Columns without gaps get them only within so many cells, or if no column has a gap."""
-_MAX_PROBABILITIES = 4_000_000
-_MAX_RECOMPLETED = 200
-_MIN_VALUES = 5
+        return {j: np.stack([answers[j, at], uncertainty[j, at]]) for j, at in gaps.items()}
 
 
 def fit_stack(data: Data, rows: int, budget: Budget) -> tuple[Stack | None, dict[str, HeldOut]]:
-    """The model, and how it did on cells that it had not seen."""
+    """The model, and its predictions of cells that it had not seen. One task fits each column."""
     features, sample = Features.sampled(data, rows)
     values = features.matrix(sample)
     values = values.take(np.random.default_rng(data.seed).permutation(len(sample)), axis=1)
@@ -211,80 +162,78 @@ def fit_stack(data: Data, rows: int, budget: Budget) -> tuple[Stack | None, dict
     if not targets:
         return None, {}
     linear = JointModel.on_sample(features, values, data.seed, sweeps=20, tolerance=0.005)
-    knots = knots_of(features, values)
+    knots = _quantiles(features, values)
     predictors = {j: linear.related[j][:_MAX_PREDICTORS] for j in targets}
-    model = Stack(linear, find_identities(linear, values, data), knots, predictors, {})
+    identities = find_identities(linear, values, data)
 
-    shown = np.where(features.predicts[:, None], values, np.nan)
-    folds = np.arange(len(sample)) % FOLDS
-    crossed = data.spread(
-        lambda b: b.cross_guesses(values, shown, folds).astype(np.float32), linear.blocks
+    visible = np.where(features.predicts[:, None], values, np.nan)
+    folds, seed = np.arange(len(sample)) % _FOLDS, data.seed
+    by_block = data.spread(
+        lambda block: block.out_of_fold(values, visible, folds).astype(np.float32), linear.blocks
     )
-    guesses = np.concatenate(crossed, axis=2)
+    out_of_fold = Predictors(linear, knots, visible, np.concatenate(by_block, axis=2))
+
+    def fit_column(job: tuple[int, Budget]) -> tuple[ColumnStack, HeldOut]:
+        (j, budget), inputs, masked = job, out_of_fold, visible
+        feature, uses = features[j], (budget.rounds > 0, budget.donors > 0)
+        ties = [i.features[i.features != j] for i in identities if j in i.features]
+        is_affordable = any(uses) or len(features) <= _MAX_RECOMPLETED
+        if is_affordable or ties:
+            masked = _as_at_gaps(j, values, visible, seed)
+        if is_affordable and masked is not visible:
+            inputs = Predictors(linear, knots, masked)
+        at = np.flatnonzero(values[j] == values[j])
+        classes = 0 if feature.levels is None else max(int(values[j, at].max()) + 1, 2)
+        at = at[: _MAX_PROBABILITIES // max(classes, 1)]
+        outcome = feature.standard(values[j, at]).astype(np.float32)
+        rows = inputs.rows(j, at, predictors[j], *uses)
+        is_category, column_seed = features.is_category[predictors[j]], seed_of(seed, feature.name)
+        fit = ColumnFit(rows, outcome, classes, is_category, folds[at], budget, column_seed).run()
+
+        at = at[fit.validation]
+        guesses, uncertainty = feature.natural(fit.guesses), fit.uncertainty * feature.scale
+        for others in ties:
+            is_derived = ~np.isnan(masked[np.ix_(others, at)]).any(axis=0)
+            guesses[is_derived], uncertainty[is_derived] = values[j, at[is_derived]], 0
+        return fit.model, HeldOut(values[j, at], guesses, uncertainty)
+
     budgets = _budgets(data, {j: features[j].name for j in targets}, counts, budget)
-    evidence = Predictors(linear, knots, shown, guesses)
-    fit = partial(_fit_column, model, values, shown, evidence, folds, data.seed)
-    trials = {}
-    for j, fitted in zip(budgets, data.spread(fit, list(budgets.items())), strict=True):
-        model.columns[j] = fitted.blend
-        trials[features[j].name] = _trial(model, j, values, shown, fitted, data.seed)
-    return model, trials
+    columns, held_out = {}, {}
+    for j, fitted in zip(budgets, data.spread(fit_column, list(budgets.items())), strict=True):
+        columns[j], held_out[features[j].name] = fitted
+    return Stack(linear, identities, knots, predictors, columns), held_out
 
 
-def _fit_column(
-    model: Stack,
-    values: np.ndarray,
-    shown: np.ndarray,
-    evidence: Predictors,
-    folds: np.ndarray,
-    seed: int,
-    job: tuple[int, Budget],
-) -> FittedColumn:
-    (j, budget), features = job, model.linear.features
-    is_affordable = budget.donors or budget.rounds or len(features) <= _MAX_RECOMPLETED
-    if is_affordable and (holed := _as_at_gaps(j, values, shown, seed)) is not shown:
-        evidence = Predictors(model.linear, model.knots, holed)
-    at = np.flatnonzero(values[j] == values[j])
-    classes = 0 if features[j].levels is None else max(int(values[j, at].max()) + 1, 2)
-    at = at[: _MAX_PROBABILITIES // max(classes, 1)]
-    outcome = features[j].standard(values[j, at]).astype(np.float32)
-    predictors, seed = model.predictors[j], seed_of(seed, features[j].name)
-    shown_to = (
-        predictors if wanted else predictors[:0] for wanted in (budget.rounds, budget.donors)
-    )
-    rows, is_category = evidence.rows(j, at, *shown_to), features.is_category[predictors]
-    fitted = ColumnFit(rows, outcome, classes, is_category, folds[at], budget, seed).run()
-    return fitted._replace(checked=at[fitted.checked])
+def _quantiles(features: Features, values: np.ndarray) -> np.ndarray:
+    knots = np.zeros((len(features), _KNOTS))
+    for feature, cells, out in zip(features.members, values, knots, strict=True):
+        if len(observed := np.sort(feature.standard(cells[cells == cells]).astype(np.float32))):
+            out[:] = observed[np.linspace(0, len(observed) - 1, _KNOTS).round().astype(int)]
+    return knots
 
 
-def _trial(
-    model: Stack, j: int, values: np.ndarray, shown: np.ndarray, fitted: FittedColumn, seed: int
-) -> HeldOut:
-    feature, truth = model.linear.features[j], values[j, fitted.checked]
-    guesses, uncertainty = feature.natural(fitted.guesses), fitted.uncertainty * feature.scale
-    for identity in (i for i in model.identities if j in i.features):
-        others = identity.features[identity.features != j]
-        holed = _as_at_gaps(j, values, shown, seed)
-        is_exact = ~np.isnan(holed[np.ix_(others, fitted.checked)]).any(axis=0)
-        guesses[is_exact], uncertainty[is_exact] = truth[is_exact], 0
-    return HeldOut(truth, guesses, uncertainty)
+def _gather(
+    column: Callable[[int], np.ndarray], features: np.ndarray, at: np.ndarray
+) -> np.ndarray:
+    cells = np.empty((len(features), len(at)), np.float32)
+    for j, out in zip(features.tolist(), cells, strict=True):
+        out[:] = column(j).take(at)
+    return cells.T
 
 
-def _as_at_gaps(j: int, values: np.ndarray, shown: np.ndarray, seed: int) -> np.ndarray:
-    """The sample as it looks where the feature is missing; `shown` itself if no different."""
-    if not (companions := companion_gaps(np.isnan(values), j, values.shape[1], seed)):
-        return shown
-    holed = shown.copy()
-    holed[j] = np.nan
-    for k, mask in companions.items():
-        holed[k, mask] = np.nan
-    return holed
+def _as_at_gaps(j: int, values: np.ndarray, visible: np.ndarray, seed: int) -> np.ndarray:
+    """The sample as it looks where the feature is missing; `visible` itself if no different."""
+    masking = WithCompanions.of(np.isnan(values), j)
+    if not len(masking.companions):
+        return visible
+    hidden = masking(np.ones(values.shape, bool), np.random.default_rng(seed))
+    return np.where(hidden, np.nan, visible)
 
 
 def _budgets(
     data: Data, names: dict[int, str], counts: np.ndarray, budget: Budget
 ) -> dict[int, Budget]:
-    """The full effort for as many columns as the budget allows; for the rest, the linear model."""
+    """The full budget for as many columns as the limits allow; the rest get the linear model."""
     summaries = data.summaries(names.values())
     gaps = {j: summaries[name].missing for j, name in names.items()}
     budgets, spent = dict[int, Budget](), 0
