@@ -153,11 +153,10 @@ def best_weights(members: list[np.ndarray], outcome: np.ndarray) -> np.ndarray:
     errors = np.stack([(member - truth).ravel() for member in members])
     products = errors @ errors.T
     products += np.diag(np.diag(products)) / len(outcome) + 1e-12 * np.eye(len(members))
-    weights, used = np.zeros(len(members)), list(range(len(members)))
-    while (shares := np.linalg.solve(products[np.ix_(used, used)], np.ones(len(used)))).min() < 0:
-        del used[shares.argmin()]
-    weights[used] = shares / shares.sum()
-    return weights.round(6)
+    # The w >= 0 that minimizes w'Pw - 2 sum(w) is a multiple of the constrained minimum of w'Pw.
+    lower = np.linalg.cholesky(products)
+    weights = _nnls(lower.T, np.linalg.solve(lower, np.ones(len(members))))
+    return (weights / weights.sum()).round(6)
 
 
 class Budget(NamedTuple):
@@ -219,7 +218,7 @@ class ColumnFit:
         guesses, uncertainty = model.combine(base := base.take(at))
         if model.is_number:
             terms, errors = model.error_terms(base, guesses), np.abs(guesses - outcome[at])
-            slopes = _nonnegative_fit(terms, errors) * (len(at) >= _MIN_FOR_ERROR_MODEL)
+            slopes = _nnls(terms, errors) * (len(at) >= _MIN_FOR_ERROR_MODEL)
             slopes[0] += errors.mean() * (0.1 if slopes.any() else 1)
             model, uncertainty = replace(model, error_slopes=slopes), terms @ slopes
         return FittedColumn(model, at, guesses, uncertainty)
@@ -289,13 +288,11 @@ class ColumnFit:
         return bool(after.sum() < before.sum() * (1 - min_gain))
 
 
-def _nonnegative_fit(inputs: np.ndarray, outcome: np.ndarray) -> np.ndarray:
-    """Least squares without negative slopes, by dropping the inputs that would get one."""
-    slopes, used = np.zeros(inputs.shape[1]), list(range(inputs.shape[1]))
-    while used and (fit := np.linalg.lstsq(inputs[:, used], outcome, rcond=1e-5)[0]).min() < 0:
-        del used[fit.argmin()]
-    slopes[used] = fit if used else 0
-    return slopes
+def _nnls(inputs: np.ndarray, outcome: np.ndarray) -> np.ndarray:
+    """Non-negative least squares (Lawson and Hanson, 1974)."""
+    from scipy.optimize import nnls  # slow to import
+
+    return nnls(inputs, outcome)[0]
 
 
 def _average(members: list[np.ndarray], weights: np.ndarray) -> np.ndarray:
