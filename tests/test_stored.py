@@ -1,22 +1,39 @@
 """Outputs of earlier releases must open, whole. Never write the files in stored/ again."""
 
+import ast
+import importlib
 import json
 import os
 import shutil
+import zipfile
 from pathlib import Path
 
+import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import impute_dask as imp
+from impute_dask import methods
+from impute_dask.table.stored import BY_NAME
 from impute_dask.testing import tables
 from tests.support import Warehouse
 
 FOLDER = Path(__file__).with_name("stored")
 STORED = sorted(FOLDER.glob("format-?"))
+MODELS = FOLDER / "models-1" / "models.zip"
+CASES = sorted(path.name for path in zipfile.Path(MODELS).iterdir() if (path / "model").exists())
+"""Each is a method's name, and after a hyphen what its options vary."""
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    shutil.unpack_archive(MODELS, folder)
+    return folder
 
 
 @pytest.mark.parametrize("output", STORED, ids=lambda path: path.name)
-def test_an_output_verifies_restores_and_lends_its_model(output, tmp_path):
+def test_an_output_verifies_restores_and_has_a_usable_model(output, tmp_path):
     assert imp.verify(output, with_input=False).problems == []
     counts = json.loads((output / "manifest.json").read_text())["counts"]
     assert len(imp.audit(output, action="filled")) == counts["filled"] > 0
@@ -27,7 +44,7 @@ def test_an_output_verifies_restores_and_lends_its_model(output, tmp_path):
 
 
 @pytest.mark.parametrize("stored", sorted(FOLDER.glob("nights-*")), ids=lambda path: path.name)
-def test_a_nightly_output_goes_on(stored, tmp_path):
+def test_an_incremental_output_can_be_continued(stored, tmp_path):
     """Days 1 and 2 have left a landing folder, 3 is an accepted outage, 4 was refitted and 5 is
     held back."""
     house = Warehouse(shutil.copytree(stored, tmp_path / "house"))
@@ -46,3 +63,60 @@ def test_a_nightly_output_goes_on(stored, tmp_path):
     assert house.ids() == [*ids[1:], *range(50_000, 50_200), *range(60_000, 60_200)]
     assert tables.read(house.output / "data")["x"].null_count == 0
     assert imp.verify(house.output).problems == []
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_saved_model_gives_the_fills_that_it_gave(case, models, tmp_path):
+    """The archive was written by the make.py inside it, run with commit e4c62af on PYTHONPATH.
+
+    That script makes a synthetic table of 450 rows. For each case it saves a model with `fit`,
+    applies it to the same table with `run`, and keeps the model and that run's audit log.
+    """
+    result = imp.run(models / "input", tmp_path / "out", model=models / case / "model")
+    expected = pq.read_table(models / case / "audit.parquet")
+    order = [("row", "ascending"), ("column", "ascending")]
+    tables.assert_close(
+        imp.audit(result.output).drop_columns("run").sort_by(order), expected.sort_by(order)
+    )
+    tables.assert_audit_is_the_difference(models / "input", result.output)
+    columns = expected.schema.metadata[b"output_columns"].decode().split()
+    assert tables.read(result.data).column_names == columns
+
+
+def test_every_method_has_a_saved_model():
+    assert set(methods.names()) <= set(CASES)
+
+
+def test_every_record_type_lists_its_keys_and_is_in_a_saved_model(models):
+    """Without a list of keys, renaming a field would change the file format."""
+    package, declared = Path(imp.__file__).parent, set()
+    for path in package.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            for decorator in getattr(node, "decorator_list", []):
+                if isinstance(decorator, ast.Call) and ast.unparse(decorator.func) == "stored":
+                    name, *keys = map(ast.literal_eval, decorator.args)
+                    assert keys, f"{name} lists no keys"
+                    assert name not in declared, f"{name} is declared twice"
+                    declared.add(name)
+                    parts = path.relative_to(package.parent).with_suffix("").parts
+                    importlib.import_module(".".join(parts).removesuffix(".__init__"))
+    built_in = {n for n, record in BY_NAME.items() if record.cls.__module__.startswith("impute_")}
+    assert declared == built_in
+
+    documents = [path.read_bytes() for path in models.glob("*/model/model.json")]
+    for path in models.glob("*/model/parts/*.npz"):
+        with np.load(path) as arrays:
+            documents.append(arrays["document"].tobytes())
+    saved = {}
+
+    def collect(value):
+        if isinstance(value.get("class"), list):
+            name, content = value["class"]
+            saved[name] = list(content)
+        return value
+
+    for document in documents:
+        json.loads(document, object_hook=collect)
+    # The series records are scratch files of one run, and are never part of a saved model.
+    kept = (name for name in declared if not name.startswith("series-"))
+    assert saved == {name: list(BY_NAME[name].attributes) for name in kept}
