@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from impute_dask import api
+from impute_dask.pipeline.result import Result
 from impute_dask.recipe.schema import method_class
+from impute_dask.testing.scaling import opened_splits, small_samples, small_tasks
 from impute_dask.testing.tables import (
     FILLABLE,
     NEVER_INVENTED,
@@ -33,12 +37,43 @@ def _check(check: Check) -> Check:
     return check
 
 
-def _recipe(method: str, **settings: Any) -> dict[str, Any]:
-    step = {"method": method, **method_class(method).example}
+def _recipe(method: str, options: dict[str, Any] | None = None, **settings: Any) -> dict[str, Any]:
+    step = {"method": method, **method_class(method).example, **(options or {})}
     return {"key": ["id"], "target": "label", "steps": [step], **settings}
 
 
-def _gaps(table: pa.Table, name: str) -> int:
+def _group_options(method: str) -> dict[str, Any]:
+    """Empty if the method has no `by`. The rows are not stored in this `order_by`."""
+    options = {"by": ["region"], "order_by": ["twin"]}
+    return {name: options[name] for name in options if name in method_class(method).model_fields}
+
+
+def _narrow_table(method: str, *more: str) -> pa.Table:
+    """Only a few columns and those that the method's example names, to save time."""
+    step = method_class(method)
+    named = chain(*step.model_validate(step.example).references().values())
+    names = dict.fromkeys(["id", "x", "twin", "region", "label", *more, *named])
+    return mixed_table(seed=3).select(list(names))
+
+
+def _assert_same_in_many_tasks(table: pa.Table, recipe: dict[str, Any], folder: Path) -> Result:
+    """Run on one file in one task, then on many files in many tasks. Returns the second result."""
+    whole, cut = write(table, folder / "whole"), write(table, folder / "cut", cut_seed=2, cuts=2)
+    span = 8 * len(table) * table.num_columns // 6  # a sixth of the table, at 8 bytes a cell
+    with small_samples():
+        one = api.run(whole, folder / "one", recipe=recipe, workers=1)
+        with small_tasks(span) as activity, opened_splits() as opened:
+            many = api.run(cut, folder / "many", recipe=recipe, workers=3)
+    assert activity.most_tasks >= 3, "the run was not divided into tasks"
+    assert any(position for _, position in opened), "no file was divided into splits"
+    assert activity.has_spilled, "no shuffle spilled"
+    assert_close(read(many.data).sort_by("id"), read(one.data).sort_by("id"))
+    for count in ("rows_in", "rows_out", "missing", "filled", "unfilled"):
+        assert many.counts[count] == one.counts[count], count
+    return many
+
+
+def _count_gaps(table: pa.Table, name: str) -> int:
     return sum(map(is_missing, table[name].to_pylist()))
 
 
@@ -70,12 +105,17 @@ def keeps_the_promises(method: str, folder: Path) -> None:
     for name in ("colour", "count") if step.needs_observed else ():
         assert set(filled[name].to_pylist()) <= set(table[name].to_pylist())
 
+    # Random draws differ from row to row.
+    if step.fills and step.model_validate(step.example).is_random():
+        drawn = [r["value_float"] for r in fills if r["column"] == "z"]
+        assert len(set(drawn)) >= len(drawn) / 2
+
     # Nothing is silent.
     left = Counter(r["column"] for r in records if r["action"] == "unfilled" and r["reason"])
     for name in filled.column_names if not step.rebalances else ():
         column = result.columns[name]
-        assert column["missing"] == _gaps(table, name)
-        assert column["unfilled"] == _gaps(filled, name)
+        assert column["missing"] == _count_gaps(table, name)
+        assert column["unfilled"] == _count_gaps(filled, name)
         assert left[name] == (0 if column["left_alone"] else column["unfilled"])
 
     # Nothing is invented, and a method that names no columns takes the whole mixed table.
@@ -87,13 +127,44 @@ def keeps_the_promises(method: str, folder: Path) -> None:
 
 @_check
 def gives_the_same_answer_anywhere(method: str, folder: Path) -> None:
-    """However the rows are cut into files and row groups, and on any number of workers."""
-    table, recipe = mixed_table(seed=1), _recipe(method)
-    one = api.run(write(table, folder / "one"), folder / "a", recipe=recipe, workers=1)
-    many = api.run(
-        write(table, folder / "many", cut_seed=2), folder / "b", recipe=recipe, workers=3
-    )
-    assert_close(read(many.data).sort_by("id"), read(one.data).sort_by("id"))
+    """However the rows are cut into files, row groups and tasks, and on any number of workers."""
+    _assert_same_in_many_tasks(mixed_table(seed=1), _recipe(method), folder)
+
+
+@_check
+def works_within_groups(method: str, folder: Path) -> None:
+    """With `by`, a fill comes from its own group, in however many tasks the group lies."""
+    if not (options := _group_options(method)):
+        return
+    if "draw" in method_class(method).model_fields:
+        options["draw"] = True  # the other checks cover its best guesses
+    table = _narrow_table(method)
+    offsets = 1000.0 * (np.arange(len(table)) % 3)  # one for each region, far beyond the noise
+    table = table.set_column(1, table.field("x"), pc.add(table["x"], offsets))
+    table = table.filter(pc.field("region") != "north")  # two groups are enough, and quicker
+    result = _assert_same_in_many_tasks(table, _recipe(method, options), folder)
+    if method_class(method).needs_observed:
+        fills = api.audit(result.output, action="filled", column="x").to_pylist()
+        in_group = [r for r in fills if not (r["reason"] or "").startswith("fallback")]
+        assert len(in_group) > len(fills) / 2, "most fills fell back on the whole table"
+        errors = (abs(r["value_float"] - offsets[r["key"]["id"]]) for r in in_group)
+        assert max(errors) < 100, "a fill came from another group"
+
+
+@_check
+def makes_the_passes_that_it_plans(method: str, folder: Path) -> None:
+    """The real run reads the input as often as the dry run says, also with `by`."""
+    table = _narrow_table(method, "z")  # confirming its structural gaps takes a pass
+    source, mismatches = write(table, folder / "in"), []
+    for i, options in enumerate([{}, *filter(None, [_group_options(method)])]):
+        run = partial(api.run, source, folder / f"out{i}", recipe=_recipe(method, options))
+        fewest, most = run(dry_run=True).passes
+        with small_samples(), opened_splits() as opened:
+            run(workers=1)
+        passes = min(opened.values())  # a look at the first few files is not a pass
+        if not fewest <= passes <= most:
+            mismatches.append(f"{passes} passes with {options}, not {fewest} to {most}")
+    assert not mismatches, "; ".join(mismatches)
 
 
 @_check
@@ -126,12 +197,14 @@ def takes_empty_and_all_missing_input(method: str, folder: Path) -> None:
     empty = api.run(write(table[:0], folder / "empty"), folder / "a", recipe=_recipe(method))
     assert [len(file) for file in files(empty.data).values()] == [0]
 
-    blank = table
+    all_missing = table
     for i, field in enumerate(table.schema):
         if field.name not in ("id", "label"):
-            blank = blank.set_column(i, field, pa.nulls(len(table), field.type))
-    result = api.run(write(blank, folder / "blank"), folder / "b", recipe=_recipe(method))
-    assert_audit_is_the_difference(folder / "blank", folder / "b")
+            all_missing = all_missing.set_column(i, field, pa.nulls(len(table), field.type))
+    result = api.run(
+        write(all_missing, folder / "all_missing"), folder / "b", recipe=_recipe(method)
+    )
+    assert_audit_is_the_difference(folder / "all_missing", folder / "b")
     assert api.verify(folder / "b").problems == []
     if step.fills and step.needs_observed:
         assert result.counts["filled"] == 0
