@@ -31,14 +31,14 @@ class CheckError(ImputeError):
         self.checks, self.result = list(checks), result
 
 
-def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest of the choices, or else lists them."""
+def suggest(word: str, choices: Iterable[str], otherwise: str | None = None) -> str:
+    """A sentence that offers the nearest of the choices; if none is near, `otherwise` or a list."""
     folded = {choice.casefold(): choice for choice in choices}
     word = word.casefold().strip()
     containing = sorted((choice for choice in folded if len(word) > 2 and word in choice), key=len)
     if near := get_close_matches(word, folded, n=1) or containing:
         return f"Did you mean {folded[near[0]]!r}?"
-    return f"Choose from {quoted_list(folded.values(), most=12)}."
+    return otherwise or f"Choose from {quoted_list(folded.values(), most=12)}."
 
 
 def quoted_list(names: Iterable[str], most: int = 5) -> str:

@@ -47,7 +47,11 @@ ENGINE_OPTIONS = {
     "memory_limit": OptionSpec(str, "For each worker, such as 2GB.", "SIZE"),
     "scheduler": OptionSpec(str, "An existing Dask cluster. Default: this machine.", "ADDRESS"),
     "stall_timeout": OptionSpec(
-        float, "Give up on a cluster that is idle for so many seconds.", "SECONDS", STALL_TIMEOUT, 1
+        float,
+        "Give up on a cluster that is idle for so many seconds.",
+        "LEASE_SECONDS",
+        STALL_TIMEOUT,
+        1,
     ),
 }
 REPROCESS_OPTIONS = {

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
-    from impute_dask.io.manifest import Finding
+    from impute_dask.io.manifest import CheckResult
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ class ProgressCallback:
     def progress(self, label: str, done: int, total: int) -> None:
         pass
 
-    def checked(self, findings: "Sequence[Finding]") -> None:
+    def checked(self, findings: "Sequence[CheckResult]") -> None:
         """Called with the findings of the checks, before anything is published."""
 
     def dashboard(self, url: str) -> None:

@@ -36,7 +36,7 @@ def answers(url):
         return False
 
 
-def bound_model(name):
+def find_program(name):
     """A program on PATH, or one that `.ci/run` installed. Only outside CI may it be absent."""
     path = os.pathsep.join([str(ROOT / ".tools" / "bin"), os.environ["PATH"]])
     if (program := shutil.which(name, path=path)) is None:
@@ -106,7 +106,7 @@ class S3Server(Processes):
         return self
 
     def boot(self):
-        minio = bound_model("minio")
+        minio = find_program("minio")
         self.process = self.start(
             *(minio, "server", "--quiet", "--address", f"127.0.0.1:{self.port}", "data"),
             MINIO_ROOT_USER=self.environment["AWS_ACCESS_KEY_ID"],

@@ -68,7 +68,7 @@ def find_records(place: Place, query: AuditQuery, limit: int | None) -> pa.Table
     return pa.concat_tables(tables, promote_options="permissive")
 
 
-def why_none(place: Place, query: AuditQuery) -> str:
+def explain_empty_result(place: Place, query: AuditQuery) -> str:
     """Explain why no record matches the query."""
     output = locate(place)
     manifest = read_manifest(output)
@@ -85,7 +85,7 @@ def why_none(place: Place, query: AuditQuery) -> str:
     return "Nothing was edited there: it is as in the input."
 
 
-def refuse_unreadable(name: str, text: str, types: Mapping[str, pa.DataType]) -> None:
+def validate_key_value(name: str, text: str, types: Mapping[str, pa.DataType]) -> None:
     """Refuse a column that does not exist, or a value that its type cannot parse."""
     if name not in types:
         raise InputError(f"There is no column {name!r}. {suggest(name, types)}")
@@ -174,5 +174,5 @@ def _key_values(query: AuditQuery, manifest: Manifest) -> dict[str, str]:
             raise InputError(f"{known}. Name each column, as in --key NAME=VALUE.")
     texts = {name: str(as_literal(value)) for name, value in key.items()}
     for name, text in texts.items():
-        refuse_unreadable(name, text, types)
+        validate_key_value(name, text, types)
     return texts

@@ -14,7 +14,7 @@ from pyarrow import types
 
 from impute_dask.io.files import Sink
 from impute_dask.io.location import Location
-from impute_dask.io.splits import StoredBatch
+from impute_dask.io.splits import ParquetBatch
 from impute_dask.parquet.chunks import Assembler
 from impute_dask.parquet.encoding import ColumnData, WriteOptions, encode, encode_runs
 from impute_dask.parquet.footer import Footer
@@ -117,7 +117,7 @@ class AuditWriter:
         self._format, self._run = format_, run
         self._assembler = Assembler(sink, format_.footer)
 
-    def write(self, batch: StoredBatch, records: Sequence[AuditRecords]) -> None:
+    def write(self, batch: ParquetBatch, records: Sequence[AuditRecords]) -> None:
         group, entries = list[AuditRecords](), 0
         for part in records:
             width = 1 + (0 if part.donors is None else part.donors.shape[1]) + len(part.cells) // 4
@@ -129,7 +129,7 @@ class AuditWriter:
         if group:
             self._write(batch, group)
 
-    def _write(self, batch: StoredBatch, records: Sequence[AuditRecords]) -> None:
+    def _write(self, batch: ParquetBatch, records: Sequence[AuditRecords]) -> None:
         lengths = [len(part.rows) for part in records]
         rows = np.concatenate([part.rows for part in records])
         columns: dict[str, Sequence[FieldValues]] = {
@@ -170,7 +170,7 @@ class AuditWriter:
         names = list(self._format.cells)
         return pa.StructArray.from_arrays([decoded(records.cells[name]) for name in names], names)
 
-    def _key(self, batch: StoredBatch, records: AuditRecords) -> pa.Array:
+    def _key(self, batch: ParquetBatch, records: AuditRecords) -> pa.Array:
         names = list(self._format.key)
         parts = (
             records.cells[n] if n in records.cells else batch[n].take(records.rows) for n in names

@@ -30,7 +30,7 @@ from impute_dask.table.arrays import (
     working,
     working_type,
 )
-from impute_dask.table.edits import Action, Was
+from impute_dask.table.edits import Action, MissingAs
 from impute_dask.table.literals import parse
 from impute_dask.threads import blocks
 
@@ -195,6 +195,6 @@ class Replay(ExitStack):
 
 def _original_value(was: str, type_: pa.DataType) -> pa.Array:
     """The working value that an audit record's `was` stands for."""
-    if was.startswith(Was.SENTINEL):
-        return decoded(parse(was.removeprefix(Was.SENTINEL), type_))
-    return pa.array([float("nan") if was == Was.NAN else None], working_type(type_))
+    if was.startswith(MissingAs.SENTINEL):
+        return decoded(parse(was.removeprefix(MissingAs.SENTINEL), type_))
+    return pa.array([float("nan") if was == MissingAs.NAN else None], working_type(type_))

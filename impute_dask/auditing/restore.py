@@ -14,7 +14,15 @@ from impute_dask.auditing.replay import InputBlock, Replay
 from impute_dask.engine import EngineOptions, open_engine
 from impute_dask.errors import CheckError, ImputeError, InputError, quoted_list
 from impute_dask.io.dataset import bundle_tasks
-from impute_dask.io.files import Move, Sink, Written, checksum, copy_file, move_all, restrict
+from impute_dask.io.files import (
+    FileDigest,
+    Move,
+    Sink,
+    checksum,
+    copy_file,
+    move_all,
+    restrict_permissions,
+)
 from impute_dask.io.location import Location, Place, locate
 from impute_dask.io.manifest import NAME, FileEntry, read_manifest
 from impute_dask.io.output import Output
@@ -26,7 +34,7 @@ from impute_dask.retry import retried
 _UNFINISHED = "_restoring"
 
 
-def file_problems(folder: Location, path: str, written: Written) -> Iterator[str]:
+def file_problems(folder: Location, path: str, written: FileDigest) -> Iterator[str]:
     if retried((folder / path).stamp) is None:
         yield f"{path} is missing."
         return
@@ -77,7 +85,7 @@ class Restored:
     rows: int
 
 
-def bundles(entries: Sequence[FileEntry]) -> list[list[FileEntry]]:
+def bundle_entries(entries: Sequence[FileEntry]) -> list[list[FileEntry]]:
     return bundle_tasks(entries, lambda entry: entry["source"]["size"])
 
 
@@ -97,11 +105,11 @@ def restore(
     # Readers skip this folder, so a failed restore leaves nothing that looks like the table.
     staging = folder / _UNFINISHED
     (staging / "started").write(b"")
-    restrict(folder, [output.folder / NAME])
+    restrict_permissions(folder, [output.folder / NAME])
     work = partial(_restore_files, output.folder, staging, manifest["source_schemas"])
     try:
         with open_engine(options, callback.progress) as engine:
-            done = engine.map(work, bundles(manifest["files"]), "Restoring")
+            done = engine.map(work, bundle_entries(manifest["files"]), "Restoring")
             move_all([Move(file, folder / path) for path, file in chain(*done)], engine.map)
         if lost := {entry["path"] for entry in manifest["files"]} - retried(folder.files).keys():
             raise ImputeError(

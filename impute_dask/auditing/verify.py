@@ -12,14 +12,14 @@ from pyarrow import types
 
 from impute_dask.auditing.records import value_column
 from impute_dask.auditing.replay import ColumnReader, InputBlock, Replay, split_by, with_action
-from impute_dask.auditing.restore import bundles, file_problems
+from impute_dask.auditing.restore import bundle_entries, file_problems
 from impute_dask.engine import EngineOptions, open_engine
 from impute_dask.errors import InputError
 from impute_dask.incremental.changes import compare
 from impute_dask.incremental.request import Request, partition_of
 from impute_dask.io import manifest as manifests
 from impute_dask.io.files import checksum
-from impute_dask.io.listing import CONTROL, Listing, list_input
+from impute_dask.io.listing import CONTROL_FOLDER, Listing, list_input
 from impute_dask.io.location import Location, Place, locate
 from impute_dask.io.manifest import FileEntry, Manifest, source_path
 from impute_dask.io.output import Output
@@ -28,7 +28,7 @@ from impute_dask.recipe import Recipe
 from impute_dask.retry import is_transient, retried
 from impute_dask.table.arrays import contiguous, decoded
 from impute_dask.table.edits import Action
-from impute_dask.table.missing import Cleaned
+from impute_dask.table.missing import NullifiedColumn
 
 Problem = str
 
@@ -88,7 +88,7 @@ def verify(
     check = partial(_check_files, output.folder, root, skipped, schemas, sentinels)
     with open_engine(options, callback.progress) as engine:
         engine.expect(len(manifest["files"]), sum(e["source"]["size"] for e in manifest["files"]))
-        results = engine.map(check, bundles(manifest["files"]), "Verifying")
+        results = engine.map(check, bundle_entries(manifest["files"]), "Verifying")
         problems += [problem for task_problems, _ in results for problem in task_problems]
         if manifest.get("delta"):
             from impute_dask.io import delta
@@ -132,7 +132,7 @@ def _inventory_problems(output: Output, manifest: Manifest) -> Iterator[Problem]
             yield f"{path} is not in the manifest."
     # A glob such as data/*.parquet also takes in the names that other readers skip as hidden.
     for path in sorted(retried((output.folder / "data").files)):
-        is_hidden = path.rpartition("/")[2].startswith(".") or CONTROL in path.split("/")
+        is_hidden = path.rpartition("/")[2].startswith(".") or CONTROL_FOLDER in path.split("/")
         if is_hidden and path.endswith(".parquet") and f"data/{path}" not in listed:
             yield f"data/{path} is not in the manifest."
     for path, written in manifest["other_files"].items():
@@ -215,7 +215,9 @@ def _cell_problems(
         column, values = value_column(written.take(block.written_at(fills)))
         if values.null_count or not decoded(values).equals(contiguous(fills[column])):
             yield f"the fills of {name!r} are not the values in the audit"
-    if Cleaned.of(written.take(block.written_at(gaps)), sentinels).array.null_count != len(gaps):
+    if NullifiedColumn.of(written.take(block.written_at(gaps)), sentinels).array.null_count != len(
+        gaps
+    ):
         yield f"cells of {name!r} that the audit calls unfilled have a value"
 
 

@@ -248,7 +248,7 @@ def audit(
     json: JsonFlag = False,
 ) -> None:
     """Show what was filled, with what, how, and from which donors."""
-    from impute_dask.auditing.query import AuditQuery, find_records, why_none
+    from impute_dask.auditing.query import AuditQuery, explain_empty_result, find_records
     from impute_dask.cli import terminal, views
 
     query = AuditQuery(column, key or (), file, row, action, method)
@@ -260,7 +260,7 @@ def audit(
     elif len(records):
         terminal.out.print(views.of_audit(records, shown))
     else:
-        terminal.out.print(terminal.text(why_none(output, query)))
+        terminal.out.print(terminal.text(explain_empty_result(output, query)))
 
 
 @run_options("workers", "scheduler")

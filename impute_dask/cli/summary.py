@@ -34,7 +34,7 @@ def of_run(result: Result | Imputations) -> RenderableType:
         places = f"Each of the {len(result)} imputations is in {result.output}/imputation-N."
         return Group(of_run(result[0]), line(places, "bold"))
     manifest, record = result.manifest, result.this_run
-    is_whole = summary.is_whole(manifest, record)
+    is_whole = summary.wrote_all_files(manifest, record)
     opening = [text(summary.headline(manifest, record), "bold")]
     opening += map(text, summary.partitions(record, _MAX_NAMED))
     paragraphs: list[Iterable[RenderableType]] = [opening]
@@ -164,11 +164,11 @@ def _holds(result: Result) -> Iterator[RenderableType]:
         yield text(hold.title, "bold red")
         yield from (text(f"  {reason}", "red") for reason in hold.reasons[:_MAX_REASONS])
         for remedy in hold.remedies:
-            yield text(f"  {remedy.said}")
+            yield text(f"  {remedy.message}")
             if remedy.command:
                 yield line(f"    {remedy.command.line()}")
     if others := [hold.partition for hold in holds[_MAX_HOLDS:]]:
-        yield text(f"Also holding back {summary.named(others, _MAX_NAMED)}", "bold red")
+        yield text(f"Also holding back {summary.format_partitions(others, _MAX_NAMED)}", "bold red")
 
 
 def _forget_sentences(result: "Forgotten") -> Iterator[str]:

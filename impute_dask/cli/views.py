@@ -12,6 +12,7 @@ from rich.console import Group, RenderableType
 from impute_dask.cli.terminal import line, table, text, without_gaps
 from impute_dask.drawing.text import counted, number, percent
 from impute_dask.errors import quoted_list
+from impute_dask.io.manifest import SHORT_MODEL_ID
 from impute_dask.table.arrays import contiguous
 from impute_dask.table.literals import as_text
 
@@ -67,7 +68,11 @@ def of_evaluation(result: "Evaluation") -> RenderableType:
 def of_history(records: "Sequence[RunRecord]") -> RenderableType:
     keys = ["run", "command", "rows", "missing", "filled", "rows_removed"]
     rows = [
-        [*itemgetter(*keys)(run), run["model"][:8] + " (new)" * run["fitted"], _partitions(run)]
+        [
+            *itemgetter(*keys)(run),
+            run["model"][:SHORT_MODEL_ID] + " (new)" * run["fitted"],
+            _partitions(run),
+        ]
         for run in records
     ]
     headings = [key.replace("_", " ") for key in keys]
@@ -126,16 +131,16 @@ def of_method(method: "MethodHelp") -> RenderableType:
 
 
 def _profile_columns(profile: "Profile") -> Iterator[RenderableType]:
-    from impute_dask.profiling.page import suspects
+    from impute_dask.profiling.page import format_sentinels
 
-    shown = profile.holed | {name: c for name, c in profile.columns.items() if c["sentinels"]}
+    shown = profile.incomplete | {name: c for name, c in profile.columns.items() if c["sentinels"]}
     rows = [
         [
             name,
             column["kind"],
             column["missing"],
             percent(column["missing_share"]),
-            suspects(column),
+            format_sentinels(column),
             ", ".join(predictor["column"] for predictor in column["predictors"]),
         ]
         for name, column in list(shown.items())[:_MAX_COLUMNS]
@@ -181,7 +186,7 @@ def _profile_tables(profile: "Profile") -> Iterator[RenderableType]:
 
 
 def _profile_findings(profile: "Profile") -> Iterator[RenderableType]:
-    from impute_dask.profiling.conclusions import CAVEAT, about_little, topics
+    from impute_dask.profiling.conclusions import CAVEAT, describe_little_test, topics
 
     yield ""
     for topic in topics(profile.findings):
@@ -192,7 +197,7 @@ def _profile_findings(profile: "Profile") -> Iterator[RenderableType]:
         f"{profile.missing:,} missing cells in {profile.rows:,} rows. {profile.verdict}", "bold"
     )
     if profile.missing:
-        yield from (about_little(profile), CAVEAT)
+        yield from (describe_little_test(profile), CAVEAT)
 
 
 def _partitions(record: "RunRecord") -> str:

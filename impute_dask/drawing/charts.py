@@ -116,9 +116,11 @@ def before_and_after(title: str, rows: Sequence[tuple[str, str, float, float]]) 
     bottom = 26 + len(rows) * _ROW
     middle, extent = (left + HALF - 90) / 2, (HALF - left - 125) / 2
     canvas.legend(left + 10, 10, {"before": BLUE, "after": ORANGE})
-    for tick in (-1, 0, 1):
-        canvas.box(middle + tick * extent, 24, 1, bottom - 24, GRID)
-        canvas.label(middle + tick * extent, bottom + 10, str(tick), 30, "middle", fill=MUTED)
+    for time_unit in (-1, 0, 1):
+        canvas.box(middle + time_unit * extent, 24, 1, bottom - 24, GRID)
+        canvas.label(
+            middle + time_unit * extent, bottom + 10, str(time_unit), 30, "middle", fill=MUTED
+        )
     for i, (label, (_, _, before, after)) in enumerate(zip(labels, rows, strict=True)):
         y = 34 + i * _ROW
         canvas.label(left, y, label, left, "end")

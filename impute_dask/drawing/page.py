@@ -57,7 +57,7 @@ def document(title: str, *parts: object) -> str:
 
 
 def heading(title: str, subject: str, figures: Mapping[str, str]) -> Markup:
-    return join(tag("h1", title), remark(subject), tiles(figures))
+    return join(tag("h1", title), caption(subject), tiles(figures))
 
 
 def tiles(figures: Mapping[str, str]) -> Markup:
@@ -69,7 +69,7 @@ def section(title: str, lead: str, *parts: object) -> Markup:
     """Empty if there are no parts to show."""
     if not any(parts):
         return Markup()
-    return tag("section", tag("h2", title), remark(prose(lead)), *parts)
+    return tag("section", tag("h2", title), caption(prose(lead)), *parts)
 
 
 def prose(text: str) -> Markup:
@@ -77,7 +77,7 @@ def prose(text: str) -> Markup:
     return join(*(tag("code", part) if i % 2 else part for i, part in enumerate(text.split("`"))))
 
 
-def remark(text: str) -> Markup:
+def caption(text: str) -> Markup:
     return tag("p", text, class_="quiet") if text else Markup()
 
 
@@ -90,7 +90,7 @@ def notice(
     return tag("div", tag("b", text), listed, prose(advice), line, class_=f"notice {level}")
 
 
-def folded(title: str, *parts: object) -> Markup:
+def collapsible(title: str, *parts: object) -> Markup:
     return tag("details", tag("summary", title), *parts) if any(parts) else Markup()
 
 
@@ -118,7 +118,7 @@ def table(
     body = tag("tbody", *(table_row("td", row) for row in rows[:_MAX_ROWS]))
     grid = tag("table", tag("thead", table_row("th", titles)), body)
     more = f"And {len(rows) - _MAX_ROWS:,} more." if len(rows) > _MAX_ROWS else ""
-    return join(tag("div", grid, class_="scroll"), remark(more))
+    return join(tag("div", grid, class_="scroll"), caption(more))
 
 
 def as_markdown(body: Markup) -> str:

@@ -16,6 +16,7 @@ from impute_dask.engine import EngineOptions
 from impute_dask.errors import InputError
 from impute_dask.frames import impute
 from impute_dask.frames.source import name_of, open_input
+from impute_dask.methods.protocol.modelled import Composed
 from impute_dask.models.features import Feature, Features
 from impute_dask.models.validation import AtRandom, ByPatterns, Masking, error
 from impute_dask.pipeline.fit import kinds
@@ -81,7 +82,7 @@ class Evaluation:
             ),
             page.gallery([charts.bars("Relative error", bars, {"relative error": BLUE}, least=1)]),
             page.table(*grid(self.ranking)),
-            page.folded("By column", page.table(*by_column(self, self.columns))),
+            page.collapsible("By column", page.table(*by_column(self, self.columns))),
         ]
         if self.downstream:
             title = "Predicting {target!r} with {model}".format_map(self.downstream)
@@ -110,7 +111,7 @@ def evaluate(
         raise InputError("`hide` is random or patterns, and `downstream` is boost or vote.")
     if not 0 < settings.share < 1 or settings.rows < 10:
         raise InputError("--share must lie between 0 and 1, and --rows must be 10 or more.")
-    drafts = {name: spec.draft() for name, spec in _candidates(settings).items()}
+    drafts = {name: spec.parse_recipe() for name, spec in _candidates(settings).items()}
     # The first recipe says what is missing and what each column is, for all the candidates.
     first = next(iter(drafts.values()))
     with open_input(source, first, settings.seed, options, callback) as view:
@@ -282,7 +283,7 @@ def _for_sample(recipe: Recipe, view: DatasetView) -> Recipe:
     # Draws would otherwise learn from the label, and carry it into the downstream model.
     steps = [
         step.model_copy(update={"predictors": _predictors(view)})
-        if getattr(step, "draw", False) and getattr(step, "predictors", ()) is None
+        if isinstance(step, Composed) and step.is_random() and step.predictors is None
         else step
         for step in recipe.steps
     ]
@@ -302,7 +303,7 @@ def _sample(view: DatasetView, recipes: Sequence[Recipe], rows: int) -> pa.Table
             f"`evaluate` holds its sample in memory, and takes {_MAX_CELLS:,} cells at most. "
             f"Lower --rows to {_MAX_CELLS // len(names):,}."
         )
-    if any(step.is_series for recipe in recipes for step in recipe.steps):
+    if any(recipe.series_steps() for recipe in recipes):
         # A series needs its rows next to each other, so these are the first ones.
         view = view.only(lambda batch: batch.ordinals < rows, [])
     batch = view.sample(rows, names)

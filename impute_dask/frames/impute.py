@@ -83,10 +83,10 @@ def _warn(bound_model: BoundModel, left: Mapping[str, str | None]) -> None:
 
 
 def _fit(frame: Any, spec: MethodSpec) -> tuple[Frame, BoundModel]:
-    recipe, errors = draft = spec.draft()
+    recipe, errors = parsed = spec.parse_recipe()
     wrapped = frame_source(frame, wanted=recipe.mentioned())
     with wrapped.engine() as engine:
-        check_recipe(wrapped.source, draft)
+        check_recipe(wrapped.source, parsed)
         view = survey(wrapped.source, recipe, spec.seed or 0, engine, None)
         if recipe.key:
             check_key(view, recipe.key)

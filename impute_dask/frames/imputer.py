@@ -52,7 +52,7 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31)
         spec = MethodSpec(self.method, self._options, self.recipe, seed=int(seed))
-        if changing := [step.name for step in spec.draft()[0].steps if step.changes_rows]:
+        if changing := [step.name for step in spec.parse_recipe()[0].steps if step.changes_rows]:
             raise InputError(
                 f"{changing[0]} changes rows, which a transformer may not. Use `impute` for it."
             )

@@ -60,27 +60,27 @@ def name_of(source: Any) -> str:
 
 @contextmanager
 def open_input(
-    source: Any, draft: ParsedRecipe, seed: int, options: EngineOptions, callback: ProgressCallback
+    source: Any, parsed: ParsedRecipe, seed: int, options: EngineOptions, callback: ProgressCallback
 ) -> Iterator[DatasetView]:
     """Survey files or a frame under the recipe's sentinels and kinds, without writing anything."""
-    recipe = draft[0]
+    recipe = parsed[0]
     if not isinstance(source, str | os.PathLike):
         frame = frame_source(source, wanted=recipe.mentioned())
         with frame.engine() as engine:
-            check_recipe(frame.source, draft)
+            check_recipe(frame.source, parsed)
             yield survey(frame.source, recipe, seed, engine, None)
         return
     listing = list_input(locate(source))
     with open_engine(options, callback.progress) as engine:
         dataset = Dataset.of(listing, inspect_files(listing, engine.map), aliases=recipe.aliases())
-        check_recipe(dataset, draft)
+        check_recipe(dataset, parsed)
         engine.admit(*memory_need(dataset, recipe.model_copy(update={"steps": []})))
         yield survey(dataset, recipe, seed, engine, None)
 
 
-def check_recipe(source: Source, draft: ParsedRecipe) -> None:
+def check_recipe(source: Source, parsed: ParsedRecipe) -> None:
     """Raise the recipe's parsing errors together with those against the source's columns."""
-    recipe, errors = draft
+    recipe, errors = parsed
     check(recipe, source.layout.types, source.layout.keys, errors)
     errors.raise_any()
 

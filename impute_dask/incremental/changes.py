@@ -11,8 +11,8 @@ from impute_dask.io.listing import Listing, may_hold_rows
 from impute_dask.io.location import Stamp
 from impute_dask.io.manifest import (
     HELD,
+    CheckResult,
     FileEntry,
-    Finding,
     HeldFile,
     Manifest,
     Tombstone,
@@ -84,7 +84,7 @@ class FileChanges:
     not_parquet: set[str] = field(default_factory=set)
     """The arrivals that are empty or in another format."""
     ignored: dict[str, Stamp] = field(default_factory=dict)
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[CheckResult] = field(default_factory=list)
 
 
 def needs_checksum(request: Request, listing: Listing, manifest: Manifest | None) -> list[str]:

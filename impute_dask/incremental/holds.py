@@ -22,8 +22,8 @@ from impute_dask.incremental.request import (
     partition_of,
 )
 from impute_dask.io.files import fingerprint
-from impute_dask.io.listing import natural
-from impute_dask.io.manifest import Finding, HeldFile, Hold, Release
+from impute_dask.io.listing import natural_key
+from impute_dask.io.manifest import CheckResult, HeldFile, Hold, Release
 from impute_dask.recipe import Recipe
 
 _SETTINGS = {"outage": "outage", "sentinel": "outage", "volume": "volume"}
@@ -54,7 +54,7 @@ class HoldPlan:
         return {p for h in self.holds.values() for p, f in h["files"].items() if "unreadable" in f}
 
 
-def make_hold(run: str, release: Release, checks: list[Finding], state: str = "") -> Hold:
+def make_hold(run: str, release: Release, checks: list[CheckResult], state: str = "") -> Hold:
     return Hold(run=run, state=state, checks=checks, release=release, files={}, keeps=[])
 
 
@@ -134,7 +134,7 @@ def decide(
             hold["keeps"] += [] if hold["keeps"][-1:] == [path] else [path]
     holds |= {name: earlier[name] for name in earlier.keys() & deferred}
     rechecked = {name: hold for name, hold in valid.items() if name not in continued}
-    ordered = {name: holds[name] for name in sorted(holds, key=natural)}
+    ordered = {name: holds[name] for name in sorted(holds, key=natural_key)}
     return HoldPlan(ordered, blocked, frozenset(accepted), rechecked)
 
 
@@ -335,7 +335,7 @@ def _propagate(
                 target_causes.setdefault(path, causes[0])
 
 
-def _settings_fingerprint(recipe: Recipe, findings: list[Finding]) -> str:
+def _settings_fingerprint(recipe: Recipe, findings: list[CheckResult]) -> str:
     """A fingerprint of the settings behind the findings. If it changes, the hold is rechecked."""
     names = sorted({_SETTINGS.get(finding["check"], "drift") for finding in findings})
     sentinels = [recipe.missing_values.get(finding["column"] or "") for finding in findings]

@@ -17,8 +17,8 @@ from impute_dask.incremental.request import (
     make_finding,
     partition_of,
 )
-from impute_dask.io.listing import Listing, natural
-from impute_dask.io.manifest import FileEntry, Finding, Hold, Manifest, held_files
+from impute_dask.io.listing import Listing, natural_key
+from impute_dask.io.manifest import CheckResult, FileEntry, Hold, Manifest, held_files
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class RunPlan:
     fit: tuple[str, ...] | None
     """The files that a new model is fitted on."""
     hold_plan: HoldPlan = field(default_factory=HoldPlan)
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[CheckResult] = field(default_factory=list)
     erases_from: int | None = None
     """The models of this commit and of later ones may hold erased rows, and are deleted."""
     is_incremental: bool = False
@@ -124,7 +124,7 @@ def plan(
     sources |= new
     if not is_incremental and not hold_plan.blocked.old:
         sources = changes.arrivals | sources  # a model learns from outside the range too
-    sources = {path: sources[path] for path in sorted(sources, key=natural)}
+    sources = {path: sources[path] for path in sorted(sources, key=natural_key)}
 
     # Which model fills them.
     erases_from = fit = None
@@ -287,7 +287,7 @@ def _plan_erasure(
     keep = {path: entry for path, entry in entries.items() if path not in remove}
     sources = _kept_sources(keep, changes, _damaged_files(keep, scan.lost))
     sources |= {path: FileSource.published(entries[path]) for path in erasure.partly}
-    sources = {path: sources[path] for path in sorted(sources, key=natural)}
+    sources = {path: sources[path] for path in sorted(sources, key=natural_key)}
 
     since = [entries[path]["since"] for path in remove]
     if erasure.includes_removed and manifest["oldest_removed"] is not None:

@@ -25,26 +25,28 @@ class Command:
 
 @dataclass(frozen=True)
 class Remedy:
-    said: str
+    message: str
     """One sentence. It ends in a colon if a command follows."""
     command: Command | None = None
 
 
-class Wording:
+class AdviceFormatter:
     """Formats advice for the command line. Other front ends override its methods."""
 
-    def text(self, said: str) -> str:
+    def text(self, message: str) -> str:
         """A message, which may name options of the command line."""
-        return said
+        return message
 
     def command(self, command: Command) -> str:
         return command.line()
 
     def remedy(self, remedy: Remedy) -> str:
-        return f"{remedy.said} {self.command(remedy.command)}" if remedy.command else remedy.said
+        return (
+            f"{remedy.message} {self.command(remedy.command)}" if remedy.command else remedy.message
+        )
 
 
-def way_out(partition: str, hold: Hold, input: str, output: str) -> list[Remedy]:
+def remedies_for(partition: str, hold: Hold, input: str, output: str) -> list[Remedy]:
     """The alternatives that end the hold, the safest first. Any one of them is enough."""
     places = input, output
     repair = Remedy("Repair its files in the input, and the next run checks them again.")

@@ -12,8 +12,8 @@ import numpy as np
 from pyarrow import types
 
 from impute_dask.errors import InputError
-from impute_dask.io.listing import HIVE_NULLS, natural
-from impute_dask.io.manifest import FileEntry, Finding, Release, RowSample
+from impute_dask.io.listing import HIVE_NULLS, natural_key
+from impute_dask.io.manifest import CheckResult, FileEntry, Release, RowSample
 from impute_dask.io.schemas import key_type
 from impute_dask.recipe import Recipe
 
@@ -69,7 +69,7 @@ class Request:
 class Fault:
     """A failed check or a warning, for one partition's new files."""
 
-    finding: Finding
+    finding: CheckResult
     release: Release = "accept"
     is_persistent: bool = True
     """False if it can go away while the files stay as they are, as a repeated key can."""
@@ -138,7 +138,7 @@ class ScanResults:
 
 def make_finding(
     check: str, level: str, partition: str | None, column: str | None, message: str
-) -> Finding:
+) -> CheckResult:
     status = "failed" if level == "fail" else "warning"
     return {
         "check": check,
@@ -173,7 +173,7 @@ def in_range(paths: Collection[str], start: str | None, end: str | None) -> set[
             orders = _compare_to_bound(paths, bound)
             chosen &= {path for path, order in orders.items() if order != -side}
     if paths and not chosen:
-        ordered = sorted(paths, key=natural)
+        ordered = sorted(paths, key=natural_key)
         raise InputError(
             f"No partition lies from {start or 'the first'} to {end or 'the last'}. "
             f"They run from {partition_of(ordered[0])} to {partition_of(ordered[-1])}."
@@ -197,7 +197,7 @@ def _compare_to_bound(paths: Collection[str], bound: str) -> dict[str, int]:
             parse = _parser({value for _, value in at_depth.values()} - set(HIVE_NULLS))
             limit = parse(text)
         except ValueError as error:
-            example = partition_of(min(paths, key=natural, default=""))
+            example = partition_of(min(paths, key=natural_key, default=""))
             raise InputError(
                 f"{bound!r} is not formatted like the partitions, such as {example!r}."
             ) from error
@@ -234,7 +234,7 @@ def _parser(values: set[str]) -> Callable[[str], Any]:
     def label(text: str) -> Any:
         if not text or (_shape(text) not in shapes and all("0" in shape for shape in shapes)):
             raise ValueError(text)
-        return natural(text)[0]
+        return natural_key(text)[0]
 
     return number if types.is_integer(type_) else label
 

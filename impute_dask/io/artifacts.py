@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from impute_dask.errors import InputError
-from impute_dask.io.files import Sink, Written
+from impute_dask.io.files import FileDigest, Sink
 from impute_dask.io.location import Location
 from impute_dask.io.manifest import decode_schema, encode_schema
 from impute_dask.table.stored import BY_CLASS, BY_NAME, LazyArtifact
@@ -100,7 +100,7 @@ def unpack(packed: Any, arrays: Mapping[str, np.ndarray], folder: Location) -> A
     raise KeyError(kind)
 
 
-def write_arrays(location: Location, arrays: Mapping[str, np.ndarray]) -> Written:
+def write_arrays(location: Location, arrays: Mapping[str, np.ndarray]) -> FileDigest:
     """An .npz file whose bytes depend on the arrays alone."""
     with Sink(location) as sink, zipfile.ZipFile(sink, "w") as archive:  # type: ignore[call-overload]
         for name, array in arrays.items():
@@ -129,7 +129,7 @@ class ArtifactFile(LazyArtifact[Any]):
 
     folder: Location
     path: str
-    written: Written
+    written: FileDigest
 
     @classmethod
     def keep(cls, folder: Location, value: Any) -> "ArtifactFile":

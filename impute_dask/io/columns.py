@@ -10,7 +10,7 @@ from pyarrow import types
 
 from impute_dask.errors import InputError
 from impute_dask.io.schemas import stored_form
-from impute_dask.io.splits import OpenSplit, StoredBatch
+from impute_dask.io.splits import OpenSplit, ParquetBatch
 from impute_dask.parquet import physical
 from impute_dask.parquet.footer import ColumnSchema, Footer
 from impute_dask.parquet.format import FileMetaData, Repetition
@@ -49,7 +49,7 @@ class OutputColumn:
         """Whether its dictionary page holds the order of its levels, and so must stay whole."""
         return bool(types.is_dictionary(self.field.type))
 
-    def read(self, batch: StoredBatch) -> pa.Array:
+    def read(self, batch: ParquetBatch) -> pa.Array:
         """The column before any fill, ready to be encoded."""
         if self.keeps_type:
             if not (self.schema.is_flat and physical.round_trips(self.schema.elements[0])):
@@ -66,7 +66,7 @@ class OutputColumn:
     def store(self, values: pa.Array) -> pa.Array:
         return physical.to_physical(values, self.schema.elements[0])
 
-    def _refuse_lost_nanoseconds(self, batch: StoredBatch) -> None:
+    def _refuse_lost_nanoseconds(self, batch: ParquetBatch) -> None:
         """INT96 is read in microseconds."""
         cells = batch.physical(self.name)
         if (buffer_view(cells, physical.INT96)["nanos"][is_present(cells)] % 1000).any():
@@ -122,10 +122,10 @@ class OutputColumns:
         return OutputColumn(field, generated, original, keeps_type=False, is_generated=True)
 
 
-class Edited:
+class EditedBatch:
     """A batch with its changes applied. After `load`, its methods are thread-safe."""
 
-    def __init__(self, batch: StoredBatch, changes: Changes) -> None:
+    def __init__(self, batch: ParquetBatch, changes: Changes) -> None:
         self.batch, self._changes = batch, changes
         self._read: dict[str, pa.Array] = {}
         self._patched: dict[str, pa.Array] = {}

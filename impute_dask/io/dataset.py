@@ -15,7 +15,7 @@ from impute_dask.errors import InputError, quoted_list
 from impute_dask.io.listing import Listing, not_parquet
 from impute_dask.io.location import Location
 from impute_dask.io.schemas import deserialize, key_type, renamed, stored_form, unify
-from impute_dask.io.splits import InputFile, Layout, Split
+from impute_dask.io.splits import DatasetLayout, InputFile, Split
 from impute_dask.parquet.encoding import CODECS
 from impute_dask.parquet.footer import Footer
 from impute_dask.parquet.format import ENCRYPTED_MAGIC, MAGIC, ColumnChunk
@@ -38,13 +38,13 @@ TASK_FILES = 200
 
 
 @dataclass(frozen=True)
-class Inspected:
+class FileInfo:
     schema: bytes
     """The Arrow schema without its metadata, serialized so that equal ones can be shared."""
     spans: list[Span]
 
 
-def inspect(location: Location) -> Inspected:
+def inspect(location: Location) -> FileInfo:
     with location.open(fetch=False) as file, reading(location):
         _check_ends(location, file)
         reader = open_reader(file)
@@ -60,19 +60,19 @@ def inspect(location: Location) -> Inspected:
             )
         _check_chunks(location, Footer.read(file), file.size())
         serialized = schema.remove_metadata().serialize().to_pybytes()
-        return Inspected(serialized, _spans(metadata, schema))
+        return FileInfo(serialized, _spans(metadata, schema))
 
 
 @dataclass(frozen=True)
 class Dataset:
-    layout: Layout
+    layout: DatasetLayout
     splits: list[Split]
 
     @classmethod
     def of(
         cls,
         listing: Listing,
-        footers: Mapping[str, Inspected | InputError],
+        footers: Mapping[str, FileInfo | InputError],
         known: pa.Schema | None = None,
         hints: Mapping[str, pa.DataType] | None = None,
         known_keys: pa.Schema | None = None,
@@ -80,7 +80,7 @@ class Dataset:
     ) -> "Dataset":
         """The schema is at least as wide as `known`, and the path keys as `known_keys`. `hints`
         types the columns and keys whose files do not. `aliases` maps other names to columns."""
-        paths, inspected = list(listing.files), list[Inspected]()
+        paths, inspected = list(listing.files), list[FileInfo]()
         for item in (footers[path] for path in paths):
             if isinstance(item, InputError):
                 raise item
@@ -112,14 +112,16 @@ class Dataset:
             rows = sum(span.rows for span in item.spans)
             stamp, values = listing.files[path], listing.partition(path)
             file = InputFile(
-                path, stamp, index[item.schema], values, first, rows, listing.elsewhere.get(path)
+                path, stamp, index[item.schema], values, first, rows, listing.relocated.get(path)
             )
             runs = _group_spans(item.spans)
             splits += [Split(file, run, i, len(runs)) for i, run in enumerate(runs)]
             first += rows
         keys = fixed_keys | _key_types([split.file for split in splits], schema, hints)
         templates = _templates(schema, schemas, list(examples.values()))
-        return cls(Layout(listing.root, schemas, schema, keys, templates, aliases or {}), splits)
+        return cls(
+            DatasetLayout(listing.root, schemas, schema, keys, templates, aliases or {}), splits
+        )
 
     @cached_property
     def files(self) -> list[InputFile]:
@@ -159,7 +161,7 @@ def bundle_tasks(files: Iterable[T], size: Callable[[T], int]) -> list[list[T]]:
     return bundles(files, size, TASK_BYTES, TASK_FILES)
 
 
-def inspect_files(listing: Listing, mapper: Mapper) -> dict[str, Inspected | InputError]:
+def inspect_files(listing: Listing, mapper: Mapper) -> dict[str, FileInfo | InputError]:
     """Each file's footer, or why it cannot be read."""
     locations = list(map(listing.location, listing.files))
     tasks = [locations[part] for part in blocks(len(locations), TASK_FILES)]
@@ -237,8 +239,8 @@ def _spans(metadata: pq.FileMetaData, schema: pa.Schema) -> list[Span]:
     return spans
 
 
-def _inspect_all(locations: list[Location]) -> list[Inspected | InputError]:
-    results: list[Inspected | InputError] = []
+def _inspect_all(locations: list[Location]) -> list[FileInfo | InputError]:
+    results: list[FileInfo | InputError] = []
     for location in locations:
         try:
             results.append(inspect(location))

@@ -28,7 +28,7 @@ _REQUESTS_AT_ONCE = 16
 logger = logging.getLogger(__name__)
 
 
-class Written(TypedDict):
+class FileDigest(TypedDict):
     size: int
     checksum: str
 
@@ -65,7 +65,7 @@ class Sink:
         """`zipfile` calls this."""
 
     @property
-    def written(self) -> Written:
+    def written(self) -> FileDigest:
         return {"size": self.size, "checksum": f"xxh3-128:{self._digest.hexdigest()}"}
 
     def __enter__(self) -> Self:
@@ -83,7 +83,7 @@ class Sink:
             self.location.remove()
 
 
-def copy_file(source: Location, target: Location) -> Written:
+def copy_file(source: Location, target: Location) -> FileDigest:
     with source.open() as file, Sink(target) as sink:
         sink.copy(file, 0, file.size())
     return sink.written
@@ -94,7 +94,7 @@ def fingerprint(*parts: Any) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(parts, sort_keys=True).encode())
 
 
-def bytes_written(content: bytes) -> Written:
+def digest_of(content: bytes) -> FileDigest:
     return {"size": len(content), "checksum": checksum(pa.BufferReader(content))}
 
 
@@ -131,7 +131,7 @@ def concurrently(operation: Callable[[Any], object], items: Iterable[Any]) -> No
         list(pool.map(operation, items))
 
 
-def restrict(folder: Location, sources: Iterable[Location]) -> None:
+def restrict_permissions(folder: Location, sources: Iterable[Location]) -> None:
     """Keep a local folder from being more readable than the files that it is made from: remove the
     permissions of its group, or of others, if those cannot read all of the sources."""
     if not isinstance(folder, Local):

@@ -15,7 +15,7 @@ from impute_dask.io.deltalake import Partitions, read_snapshot
 from impute_dask.io.location import Local, Location, Stamp
 from impute_dask.retry import retried
 
-CONTROL = ".impute-dask"
+CONTROL_FOLDER = ".impute-dask"
 """The folder that marks an output as ours."""
 
 _GLOB = re.compile(r"[*?\[]")
@@ -51,11 +51,11 @@ class Listing:
     """Symbolic links to files that are listed under another path."""
     checksums: dict[str, str] = field(default_factory=dict)
     """The checksums of the files whose content had to be compared with that of others."""
-    elsewhere: dict[str, Location] = field(default_factory=dict)
+    relocated: dict[str, Location] = field(default_factory=dict)
     """The locations of the files that are not at their path below the root."""
 
     def location(self, path: str) -> Location:
-        return self.elsewhere.get(path) or self.root / path
+        return self.relocated.get(path) or self.root / path
 
     def would_list(self, location: Location) -> bool:
         """Whether a file there would be part of INPUT."""
@@ -72,7 +72,7 @@ class Listing:
         wanted = set(paths)
         return replace(self, files={p: stamp for p, stamp in self.files.items() if p in wanted})
 
-    def each(self) -> list["Listing"]:
+    def per_file(self) -> list["Listing"]:
         """A listing for each file, which can be sent to a worker by itself."""
         return [
             Listing(
@@ -80,7 +80,7 @@ class Listing:
                 self.root,
                 {path: stamp},
                 partitions={path: self.partition(path)},
-                elsewhere={path: self.location(path)},
+                relocated={path: self.location(path)},
             )
             for path, stamp in self.files.items()
         ]
@@ -92,7 +92,7 @@ class Listing:
         return _keys_of(self.root.url, path.rpartition("/")[0])
 
 
-def natural(path: str) -> tuple[list[tuple[str | int, ...]], str]:
+def natural_key(path: str) -> tuple[list[tuple[str | int, ...]], str]:
     """A sort key that puts part-2 before part-10, and month=9 before month=10."""
     return list(map(_words_and_numbers, path.split("/"))), path
 
@@ -157,7 +157,7 @@ def _list(source: Location) -> Listing:
         return Listing(source, source.parent, {source.name: stamp})
     if (source / "_delta_log").exists():
         stamps, partitions, schema = read_snapshot(source)
-        files = {path: stamps[path] for path in sorted(stamps, key=natural)}
+        files = {path: stamps[path] for path in sorted(stamps, key=natural_key)}
         return Listing(source, source, files, partitions=partitions, declared=schema)
     root, stamps = source, source.files()
     if not stamps and _GLOB.search(source.url):
@@ -167,11 +167,11 @@ def _list(source: Location) -> Listing:
         for folder in {folder for path in stamps for folder in _folders(path)}:
             if "=" not in folder.rpartition("/")[2]:
                 _refuse_inside_table(root / folder)
-    elif any(path.startswith(f"{CONTROL}/") for path in stamps):
+    elif any(path.startswith(f"{CONTROL_FOLDER}/") for path in stamps):
         raise InputError(f"{source} is an output of impute-dask. Its table is {source / 'data'}.")
     _refuse_table_formats(root, list(stamps))
 
-    visible = sorted((path for path in stamps if not _is_hidden(path)), key=natural)
+    visible = sorted((path for path in stamps if not _is_hidden(path)), key=natural_key)
     files = {p: stamps[p] for p in visible if stamps[p].size and _extension(p) not in _SIDE_FILES}
     if undecodable := [path for path in files if not path.isascii() and _SURROGATE.search(path)]:
         shown = os.fsencode(undecodable[0]).decode(errors="backslashreplace")

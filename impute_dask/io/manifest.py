@@ -10,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from typing_extensions import TypedDict  # pydantic validates no other before Python 3.12
 
 from impute_dask.errors import InputError
-from impute_dask.io.files import Written
+from impute_dask.io.files import FileDigest
 from impute_dask.io.location import Location
 from impute_dask.io.migration import upgraded
 from impute_dask.io.schemas import deserialize
@@ -24,6 +24,8 @@ HELD = "held"
 """The folder with copies of held files that the input will not keep."""
 FORMAT = "impute-dask"
 FORMAT_VERSION = 2
+SHORT_MODEL_ID = 8
+"""The digits of a model's id that `history` prints, and that `--model` takes."""
 
 Tally = tuple[str | None, str, str | None, str | None, int]
 """Column, outcome, method, reason, and how many cells or rows had them."""
@@ -53,7 +55,7 @@ class FileEntry(TypedDict):
     rows: int
     run: str
     model: str
-    outputs: dict[str, Written]
+    outputs: dict[str, FileDigest]
     tally: list[Tally]
     added: str
     """The run that first published this content."""
@@ -75,7 +77,7 @@ class FileEntry(TypedDict):
     """For each split, a digest of its series fills, which other files can change."""
 
 
-class Finding(TypedDict):
+class CheckResult(TypedDict):
     check: str
     status: str
     """failed, warning or accepted."""
@@ -94,7 +96,7 @@ class HeldFile(TypedDict):
     size: int
     version: str
     partition: dict[str, str | None]
-    copy: NotRequired[Written]
+    copy: NotRequired[FileDigest]
     """The size and checksum of its copy in held/."""
     unreadable: NotRequired[bool]
 
@@ -112,7 +114,7 @@ class Hold(TypedDict):
     run: str
     state: str
     """A digest of the settings that its checks failed under."""
-    checks: list[Finding]
+    checks: list[CheckResult]
     release: Release
     files: dict[str, HeldFile]
     """By the path that each would have in the output."""
@@ -127,7 +129,7 @@ class Hold(TypedDict):
     samples: NotRequired[list[RowSample]]
 
 
-class Tombstone(Written):
+class Tombstone(FileDigest):
     """An input file from which rows were forgotten."""
 
     partition: dict[str, str | None] | None
@@ -183,7 +185,7 @@ class RunRecord(TypedDict):
 class Acceptance(TypedDict):
     run: str
     partition: str
-    checks: list[Finding]
+    checks: list[CheckResult]
 
 
 class Outcome(TypedDict):
@@ -208,7 +210,7 @@ class ColumnEntry(TypedDict):
     advice: str | None
 
 
-class Comparison(TypedDict):
+class DistributionComparison(TypedDict):
     """The shares of a column's observed and of its filled cells, by bin or by level."""
 
     observed: list[float]
@@ -221,16 +223,16 @@ class Comparison(TypedDict):
     """The column's variance after the run, as a share of that of its observed cells."""
 
 
-class Effects(TypedDict):
+class FillEffects(TypedDict):
     """What a run did to the files that it wrote, measured on a sample of their rows."""
 
     rows: int
-    columns: dict[str, Comparison]
+    columns: dict[str, DistributionComparison]
     correlations: list[tuple[str, str, float, float]]
     """The pairs of columns whose correlation moved most, with its value before and after."""
 
 
-class Head(TypedDict):
+class ManifestHeader(TypedDict):
     """What the manifests of a run and of a fit share."""
 
     format: str
@@ -246,18 +248,18 @@ class Head(TypedDict):
     model: str
     steps: list[dict[str, Any]]
     notes: list[str]
-    other_files: dict[str, Written]
+    other_files: dict[str, FileDigest]
     files: list[FileEntry]
     imputations: NotRequired[list[str]]
     """The folders that hold one output each."""
 
 
-class Manifest(Head):
+class Manifest(ManifestHeader):
     refitted: bool
     """Whether the model was fitted on exactly these files."""
     incremental: bool
     delta: bool
-    checks: list[Finding]
+    checks: list[CheckResult]
     held: dict[str, Hold]
     accepted: list[Acceptance]
     schema: str
@@ -265,7 +267,7 @@ class Manifest(Head):
     """The input's unified columns and the keys in its paths; see `encode_schema`."""
     counts: dict[str, int]
     columns: dict[str, ColumnEntry]
-    effects: Effects
+    effects: FillEffects
     dropped_columns: list[str]
     added_columns: list[str]
     widened_columns: dict[str, str]
@@ -304,12 +306,12 @@ def held_files(manifest: Manifest) -> dict[str, HeldFile]:
     return {p: file for hold in manifest["held"].values() for p, file in hold["files"].items()}
 
 
-def inner_folders(manifest: Head) -> set[str]:
+def inner_folders(manifest: ManifestHeader) -> set[str]:
     """The folders whose files the manifest does not list."""
     return {*manifest.get("imputations", []), *([DELTA] if manifest.get("delta") else [])}
 
 
-def inventory(manifest: Head) -> dict[str, Written]:
+def inventory(manifest: ManifestHeader) -> dict[str, FileDigest]:
     """Every file of the output but the manifest itself."""
     outputs = {path: w for file in manifest["files"] for path, w in file["outputs"].items()}
     return outputs | manifest["other_files"]
@@ -325,7 +327,7 @@ def refuse_newer(what: object, version: Any, supported: int) -> None:
 
 @cache
 def _type_adapter(is_run: bool) -> TypeAdapter[Any]:
-    return TypeAdapter(Manifest if is_run else Head)
+    return TypeAdapter(Manifest if is_run else ManifestHeader)
 
 
 def parse(content: bytes, location: Location) -> Any:

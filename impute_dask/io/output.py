@@ -19,13 +19,13 @@ import psutil
 
 from impute_dask.errors import ImputeError, InputError, quoted_list
 from impute_dask.io import manifest
-from impute_dask.io.files import Move, bytes_written, flush_all, move_all
-from impute_dask.io.listing import CONTROL, Listing
+from impute_dask.io.files import Move, digest_of, flush_all, move_all
+from impute_dask.io.listing import CONTROL_FOLDER, Listing
 from impute_dask.io.location import Local, Location, Stamp
 from impute_dask.retry import retried
 from impute_dask.threads import Mapper
 
-SECONDS = 90.0
+LEASE_SECONDS = 90.0
 
 
 class Lease:
@@ -73,7 +73,7 @@ class Lease:
                 self._file.remove()
 
     def _content(self) -> bytes:
-        return json.dumps(self._identity | {"until": time.time() + SECONDS}).encode()
+        return json.dumps(self._identity | {"until": time.time() + LEASE_SECONDS}).encode()
 
     def _holder(self) -> tuple[int, dict[str, Any] | None]:
         number = max((int(name) for name in self._folder.files() if name.isdigit()), default=0)
@@ -87,7 +87,7 @@ class Lease:
         return holder is not None and holder["token"] == self._identity["token"]
 
     def _renew(self) -> None:
-        while not self._released.wait(SECONDS / 6):
+        while not self._released.wait(LEASE_SECONDS / 6):
             # A renewal that fails is tried again in time; `confirm` checks before any commit.
             with suppress(Exception):
                 if self._is_held():
@@ -97,13 +97,13 @@ class Lease:
         who = f" (process {holder['pid']} on {holder['host'].split('/')[0]})" if holder else ""
         return InputError(
             f"Another run is writing to {self._guarded}{who}. Wait for it to end; if it has "
-            f"died, its lease lapses within {SECONDS:g} s."
+            f"died, its lease lapses within {LEASE_SECONDS:g} s."
         )
 
 
 class Output:
     def __init__(self, folder: Location) -> None:
-        self.folder, self.control = folder, folder / CONTROL
+        self.folder, self.control = folder, folder / CONTROL_FOLDER
         self._journals = self.control / "journal"
         self._lease = Lease(self.control / "lease", folder)
         self.previous: Any = None
@@ -162,9 +162,9 @@ class Output:
         document = manifest.parse(content, location)
         if journal is None or self.unfinished():
             return document
-        if journal.get("manifest", written := bytes_written(content)) != written:
+        if journal.get("manifest", written := digest_of(content)) != written:
             copy = manifest.read_bytes(self.control / manifest.NAME)
-            if bytes_written(copy) == journal["manifest"]:
+            if digest_of(copy) == journal["manifest"]:
                 document, self.is_recovered = manifest.parse(copy, location), True
         if document is None and any(path.startswith("data/") for path in self.files):
             raise InputError(
@@ -190,7 +190,7 @@ class Output:
         return {
             path: stamp
             for path, stamp in retried(self.folder.files).items()
-            if CONTROL not in path.split("/") and not path.rpartition("/")[2].startswith(".")
+            if CONTROL_FOLDER not in path.split("/") and not path.rpartition("/")[2].startswith(".")
         }
 
     def lost_files(self) -> frozenset[str]:
@@ -246,7 +246,7 @@ class Output:
     def commit(
         self,
         staged: Mapping[str, Location],
-        document: manifest.Head,
+        document: manifest.ManifestHeader,
         area: Location,
         mapper: Mapper | None = None,
     ) -> None:
@@ -258,11 +258,11 @@ class Output:
         )
         retried(lambda: staged_manifest.write(encoded))
         retried(lambda: copy.write(encoded))
-        staged = {**staged, f"{CONTROL}/{manifest.NAME}": copy}
+        staged = {**staged, f"{CONTROL_FOLDER}/{manifest.NAME}": copy}
         wanted = manifest.inventory(document)
         journal = {
             "commit": number,
-            "manifest": bytes_written(encoded),
+            "manifest": digest_of(encoded),
             "moves": {
                 path: location.url.removeprefix(f"{self.control.url}/")
                 for path, location in {**staged, manifest.NAME: staged_manifest}.items()

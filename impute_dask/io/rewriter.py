@@ -11,7 +11,7 @@ from itertools import chain, takewhile
 import numpy as np
 import pyarrow as pa
 
-from impute_dask.io.columns import Edited, OutputColumn, OutputColumns
+from impute_dask.io.columns import EditedBatch, OutputColumn, OutputColumns
 from impute_dask.io.files import Sink
 from impute_dask.io.splits import OpenSplit
 from impute_dask.parquet.chunks import Assembler, Chunk, join_chunks
@@ -21,7 +21,7 @@ from impute_dask.table.arrays import concat
 from impute_dask.table.edits import AuditRecords
 from impute_dask.threads import blocks
 
-HELD_BYTES = 64 * 2**20
+BUFFER_BYTES = 64 * 2**20
 """Memory for columns that must be encoded whole, to keep a dictionary, index or Bloom filter."""
 _MAX_ROWS_AT_ONCE = 2**26
 """pyarrow cuts anything longer into several row groups."""
@@ -60,7 +60,7 @@ class GiantGroupWriter(ExitStack):
         self._spill.write(b"\0")  # an offset of 0 would mean that there is no page
         self._file = pa.PythonFile(self._spill, "r")
 
-    def add(self, edited: Edited) -> None:
+    def add(self, edited: EditedBatch) -> None:
         whole = slice(0, edited.batch.rows)
         self.filled |= edited.filled(whole)
         kept = edited.kept(whole)
@@ -79,7 +79,7 @@ class GiantGroupWriter(ExitStack):
             self._buffered[name].append(array := edited.column(target, rows))
             if not target.is_categorical:
                 self._buffered_bytes[name] += array.nbytes
-        while self._buffered_bytes.total() > HELD_BYTES:
+        while self._buffered_bytes.total() > BUFFER_BYTES:
             ((name, _),) = self._buffered_bytes.most_common(1)
             del self._buffered_bytes[name]
             self._add_pieces([buffered[name]], self._take_buffered, self.rows)
@@ -132,7 +132,7 @@ class Rewriter:
         self._untouched: list[int] | None = [] if may_copy else None
         self.rows = 0
 
-    def write(self, edited: Edited) -> None:
+    def write(self, edited: EditedBatch) -> None:
         span, start = edited.batch.span, 0
         if span.skip is not None:
             self._write_slice(edited, span.groups[0], span.skip + span.rows)
@@ -140,7 +140,7 @@ class Rewriter:
         for g in span.groups:
             self._write_group(edited, g, slice(start, start := start + self._group(g).num_rows))
 
-    def append(self, edited: Edited, added: AuditRecords) -> None:
+    def append(self, edited: EditedBatch, added: AuditRecords) -> None:
         """Write added rows, in row groups of their own."""
         targets, self._untouched = self._targets.columns, None
         cells = added.cells
@@ -196,7 +196,7 @@ class Rewriter:
             )
         return options
 
-    def _write_group(self, edited: Edited, g: int, rows: slice) -> None:
+    def _write_group(self, edited: EditedBatch, g: int, rows: slice) -> None:
         filled, kept = edited.filled(rows), edited.kept(rows)
         count = rows.stop - rows.start if kept is None else len(kept)
         targets = self._to_encode(filled, kept is not None) if count else []
@@ -204,7 +204,7 @@ class Rewriter:
         cells = partial(edited.column, rows=rows if kept is None else kept)
         self._add(g, _encode(targets, cells, self._write_options(targets, g), count), count, filled)
 
-    def _write_slice(self, edited: Edited, g: int, end: int) -> None:
+    def _write_slice(self, edited: EditedBatch, g: int, end: int) -> None:
         total = self._group(g).num_rows
         if self._giant is None:
             targets = self._to_encode(self._may_fill, self._may_drop_rows)

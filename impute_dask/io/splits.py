@@ -39,12 +39,12 @@ class InputFile:
     path: str
     stamp: Stamp
     schema: int
-    """Its position in `Layout.schemas`."""
+    """Its position in `DatasetLayout.schemas`."""
     partition: dict[str, str | None]
     first: int
     """The ordinal of its first row."""
     rows: int
-    elsewhere: Location | None = None
+    relocated: Location | None = None
     """Where it is read, if not at its path in the input."""
 
 
@@ -62,7 +62,7 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Layout:
+class DatasetLayout:
     """What a worker needs to read any split of a dataset."""
 
     root: Location
@@ -89,7 +89,7 @@ class Layout:
         return [[f.name for f in s if types.is_string(working_type(f.type))] for s in self.schemas]
 
     def location(self, file: InputFile) -> Location:
-        return file.elsewhere or self.root / file.path
+        return file.relocated or self.root / file.path
 
     def constant(self, file: InputFile, name: str) -> pa.Array:
         """The one value of a column that the file lacks: its key in the path, or null."""
@@ -108,14 +108,14 @@ class Layout:
                 raise InputError(f"{location} changed during the run. Run again.")
             yield OpenSplit(self, split, file)
 
-    def batches(self, task: Sequence[Split]) -> Iterator["StoredBatch"]:
+    def batches(self, task: Sequence[Split]) -> Iterator["ParquetBatch"]:
         for split in task:
             with self.open(split) as opened:
                 yield from opened.batches()
 
 
 class OpenSplit:
-    def __init__(self, layout: Layout, split: Split, file: pa.NativeFile) -> None:
+    def __init__(self, layout: DatasetLayout, split: Split, file: pa.NativeFile) -> None:
         self.layout, self.split, self.file = layout, split, file
         self.location = layout.location(split.file)
         self.leaves = layout.leaves[split.file.schema]
@@ -124,8 +124,8 @@ class OpenSplit:
         with reading(self.location):
             self.metadata = open_reader(file).metadata
 
-    def batches(self) -> Iterator["StoredBatch"]:
-        return (StoredBatch(self, span) for span in self.split.spans)
+    def batches(self) -> Iterator["ParquetBatch"]:
+        return (ParquetBatch(self, span) for span in self.split.spans)
 
     @cached_property
     def footer(self) -> Footer:
@@ -148,7 +148,7 @@ class OpenSplit:
         return SpanReader(self.file, physical_footer(self.footer).for_pyarrow(), self.leaves)
 
 
-class StoredBatch(RawBatch):
+class ParquetBatch(RawBatch):
     def __init__(self, source: OpenSplit, span: Span) -> None:
         self.source, self.span = source, span
         self.first, self.rows = source.split.file.first + span.start, span.rows
@@ -172,7 +172,7 @@ class StoredBatch(RawBatch):
                 with reading(self.source.location):
                     self.source.reader.decode(self.span, name)
 
-    def passing(self, names: Iterable[str]) -> Callable[[str], RawBatch]:
+    def read_once(self, names: Iterable[str]) -> Callable[[str], RawBatch]:
         """Read long columns one at a time and keep none, so that each stays in the CPU cache.
         Threads and remote requests do better with several at once."""
         if (
@@ -180,13 +180,13 @@ class StoredBatch(RawBatch):
             or threads.allowed.get() > 1
             or is_remote(self.source.file)
         ):
-            return super().passing(names)
-        return lambda _: StoredBatch(self.source, self.span)
+            return super().read_once(names)
+        return lambda _: ParquetBatch(self.source, self.span)
 
-    def head(self, rows: int) -> "StoredBatch":
+    def head(self, rows: int) -> "ParquetBatch":
         if rows >= self.rows:
             return self
-        return StoredBatch(self.source, replace(self.span, rows=rows, skip=self.span.skip or 0))
+        return ParquetBatch(self.source, replace(self.span, rows=rows, skip=self.span.skip or 0))
 
     def __getitem__(self, name: str) -> pa.Array:
         if name not in self._unified:
@@ -204,7 +204,7 @@ class StoredBatch(RawBatch):
                 self._physical |= self.source.physical_reader.read(self.span, [name])
         return self._physical[name]
 
-    def identities(self) -> np.ndarray:
+    def row_hashes(self) -> np.ndarray:
         positions = self.positions(np.arange(self.rows)).astype(np.uint64)
         return positions + np.uint64(seed_of(self.source.split.file.path))
 

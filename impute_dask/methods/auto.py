@@ -6,7 +6,7 @@ from impute_dask.methods.mice import Mice
 from impute_dask.methods.protocol.modelled import Composed, Donors, Draw, MaxRows
 from impute_dask.models.estimator import Estimator, SampleSize
 from impute_dask.models.stacking.column import Budget
-from impute_dask.models.stacking.estimator import Stacking
+from impute_dask.models.stacking.stack import Stacking
 
 _LARGE = 500_000
 """Beyond so many rows, filling takes longer than fitting, so a slow model must gain more."""

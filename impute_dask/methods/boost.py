@@ -8,7 +8,7 @@ from impute_dask.models.chained.samplers import Matching
 from impute_dask.models.estimator import Estimator, SampleSize
 from impute_dask.models.learners.boosting import fit_residual_trees
 from impute_dask.models.stacking.column import Budget
-from impute_dask.models.stacking.estimator import Stacking
+from impute_dask.models.stacking.stack import Stacking
 
 
 class Boost(Composed):

@@ -12,7 +12,7 @@ from impute_dask.stats.data import Data
 from impute_dask.table import numbers
 from impute_dask.table.arrays import decoded, working_type
 from impute_dask.table.batch import Batch
-from impute_dask.table.edits import Edits, Fill, Unfilled
+from impute_dask.table.edits import Edits, Fill, Unfilled, fallback
 from impute_dask.table.literals import Names
 
 
@@ -50,7 +50,7 @@ class Copy(Method):
                     continue
                 values = decoded(batch[source].take(rows[has_value]))
                 values, fits = _converted(values, working_type(batch[name].type))
-                reason = None if source == self.sources[0] else f"fallback: copied from {source}"
+                reason = None if source == self.sources[0] else fallback(f"copied from {source}")
                 edits.fills.append(Fill(name, rows[has_value], values, reason=reason).subset(fits))
                 rows = np.delete(rows, np.flatnonzero(has_value)[fits])
             edits.unfilled.append(Unfilled(name, rows, "no column of `from` has a value that fits"))

@@ -38,5 +38,8 @@ class DropRows(Method):
         gaps = np.bincount(np.concatenate(list(batch.gaps.values())))
         return Edits(dropped_rows=np.flatnonzero(gaps / model > self.max_missing))
 
+    def passes(self, data_rows: int) -> tuple[int, int]:
+        return 0, 1  # for a sample that shows the selection bias
+
     def applies_to_new_data(self) -> bool:
         return self.on_new_data

@@ -54,15 +54,15 @@ class Em(Modelled):
             start = with_ridge(start.maximize(start.expect(values)), values, data.seed)
         model = JointModel(features, [start], np.empty((0, len(features))))
         for _ in range(self.sweeps):
-            model = model.swept(values)
+            model = model.sweep_once(values)
             if model.has_converged(self.tolerance / (100 if is_whole else 2)):
                 break
-        return model if is_whole else model.refined(data, values, self.tolerance)
+        return model if is_whole else model.fit_all_rows(data, values, self.tolerance)
 
     def predict(self, model: JointModel | None, batch: Batch) -> list[Fill]:
         if model is None:
             return []
-        values, gaps = model.features.evidence(batch)
+        values, gaps = model.features.predictor_matrix(batch)
         rows, position = rows_with(gaps, len(batch))
         (completed, errors), fills = model.complete_with_errors(values, rows), []
         for j, targets in gaps.items():

@@ -46,7 +46,7 @@ class FuzzyKmeans(Modelled):
         if not features.predicts.any():
             return None
         design = Embedding.of(features)
-        points, is_predictor = design.points(values), features.predicts[design.owners]
+        points, is_predictor = design.points(values), features.predicts[design.axis_features]
         points = points[:, ~np.isnan(points[is_predictor]).all(axis=0)]
         if not points.size:
             return None
@@ -61,10 +61,10 @@ class FuzzyKmeans(Modelled):
 
         fuzziness = self.fuzziness
         if fuzziness is None:
-            hidden = HiddenCells(points, design.owners, data.seed)
-            predictors = np.where(is_predictor[:, None], hidden.holed, np.nan)
+            hidden = HiddenCells(points, design.axis_features, data.seed)
+            predictors = np.where(is_predictor[:, None], hidden.masked, np.nan)
             candidates = (
-                fit(hidden.holed, value, _TRIAL_SWEEPS, self.tolerance) for value in _FUZZINESS
+                fit(hidden.masked, value, _TRIAL_SWEEPS, self.tolerance) for value in _FUZZINESS
             )
             fuzziness = min(
                 candidates, key=lambda t: round(hidden.loss(t.complete(predictors)), 6)

@@ -29,7 +29,7 @@ class Interpolate(Series):
         share = np.divide(since, since + until, out=np.full(len(gaps), 0.5), where=is_inside)
         if is_numeric:
             values = numbers.from_raw(
-                interpolate(before.ticks, after.ticks, share), before.values.type
+                interpolate(before.raw_values, after.raw_values, share), before.values.type
             )
             answers = SeriesFills.of(values, before.ordinals, after.ordinals)
         else:

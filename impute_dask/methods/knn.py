@@ -81,7 +81,7 @@ class Knn(Modelled):
         if model is None:
             return []
         features, fills = model.space.features, []
-        evidence, gaps = features.evidence(batch)
+        evidence, gaps = features.predictor_matrix(batch)
         found = donors.search(model.space, model.shards, evidence, gaps, self.k + are_donors)
         for j, nearest in found.items():
             nearest = nearest.without(batch.ordinals[gaps[j]]) if are_donors else nearest

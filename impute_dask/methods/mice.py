@@ -6,9 +6,9 @@ from pydantic import Field
 from impute_dask.methods.protocol.modelled import Composed, Donors, Draw, MaxRows
 from impute_dask.models.chained.estimator import ChainedEquations, by_kind
 from impute_dask.models.chained.samplers import Matching, NormalResiduals
-from impute_dask.models.constraints.identities import enforce_identities, named
 from impute_dask.models.estimator import Estimator, SampleSize
 from impute_dask.models.gaussian.conditional import ConditionalMeans
+from impute_dask.models.gaussian.identities import enforce_identities, named
 from impute_dask.models.gaussian.joint import MAX_PASSES
 from impute_dask.models.learners.regression import fit_regression
 from impute_dask.stats.data import Data

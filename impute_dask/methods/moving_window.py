@@ -35,7 +35,7 @@ class MovingWindow(Series):
         inside = near.exists & (near.steps >= -before) & (near.steps <= after)
         if is_numeric:
             combine = _mean if self.statistic == "mean" else _median
-            values = numbers.from_raw(combine(near.ticks, inside), near.values.type)
+            values = numbers.from_raw(combine(near.raw_values, inside), near.values.type)
         else:
             codes = ranks(decoded(near.values)).reshape(inside.shape)
             values = near.values.take(mode_index(codes, inside))

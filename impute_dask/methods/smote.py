@@ -40,7 +40,7 @@ class ClassIndex:
         k, points = min(k, len(self.ordinals) - 1), _points(embedding, batch)
         if k == 0:
             return np.zeros((len(batch), 1), np.int32)
-        found = TopK.nothing(len(batch), k + 1)
+        found = TopK.empty(len(batch), k + 1)
         self.tree.search(Queries(points), np.arange(len(batch), dtype=np.int32)[:, None], found)
         is_self = self.ordinals[found.donors] == batch.ordinals[:, None]
         others = np.argsort(is_self, axis=1, kind="stable")[:, :k]

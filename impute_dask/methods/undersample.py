@@ -18,5 +18,5 @@ class Undersample(Rebalancing):
         return np.minimum(sizes, int(min(sizes.min() / self.ratio, sizes.max())))
 
     def apply(self, model: Balance, batch: Batch, context: np.ndarray) -> Edits:
-        rows, classes, ranks = model.classes.lots(batch, context, model.surplus < 0)
+        rows, classes, ranks = model.classes.random_ranks(batch, context, model.surplus < 0)
         return Edits(dropped_rows=rows[ranks >= model.target_sizes[classes]])

@@ -173,7 +173,9 @@ class Features:
             feature.encode(batch[feature.name], out)
         return values
 
-    def evidence(self, batch: Batch, keep_blank: bool = False) -> tuple[np.ndarray, ByFeature]:
+    def predictor_matrix(
+        self, batch: Batch, keep_blank: bool = False
+    ) -> tuple[np.ndarray, ByFeature]:
         """The matrix with all but the predictors set to NaN, and the gaps to predict.
 
         Gaps in rows without any observed predictor are left out, unless `keep_blank` is set.
@@ -277,13 +279,13 @@ class Embedding:
         return int(self.starts[-1])
 
     @cached_property
-    def owners(self) -> np.ndarray:
+    def axis_features(self) -> np.ndarray:
         """The feature of each axis."""
         return np.repeat(np.arange(len(self.features)), np.diff(self.starts))
 
     @property
     def is_number(self) -> np.ndarray:
-        return ~self.features.is_category[self.owners]
+        return ~self.features.is_category[self.axis_features]
 
     def points(self, values: np.ndarray) -> np.ndarray:
         """From `Features.matrix`, in the same layout. A gap is NaN on all its feature's axes."""
@@ -304,7 +306,7 @@ class Embedding:
             points, starts = complete(self.points(values)), self.starts
             return {j: decode(j, points[starts[j] : starts[j + 1], at]) for j, at in gaps.items()}
 
-        values, gaps = self.features.evidence(batch)
+        values, gaps = self.features.predictor_matrix(batch)
         block_rows = max(CELLS_IN_CACHE // self.dimensions, 256)
         answers = predict_in_blocks(predict, values, gaps, block_rows)
         return [self.features[j].fill(rows, answers[j]) for j, rows in gaps.items()]

@@ -121,7 +121,7 @@ class Factors:
         rows = max(CELLS_IN_CACHE // len(points), 2 * len(points))
         return Gram.merge(thread_map(part_of, blocks(points.shape[1], rows) or [slice(0, 0)]))
 
-    def swept(self, gram: Gram, shrink: Shrink) -> "Factors":
+    def sweep_once(self, gram: Gram, shrink: Shrink) -> "Factors":
         shift = gram.sums / gram.rows * self.is_centred
         moments = gram.products / gram.rows - np.outer(shift, shift)
         change = np.linalg.norm(moments - self.moments) / (np.linalg.norm(moments) + 1e-300)
@@ -141,7 +141,7 @@ class Factors:
     ) -> "Factors":
         factors = replace(self, sweeps=0).shrunk(shrink)
         while factors.sweeps < sweeps and factors.change > tolerance:
-            factors = factors.swept(factors.gram(points), shrink)
+            factors = factors.sweep_once(factors.gram(points), shrink)
         return factors
 
     @cached_property
@@ -160,7 +160,7 @@ class Tuner:
     """Chooses a rank or a shrinkage by its error on hidden cells."""
 
     def __init__(self, cells: HiddenCells, is_centred: bool) -> None:
-        self._cells, self._masked = cells, cells.holed
+        self._cells, self._masked = cells, cells.masked
         self.factors = Factors.start(self._masked, is_centred)
         """Those of the best setting so far."""
 

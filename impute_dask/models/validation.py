@@ -139,15 +139,19 @@ class HiddenCells:
     """A sample of an `Embedding`'s points with cells hidden, on which to tune hyperparameters."""
 
     def __init__(
-        self, points: np.ndarray, owners: np.ndarray, seed: int, masking: Masking | None = None
+        self,
+        points: np.ndarray,
+        axis_features: np.ndarray,
+        seed: int,
+        masking: Masking | None = None,
     ) -> None:
         """`owners` is the feature of each axis. By default, a tenth is hidden at random."""
         rng = np.random.default_rng(seed)
         points = points.take(rng.permutation(points.shape[1])[:_TUNING_ROWS], axis=1)
-        observed = ~np.isnan(points[np.unique(owners, return_index=True)[1]])
-        is_hidden = (masking or AtRandom(0.1))(observed, rng)[owners]
-        self.holed = np.where(is_hidden, np.nan, points)
-        self._scorer = Scorer(points, is_hidden, owners)
+        observed = ~np.isnan(points[np.unique(axis_features, return_index=True)[1]])
+        is_hidden = (masking or AtRandom(0.1))(observed, rng)[axis_features]
+        self.masked = np.where(is_hidden, np.nan, points)
+        self._scorer = Scorer(points, is_hidden, axis_features)
         baseline = np.sqrt(self._scorer.squared_errors(known_mean(points, 1)))
         counts = np.sqrt(self._scorer.counts)
         # Padded, as a column's few hidden cells may all lie at its mean.
@@ -191,7 +195,7 @@ class HeldOut(NamedTuple):
     def join(cls, parts: Sequence["HeldOut"]) -> "HeldOut":
         return cls._make(map(np.concatenate, zip(*parts, strict=True)))
 
-    def as_written(self, domain: Domain) -> "HeldOut":
+    def in_domain(self, domain: Domain) -> "HeldOut":
         """With the predictions of a number moved into its domain, as fills are."""
         return self._replace(guesses=domain.held(self.guesses))
 

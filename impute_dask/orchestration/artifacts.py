@@ -23,9 +23,9 @@ from impute_dask.drawing import page
 from impute_dask.drawing.page import as_markdown, join, tag
 from impute_dask.drawing.text import counted
 from impute_dask.errors import InputError
-from impute_dask.incremental.remedies import Wording
+from impute_dask.incremental.remedies import AdviceFormatter
 from impute_dask.io.location import locate
-from impute_dask.io.manifest import Finding, Head, Manifest
+from impute_dask.io.manifest import CheckResult, Manifest, ManifestHeader
 from impute_dask.pipeline.result import FitResult, Result
 from impute_dask.report import summary
 from impute_dask.report.page import Report
@@ -44,7 +44,9 @@ class Artifact(NamedTuple):
 
 
 def of_run(
-    result: Result | FitResult | None, findings: Sequence[Finding] | None, wording: Wording
+    result: Result | FitResult | None,
+    findings: Sequence[CheckResult] | None,
+    wording: AdviceFormatter,
 ) -> list[Artifact]:
     """The artifacts that are not empty, the most important first."""
     artifacts = [*_of_output(result, wording)] if isinstance(result, Result) else []
@@ -93,10 +95,10 @@ def output_name(output: str) -> str:
     return output.rstrip("/").rpartition("/")[2].partition("?")[0].rpartition("@")[2]
 
 
-def _of_output(result: Result, wording: Wording) -> Iterator[Artifact]:
+def _of_output(result: Result, wording: AdviceFormatter) -> Iterator[Artifact]:
     """What every run shows, even one that changed nothing."""
     report = Report(result.manifest, locate(result.output), result.changed, wording)
-    place = page.remark(join("The report as a file: ", tag("code", report.place)))
+    place = page.caption(join("The report as a file: ", tag("code", report.place)))
     body = report.body() if result.changed else report.top()
     yield Artifact("report", as_markdown(join(body, place)), _headline(result))
     rows = [
@@ -147,7 +149,7 @@ def _fills(manifest: Manifest) -> Rows:
     ]
 
 
-def _verdict(findings: Sequence[Finding], held: int) -> str:
+def _verdict(findings: Sequence[CheckResult], held: int) -> str:
     counts = Counter(finding["status"] for finding in findings)
     numbers = {
         "Failed": counts["failed"],
@@ -158,7 +160,9 @@ def _verdict(findings: Sequence[Finding], held: int) -> str:
     return " ".join(f"{name}: {n:,}." for name, n in numbers.items() if n) or "Every check passed."
 
 
-def _checks(findings: Sequence[Finding], older: Sequence[Finding], wording: Wording) -> Rows:
+def _checks(
+    findings: Sequence[CheckResult], older: Sequence[CheckResult], wording: AdviceFormatter
+) -> Rows:
     worst_first = sorted(findings, key=lambda finding: finding["status"] != "failed")
     rows = [(finding["status"], finding) for finding in worst_first]
     rows += [("still held", finding) for finding in older]
@@ -173,7 +177,7 @@ def _checks(findings: Sequence[Finding], older: Sequence[Finding], wording: Word
     ] or [{"status": "passed", "check": "all"}]
 
 
-def _convergence(manifest: Head) -> Iterator[dict[str, Any]]:
+def _convergence(manifest: ManifestHeader) -> Iterator[dict[str, Any]]:
     for step in manifest["steps"]:
         for name, column in step.get("convergence", {}).items():
             yield {

@@ -23,10 +23,10 @@ from prefect.states import State
 from prefect.utilities.asyncutils import run_coro_as_sync
 from pydantic import BaseModel
 
-from impute_dask.incremental.remedies import Wording
-from impute_dask.io.listing import CONTROL
+from impute_dask.incremental.remedies import AdviceFormatter
+from impute_dask.io.listing import CONTROL_FOLDER
 from impute_dask.io.location import Location
-from impute_dask.io.manifest import Finding
+from impute_dask.io.manifest import CheckResult
 from impute_dask.pipeline.check.checks import format_finding
 from impute_dask.pipeline.result import FitResult, Result
 from impute_dask.report import summary
@@ -60,8 +60,8 @@ def of_run(
     output: Location,
     related: list[RelatedResource],
     result: Result | FitResult | None,
-    findings: Sequence[Finding] | None,
-    wording: Wording,
+    findings: Sequence[CheckResult] | None,
+    wording: AdviceFormatter,
 ) -> list[Event]:
     """`findings` is None if no check ran, and `result` if nothing was published."""
     payloads = [
@@ -125,7 +125,7 @@ def deliver_saved(output: Location) -> None:
 
 
 def _of_checks(
-    findings: Sequence[Finding], wording: Wording
+    findings: Sequence[CheckResult], wording: AdviceFormatter
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     counts = Counter(finding["status"] for finding in findings)
     yield "checks.finished", {s: counts[s] for s in ("failed", "warning", "accepted")}
@@ -135,7 +135,7 @@ def _of_checks(
             yield name, {"checks": listed, "message": message}
 
 
-def _of_result(result: Result, wording: Wording) -> Iterator[tuple[str, dict[str, Any]]]:
+def _of_result(result: Result, wording: AdviceFormatter) -> Iterator[tuple[str, dict[str, Any]]]:
     manifest, record = result.manifest, result.this_run
     holds = summary.holds(manifest, record, result.output)[:_MAX_LISTED]
     held = [hold.partition for hold in holds]
@@ -155,7 +155,7 @@ def _of_result(result: Result, wording: Wording) -> Iterator[tuple[str, dict[str
 
 
 def _outbox(output: Location) -> Location:
-    return output / f"{CONTROL}/outbox"
+    return output / f"{CONTROL_FOLDER}/outbox"
 
 
 def _send(run_end: RunEnd) -> None:

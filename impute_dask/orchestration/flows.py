@@ -17,6 +17,7 @@ from prefect.states import State
 from pydantic import Field
 from ruamel.yaml import YAML
 
+from impute_dask.io.location import CREDENTIALS_PATTERN
 from impute_dask.options import METHOD_OPTIONS, OPTIONS, REPROCESS_OPTIONS
 from impute_dask.orchestration.artifacts import output_name
 from impute_dask.orchestration.runner import AnyResult, run_flow
@@ -32,9 +33,7 @@ FlowBody = Callable[[dict[str, Any], ProgressCallback], AnyResult]
 """One attempt at a flow's work, given the values of its options."""
 
 # The server checks parameters before it stores them, so it turns away a URL with a password.
-_NO_CREDENTIALS: dict[str, Any] = {
-    "not": {"type": "string", "pattern": r"://[^/@]*:[^@]*@|[?&](sig|token|[Xx]-[Aa]mz-\w+)="}
-}
+_NO_CREDENTIALS: dict[str, Any] = {"not": {"type": "string", "pattern": CREDENTIALS_PATTERN}}
 _LOCATIONS = ("input", "output", "recipe", "model")
 _COMMON = {
     "engine": (EngineSettings, EngineSettings()),

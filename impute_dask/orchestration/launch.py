@@ -31,7 +31,7 @@ def flow_of(job: Job) -> Flow[..., Any]:
 def parameters(flow: Flow[..., Any], job: Job) -> dict[str, Any]:
     """A job as a flow's parameters. Prefect stores and shows them, so credentials are refused."""
     refuse_credentials(job.engine.scheduler or "")
-    given = vars(job) | vars(job.choice) | (vars(job.reprocess) if job.reprocess else {})
+    given = vars(job) | vars(job.method_spec) | (vars(job.reprocess) if job.reprocess else {})
     given["engine"] = {name: value for name, value in vars(job.engine).items() if value is not None}
     for name in ("options", "accept"):
         given[name] = list(given[name]) or None

@@ -24,9 +24,9 @@ from prefect.settings import temporary_settings
 from prefect.states import Cancelled, Completed, Failed, State
 
 from impute_dask.errors import CheckError, ImputeError, InputError
-from impute_dask.incremental.remedies import Wording
+from impute_dask.incremental.remedies import AdviceFormatter
 from impute_dask.io.location import locate
-from impute_dask.io.manifest import Finding
+from impute_dask.io.manifest import CheckResult
 from impute_dask.orchestration import artifacts, events
 from impute_dask.orchestration.artifacts import Artifact, artifact_key, key_prefix
 from impute_dask.orchestration.wording import FormWording
@@ -58,7 +58,7 @@ class RunCancelled(BaseException):
 class _LogRelay(logging.Handler):
     """Forwards logs to the current task's logger, because Dask's threads have no run context."""
 
-    def __init__(self, wording: Wording) -> None:
+    def __init__(self, wording: AdviceFormatter) -> None:
         super().__init__()
         self.target, self._wording = get_run_logger(), wording
 
@@ -126,7 +126,7 @@ class FlowProgress(ProgressCallback):
             logger.info("%s", message)
             self._logged = self._updated
 
-    def checked(self, findings: Sequence[Finding]) -> None:
+    def checked(self, findings: Sequence[CheckResult]) -> None:
         self._failed_checks = sum(finding["status"] == "failed" for finding in findings)
         for finding in findings[:_FINDINGS_LOGGED]:
             if finding["status"] != "failed":  # the run's own error lists those
@@ -227,7 +227,9 @@ def is_retryable(error: Exception) -> bool:
     return isinstance(error, ImputeError) or is_transient(error)
 
 
-def _failed(error: Exception, wording: Wording, published: Result | None = None) -> State[Any]:
+def _failed(
+    error: Exception, wording: AdviceFormatter, published: Result | None = None
+) -> State[Any]:
     """The message is worded for the UI. The error itself is kept for the command line to print."""
     message = f"{_state_message(published)}\n{error}" if published else str(error)
     logger.error("%s", message)
@@ -244,7 +246,7 @@ def _state_message(outcome: AnyResult) -> str:
 
 def _result_and_findings(
     outcome: AnyResult | CheckError,
-) -> tuple[Result | FitResult | None, list[Finding] | None]:
+) -> tuple[Result | FitResult | None, list[CheckResult] | None]:
     """The result that artifacts and events describe, and the findings if checks were made."""
     if isinstance(outcome, CheckError):
         return outcome.result, outcome.checks
@@ -280,7 +282,7 @@ def _with_retries(
 
 
 @contextmanager
-def _flow_progress(output: str, wording: Wording) -> Iterator[FlowProgress]:
+def _flow_progress(output: str, wording: AdviceFormatter) -> Iterator[FlowProgress]:
     package_logger, relay = logging.getLogger("impute_dask"), _LogRelay(wording)
     level, propagates = package_logger.level, package_logger.propagate
     package_logger.setLevel(logging.INFO)

@@ -16,6 +16,7 @@ from prefect.logging.handlers import APILogWorker
 from prefect.settings import get_current_settings, temporary_settings
 
 from impute_dask.errors import ImputeError, InputError
+from impute_dask.io.location import without_credentials
 from impute_dask.orchestration import NO_TELEMETRY, hosting
 
 _DEFAULT_PORT = 4200
@@ -45,7 +46,7 @@ def connected(with_ui: bool = False, port: int | None = None) -> Iterator[Server
         if port is not None:
             raise InputError("--port is for a server of our own, and PREFECT_API_URL names one.")
         _refuse_unusable(settings.api.url)
-        yield Server(_without_credentials(settings.ui_url or settings.api.url))
+        yield Server(without_credentials(settings.ui_url or settings.api.url))
         return
 
     file = None
@@ -124,22 +125,18 @@ def _saved_password(file: Path) -> str:
     return file.read_text().strip()
 
 
-def _without_credentials(url: str) -> str:
-    return str(httpx.URL(url).copy_with(userinfo=b""))
-
-
 def _refuse_unusable(url: str) -> None:
     try:
         with get_client(sync_client=True) as client:
             client.hello()
     except httpx.HTTPStatusError as error:
         raise InputError(
-            f"The Prefect server at {_without_credentials(url)} answered "
+            f"The Prefect server at {without_credentials(url)} answered "
             f"{error.response.status_code} {error.response.reason_phrase}. Check that "
             "PREFECT_API_URL ends in /api, and PREFECT_API_AUTH_STRING or PREFECT_API_KEY."
         ) from None
     except httpx.HTTPError as error:
         raise ImputeError(
-            f"Cannot reach the Prefect server at {_without_credentials(url)}: {error}. Start it, "
+            f"Cannot reach the Prefect server at {without_credentials(url)}: {error}. Start it, "
             "or unset PREFECT_API_URL to let impute-dask start its own."
         ) from None

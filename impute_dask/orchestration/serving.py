@@ -83,7 +83,7 @@ def deployments(path: Place) -> list[RunnerDeployment]:
             values[option] = _resolve(folder, values[option])
     job = Job.from_options(values)
     if file.imputations and not file.model:
-        job.choice.chains()  # refuses a recipe that draws nothing now, rather than tonight
+        job.method_spec.chains()  # refuses a recipe that draws nothing now, rather than tonight
     reprocessing = Job.from_options(values | {"incremental": False}, reprocess=True)
     return [_deployment(name, file, job), _deployment(name, file, reprocessing)]
 
@@ -186,7 +186,7 @@ def _problems(folder: Location, document: Mapping[str, Any]) -> Iterator[tuple[S
             yield setting, f'{cron!r} is no cron expression. "30 2 * * *" is every night at 02:30.'
     if isinstance(recipe := document.get("recipe"), str):
         try:
-            MethodSpec(recipe=_resolve(folder, recipe)).draft()[1].raise_any()
+            MethodSpec(recipe=_resolve(folder, recipe)).parse_recipe()[1].raise_any()
         except InputError as error:
             yield ("recipe",), str(error).replace("\n", "\n  ")
 

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
-from impute_dask.incremental.remedies import Command, Wording
+from impute_dask.incremental.remedies import AdviceFormatter, Command
 from impute_dask.options import REPROCESS_OPTIONS, option_of
 from impute_dask.recipe.jobfile import EngineSettings
 
@@ -25,7 +25,7 @@ _PARTS = re.compile(
 
 
 @dataclass(frozen=True)
-class FormWording(Wording):
+class FormWording(AdviceFormatter):
     fields: Container[str]
     """The parameters of the flow that is running."""
 

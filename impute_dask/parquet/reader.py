@@ -143,6 +143,8 @@ class SpanReader:
         table = self._buffered.read_row_groups(span.groups, leaves, threads.allowed.get() > 1)
         if len(table) != span.rows:
             raise pa.ArrowInvalid("a column has another number of rows than its row group")
+        for column in (c for c in table.columns if pa.types.is_dictionary(c.type)):
+            column.validate(full=True)  # pyarrow does not check the indices of a corrupt page
         return dict(zip(table.column_names, map(contiguous, table.columns), strict=True))
 
     def decode(self, span: Span, name: str) -> None:

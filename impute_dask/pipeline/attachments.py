@@ -10,7 +10,7 @@ from impute_dask.incremental import history
 from impute_dask.incremental.changes import FileSource
 from impute_dask.incremental.plan import fit_from
 from impute_dask.incremental.request import Fault
-from impute_dask.io.files import Sink, Written, bytes_written, copy_file
+from impute_dask.io.files import FileDigest, Sink, copy_file, digest_of
 from impute_dask.io.location import Location
 from impute_dask.io.manifest import HELD, FileEntry, Hold, ModelEntry
 from impute_dask.pipeline.check import key_index
@@ -29,18 +29,18 @@ class Attachments:
     def __init__(self, session: Session, staged: StagedRun) -> None:
         self._session, self._staged, self._plan = session, staged, staged.bound.plan
         self._folder = session.staging / f"attachments-{session.run}"
-        self.listed: dict[str, Written] = {}
+        self.listed: dict[str, FileDigest] = {}
         self.staged: dict[str, Location] = {}
         self._keep(history.FOLDER)
 
     def add(self, path: str, content: bytes) -> None:
         retried(lambda: (self._folder / path).write(content))
-        self._stage(path, self._folder / path, bytes_written(content))
+        self._stage(path, self._folder / path, digest_of(content))
 
     def add_empty_audit(self) -> None:
         fill_task = self._staged.fill_task
 
-        def write() -> Written:
+        def write() -> FileDigest:
             with Sink(self._folder / audit.EMPTY) as sink:
                 audit.AuditWriter(sink, fill_task.audit, fill_task.run).finish(even_if_empty=True)
             return sink.written
@@ -122,7 +122,7 @@ class Attachments:
         for name, written in saved.files.items():
             self._stage(f"{path}/{name}", folder / name, written)
 
-    def _stage(self, path: str, location: Location, written: Written) -> None:
+    def _stage(self, path: str, location: Location, written: FileDigest) -> None:
         self.listed[path] = written
         if location != self._session.output.folder / path:
             self.staged[path] = location
@@ -142,5 +142,5 @@ def _accepted_gaps(entries: Sequence[FileEntry], fitted: Collection[str]) -> dic
     return dict(+gaps)
 
 
-def _copy(folder: Location, item: tuple[Location, str]) -> Written:
+def _copy(folder: Location, item: tuple[Location, str]) -> FileDigest:
     return copy_file(item[0], folder / item[1])

@@ -15,15 +15,24 @@ from impute_dask.recipe.validation import indicator_name
 from impute_dask.stats.structural import StructuralGaps
 from impute_dask.table.arrays import concat, is_present, patch, value_type, working_type
 from impute_dask.table.batch import Batch
-from impute_dask.table.edits import Action, AddedRows, AuditRecords, Changes, Fill, PendingGaps, Was
+from impute_dask.table.edits import (
+    Action,
+    AddedRows,
+    AuditRecords,
+    Changes,
+    Fill,
+    MissingAs,
+    PendingGaps,
+    ReasonPrefix,
+)
 from impute_dask.table.hashing import hash_rows, seed_of
-from impute_dask.table.missing import Cleaned
-from impute_dask.table.source import RawBatch, RowIndex
+from impute_dask.table.missing import NullifiedColumn
+from impute_dask.table.source import RawBatch
 from impute_dask.table.where import Where, matches
 
 LEFT_ALONE, DROPPED = "left_alone", "dropped"
 """The outcomes of gaps that have no audit record of their own."""
-EXTRAPOLATED = "extrapolated: never observed in its group"
+EXTRAPOLATED = f"{ReasonPrefix.EXTRAPOLATED}: never observed in its group"
 
 TallyKey = tuple[str | None, str, str | None, str | None]
 
@@ -40,7 +49,7 @@ class Cells:
         self.keep: np.ndarray | None = None
         """A mask of the rows that stay, once any have gone."""
         self._kept_rows: np.ndarray | None = None
-        self._cleaned: dict[str, Cleaned] = {}
+        self._cleaned: dict[str, NullifiedColumn] = {}
         self._current: dict[str, pa.Array] = {}
         self._unpatched: dict[str, list[tuple[np.ndarray, pa.Array]]] = {}
         self._missing: dict[str, np.ndarray] = {}
@@ -49,10 +58,10 @@ class Cells:
         """The rows that are left."""
         kept = self._kept_rows
         if kept is None:
-            return Batch(self.column, self._ordinals, identities=cache(self._identities))
+            return Batch(self.column, self._ordinals, row_hashes=cache(self._row_hashes))
         read = cache(lambda name: self.column(name).take(kept))
-        identities = cache(lambda: self._identities()[kept])
-        return Batch(read, self.raw.first + kept, identities=identities)
+        row_hashes = cache(lambda: self._row_hashes()[kept])
+        return Batch(read, self.raw.first + kept, row_hashes=row_hashes)
 
     def all_rows(self) -> Batch:
         return Batch(self.column, self._ordinals)
@@ -111,25 +120,32 @@ class Cells:
 
     def causes(self, name: str, rows: np.ndarray) -> Iterator[tuple[str, np.ndarray | None]]:
         """What these gaps held (null, NaN, a sentinel), each with a mask unless all held it."""
-        cleaned, otherwise = self._clean(name), Was.ABSENT if self.raw.is_absent(name) else Was.NULL
-        return cleaned.by_cause(rows, otherwise) if cleaned.disguises else iter([(otherwise, None)])
+        cleaned, otherwise = (
+            self._clean(name),
+            MissingAs.ABSENT if self.raw.is_absent(name) else MissingAs.NULL,
+        )
+        return (
+            cleaned.by_cause(rows, otherwise)
+            if cleaned.missing_masks
+            else iter([(otherwise, None)])
+        )
 
     @cached_property
     def _ordinals(self) -> np.ndarray:
         return np.arange(self.raw.first, self.raw.first + self.raw.rows)
 
-    def _identities(self) -> np.ndarray:
+    def _row_hashes(self) -> np.ndarray:
         if not self._recipe.key:
-            return self.raw.identities()
+            return self.raw.row_hashes()
         return hash_rows(list(map(self.as_read, self._recipe.key)), self.raw.rows)
 
-    def _clean(self, name: str) -> Cleaned:
+    def _clean(self, name: str) -> NullifiedColumn:
         if name not in self.raw.types:  # the target, which new data need not have
             type_ = working_type(self._bound_model.model.columns[name].type)
-            return Cleaned(pa.nulls(self.raw.rows, type_), {})
+            return NullifiedColumn(pa.nulls(self.raw.rows, type_), {})
         if name not in self._cleaned:
             sentinels = self._recipe.missing_values.get(name, ())
-            self._cleaned[name] = Cleaned.of(self.raw[name], sentinels)
+            self._cleaned[name] = NullifiedColumn.of(self.raw[name], sentinels)
         return self._cleaned[name]
 
     def _hides_gaps(self, name: str) -> bool:
@@ -236,9 +252,8 @@ class BatchImputer:
         context = self._bound.contexts.get(step.number, {}).get(self.raw.first)
         batch = replace(cells.batch(), gaps=gaps, seed=seed_of(self._model.seed, step.number))
         edits = self._method.apply(step.fitted_model, batch, context)
-        row_index = self._bound.row_index if self._method.is_series else self._model.row_index
         for fill in (fill for fill in edits.fills if len(fill.rows)):
-            self._fill(fill, cells.from_batch(fill.rows), row_index)
+            self._fill(fill, cells.from_batch(fill.rows))
         for gap in edits.unfilled:
             self._leave(gap.column, cells.from_batch(gap.rows), gap.reason)
         if edits.added_rows is not None and len(edits.added_rows.parents):
@@ -264,7 +279,7 @@ class BatchImputer:
             rows = np.flatnonzero(reduce(np.logical_and, scopes, cells.gaps(name)))
             if is_default and self._model.recipe.rule(name).fill is not True:
                 for structural in self._structural_gaps(name):
-                    is_structural = structural.holds(cells.all_rows(), rows)
+                    is_structural = structural.matches(cells.all_rows(), rows)
                     self._leave(name, rows[is_structural], structural.reason)
                     rows = rows[~is_structural]
             if len(rows):
@@ -279,7 +294,7 @@ class BatchImputer:
             if not self.raw.is_one_group(gaps.by) or self.as_read(name).null_count == self.raw.rows
         ]
 
-    def _fill(self, fill: Fill, rows: np.ndarray, row_index: RowIndex) -> None:
+    def _fill(self, fill: Fill, rows: np.ndarray) -> None:
         name, structural = fill.column, self._structural_gaps(fill.column)
         constrained = self._constrain(name, rows, fill.values, fill.is_draw)
         values, beyond_range, beyond_bounds, impossible = constrained
@@ -288,19 +303,19 @@ class BatchImputer:
             method=fill.method or self._method.name,
             values=values,
             donors=fill.donors,
-            row_index=row_index,
+            row_index=self._bound.donor_index(self._method),
             uncertainty=fill.uncertainty,
         )
         parts = [records]
         if structural or np.count_nonzero(beyond_range | beyond_bounds | impossible):
             self._leave(name, rows[impossible], "no value fits its bounds")
-            masks = (gaps.holds(self.cells.all_rows(), rows) for gaps in structural)
+            masks = (gaps.matches(self.cells.all_rows(), rows) for gaps in structural)
             remarks = {
                 EXTRAPOLATED: reduce(np.logical_or, masks, np.zeros(len(rows), bool)),
-                "clipped to the observed range": beyond_range & ~beyond_bounds,
-                "clipped to its bounds": beyond_bounds,
+                f"{ReasonPrefix.CLIPPED} to the observed range": beyond_range & ~beyond_bounds,
+                f"{ReasonPrefix.CLIPPED} to its bounds": beyond_bounds,
             }
-            parts = records.remarked(~impossible, remarks)
+            parts = records.split_by_reason(~impossible, remarks)
         for part in parts:
             self.audit_log.enter(part)
             self.cells.put(name, part.rows, part.values)

@@ -70,7 +70,7 @@ class Reference:
             values = _finite(subsample)
             bins = np.bincount(np.searchsorted(self.edges, values), minlength=len(self.counts))
             ends = {values.min(initial=0), values.max(initial=0)}
-            suspects = {0, *(end for end in ends if sentinels.is_code(end, is_time=False))}
+            suspects = {0, *(end for end in ends if sentinels.is_sentinel_code(end, is_time=False))}
             cells = {f"{v:.15g}": int(np.count_nonzero(values == v)) for v in suspects}
             return empty_counts() | {"bins": bins.tolist(), "codes": dict(+Counter(cells))}
         positions = codes(array, self.levels)

@@ -13,7 +13,7 @@ from impute_dask.pipeline.fit.view import DatasetView
 from impute_dask.pipeline.job import Job
 from impute_dask.pipeline.memory import memory_need
 from impute_dask.pipeline.model import FittedStep, Model
-from impute_dask.pipeline.plan.binding import Binder
+from impute_dask.pipeline.plan.binding import ModelBinder
 from impute_dask.pipeline.plan.discovery import Discovery
 from impute_dask.pipeline.session import Session, open_session
 from impute_dask.pipeline.sources import Sources
@@ -44,23 +44,25 @@ class DryRun:
 
 
 def plan(job: Job, callback: ProgressCallback) -> DryRun:
-    if job.choice.imputations:
+    if job.method_spec.imputations:
         first = (locate(job.output) / imputation_folder(1)).url
-        job = replace(job, choice=job.choice.chains()[0], output=first)
+        job = replace(job, method_spec=job.method_spec.chains()[0], output=first)
     with open_session(job, callback, writes=False) as session:
         sources = Sources(session, restores=False)
-        binder, saved = Binder(session, sources), session.settings.model
+        binder, saved = ModelBinder(session, sources), session.settings.model
         planned = Discovery(session, session.settings.request, sources).plan(reads_rows=False)
         if session.command == "run" and not planned.write:
             planned = planned.with_refills(planned.keep)  # estimate the work as if it were not done
-        draft = binder.draft(planned)
+        draft = binder.open_files(planned)
         saved = saved if draft.plan.fit is None else None
         model = saved.model if saved else _unfitted(session, binder.profile(draft.dataset, None))
         engine = session.engine
 
     methods, dataset = model.recipe.steps, draft.dataset.only(draft.plan.write)
     fixed = 1 + bool(model.recipe.key) + (saved is None)
-    passes = [m.passes(dataset.rows) for m in methods if m.is_series or saved is None]
+    reading = model.recipe.series_steps().values() if saved else methods
+    passes = [method.passes(dataset.rows) for method in reading]
+    passes += [] if saved else [(0, 1)]  # structural gaps that a sample suggests are confirmed
     steps: dict[str, list[str]] = {name: [] for name in dataset.layout.types}
     for step in model.steps:
         for name in steps.keys() & step.targets:

@@ -42,7 +42,7 @@ class MethodSpec:
         check_options(vars(self))
 
     @property
-    def is_open(self) -> bool:
+    def is_unspecified(self) -> bool:
         """Whether nothing was chosen, so that an existing output's recipe may go on."""
         return replace(self, options=tuple(self.options)) == MethodSpec()
 
@@ -57,7 +57,7 @@ class MethodSpec:
                     "Give the OUTPUT of a run with as many."
                 )
             return [MethodSpec(model=folder.url) for folder in folders]
-        recipe, errors = self.draft()
+        recipe, errors = self.parse_recipe()
         errors.raise_any()
         steps = [step.drawing() for step in recipe.steps]
         if len(numbers) > 1 and not any(step.is_random() for step in steps):
@@ -69,7 +69,7 @@ class MethodSpec:
         drawing = recipe.model_copy(update={"steps": steps})
         return [MethodSpec(recipe=drawing, seed=seed_of(self.seed or 0, n) >> 12) for n in numbers]
 
-    def draft(self) -> ParsedRecipe:
+    def parse_recipe(self) -> ParsedRecipe:
         """Parse the recipe, or make a one-step recipe of the method and its options."""
         if isinstance(self.recipe, str | os.PathLike):
             location = locate(self.recipe)
@@ -124,7 +124,7 @@ class Reprocess:
 class Job:
     input: Place
     output: Place
-    choice: MethodSpec = field(default_factory=MethodSpec)
+    method_spec: MethodSpec = field(default_factory=MethodSpec)
     engine: EngineOptions = field(default_factory=EngineOptions)
     overwrite: bool = False
     incremental: bool = False
@@ -136,7 +136,7 @@ class Job:
     def __post_init__(self) -> None:
         if self.reprocess and self.incremental:
             raise InputError("A run is incremental or reprocesses partitions, not both.")
-        if self.reprocess and self.reprocess.refit and self.choice.model is not None:
+        if self.reprocess and self.reprocess.refit and self.method_spec.model is not None:
             raise InputError("Give --refit or --model, not both.")
 
     @staticmethod
@@ -150,7 +150,7 @@ class Job:
                 )
         partitions = {name: as_literal(values.get(name)) for name in ("start", "end", "fit_from")}
         parts = {
-            "choice": from_options(MethodSpec, values),
+            "method_spec": from_options(MethodSpec, values),
             "engine": from_options(EngineOptions, values),
             "accept": as_list(values.get("accept")),
             "reprocess": from_options(Reprocess, {**values, **partitions}) if reprocess else None,

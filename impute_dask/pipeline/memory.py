@@ -5,7 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from impute_dask.io.dataset import Dataset
-from impute_dask.io.rewriter import HELD_BYTES
+from impute_dask.io.rewriter import BUFFER_BYTES
 from impute_dask.recipe import Recipe
 
 _PROCESS_BYTES = 250 * 2**20
@@ -31,6 +31,6 @@ def memory_need(dataset: Dataset, recipe: Recipe) -> MemoryNeed:
     # A streamed column holds its dictionary and a whole page, however few rows a batch has.
     largest = max(streamed.values(), default=0)
     pages = min(columns * _BYTES_PER_STREAM, 2 * largest)
-    pages += columns * _BYTES_PER_COLUMN + min(HELD_BYTES, largest)
+    pages += columns * _BYTES_PER_COLUMN + min(BUFFER_BYTES, largest)
     models = sum(step.memory(dataset.rows, columns) for step in recipe.steps)
     return MemoryNeed(_PROCESS_BYTES + models, _COPIES_PER_BATCH * dataset.largest_batch + pages)

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from impute_dask.errors import InputError
 from impute_dask.io.artifacts import Packer, read_arrays, unpack, write_arrays
-from impute_dask.io.files import Written, bytes_written, copy_file
+from impute_dask.io.files import FileDigest, copy_file, digest_of
 from impute_dask.io.location import Location
 from impute_dask.io.manifest import refuse_newer
 from impute_dask.methods.protocol import Method
@@ -114,7 +114,7 @@ class Model:
 class SavedModel:
     model: Model
     folder: Location
-    files: dict[str, Written]
+    files: dict[str, FileDigest]
 
     @property
     def id(self) -> str:
@@ -138,7 +138,7 @@ class SavedModel:
         }
         content = json.dumps(document).encode()
         retried(lambda: (folder / DOCUMENT).write(content))
-        return cls(model, folder, files | {DOCUMENT: bytes_written(content)})
+        return cls(model, folder, files | {DOCUMENT: digest_of(content)})
 
     @classmethod
     def load(cls, folder: Location) -> "SavedModel":
@@ -165,7 +165,7 @@ class SavedModel:
                 f"{folder / DOCUMENT} is damaged, or needs a method that is not installed "
                 f"({type(error).__name__}: {error}). Copy the folder again, or fit anew."
             ) from error
-        return cls(model, folder, files | {DOCUMENT: bytes_written(content)})
+        return cls(model, folder, files | {DOCUMENT: digest_of(content)})
 
     def copy_to(self, folder: Location) -> None:
         for path, expected in self.files.items():
@@ -203,6 +203,14 @@ class BoundModel:
     def steps(self) -> list[tuple[FittedStep, Method]]:
         pairs = ((step, self.model.recipe.steps[step.number]) for step in self.model.steps)
         return [pair for pair in pairs if self.applies(pair[1])]
+
+    @property
+    def series_steps(self) -> list[tuple[FittedStep, Method]]:
+        return [(step, method) for step, method in self.steps if method.is_series]
+
+    def donor_index(self, method: Method) -> RowIndex:
+        """A series takes its donors from this dataset, and any other method from the fitted one."""
+        return self.row_index if method.is_series else self.model.row_index
 
     @cached_property
     def changes_rows(self) -> bool:

@@ -8,19 +8,19 @@ from impute_dask.incremental import history
 from impute_dask.incremental.plan import RunPlan
 from impute_dask.incremental.refusals import refuse_loss
 from impute_dask.incremental.request import DELTA_CHANGE, OTHER_INPUT, folder_of, partition_of
-from impute_dask.io.listing import natural
+from impute_dask.io.listing import natural_key
 from impute_dask.io.manifest import (
     REPORT,
     Acceptance,
     FileEntry,
-    Head,
     Manifest,
+    ManifestHeader,
     RunRecord,
     encode_schema,
     held_files,
 )
 from impute_dask.io.schemas import stored_forms
-from impute_dask.io.splits import Layout
+from impute_dask.io.splits import DatasetLayout
 from impute_dask.pipeline.attachments import Attachments
 from impute_dask.pipeline.fill import summary
 from impute_dask.pipeline.fill.report_sample import measure
@@ -82,7 +82,7 @@ def _commit(session: Session, plan: RunPlan, manifest: Manifest, files: Mapping)
 def _numbered(entries: Mapping[str, FileEntry], staged: StagedRun) -> list[FileEntry]:
     """The entries in file order, each with its number in the key index."""
     ids, ordered = staged.index.ids if staged.index else {}, []
-    for path in sorted(entries, key=natural):
+    for path in sorted(entries, key=natural_key):
         ordered.append(entry := entries[path].copy())
         entry.pop("key_id", None)
         if path in ids:
@@ -175,7 +175,7 @@ def _mark_erasure(
     ]
 
 
-def _widened(layout: Layout) -> dict[str, str]:
+def _widened(layout: DatasetLayout) -> dict[str, str]:
     forms, unified = list(map(stored_forms, layout.schemas)), stored_forms(layout.schema)
     return {
         name: str(layout.types[name])
@@ -200,7 +200,7 @@ def _acceptances(session: Session, staged: StagedRun) -> list[Acceptance]:
 def _run_record(
     session: Session,
     staged: StagedRun,
-    header: Head,
+    header: ManifestHeader,
     written: Mapping[str, FileEntry],
     acceptances: list[Acceptance],
 ) -> RunRecord:
@@ -231,7 +231,7 @@ def _run_record(
             if column["missing"]
         },
         "written": list(dict.fromkeys(map(partition_of, written))),
-        "removed": sorted(set(map(partition_of, gone)), key=natural),
+        "removed": sorted(set(map(partition_of, gone)), key=natural_key),
         "held": list(dict.fromkeys(filter(None, failed))),
         "accepted": [record["partition"] for record in acceptances],
         "rows_removed": rows_removed,

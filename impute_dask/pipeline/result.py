@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from impute_dask.io.location import locate
-from impute_dask.io.manifest import REPORT, ColumnEntry, Head, Hold, Manifest, RunRecord
+from impute_dask.io.manifest import REPORT, ColumnEntry, Hold, Manifest, ManifestHeader, RunRecord
 from impute_dask.report import page
 from impute_dask.report.pictures import main_pictures
 
@@ -96,7 +96,7 @@ class Imputations(Sequence[Result]):
 class FitResult:
     model: str
     """The folder to pass as `model`."""
-    manifest: Head = field(repr=False)
+    manifest: ManifestHeader = field(repr=False)
 
     def __fspath__(self) -> str:
         return self.model
@@ -105,5 +105,5 @@ class FitResult:
         return {"folder": self.model} | _brief(self.manifest)
 
 
-def _brief(manifest: Head) -> dict[str, Any]:
+def _brief(manifest: ManifestHeader) -> dict[str, Any]:
     return {k: v for k, v in manifest.items() if k not in _LARGE_KEYS}

@@ -10,11 +10,11 @@ from impute_dask.errors import CheckError, InputError
 from impute_dask.incremental.plan import RunPlan
 from impute_dask.incremental.remedies import shell_quote
 from impute_dask.incremental.request import DELTA_CHANGE, Request, ScanResults, make_finding
-from impute_dask.io.manifest import Finding, Manifest, held_files, imputation_folder
+from impute_dask.io.manifest import CheckResult, Manifest, held_files, imputation_folder
 from impute_dask.pipeline.check.checks import check_limits
 from impute_dask.pipeline.fill import summary
 from impute_dask.pipeline.job import Job
-from impute_dask.pipeline.plan.binding import Binder
+from impute_dask.pipeline.plan.binding import ModelBinder
 from impute_dask.pipeline.publish import publish, record_listing
 from impute_dask.pipeline.result import FitResult, Imputations, Result
 from impute_dask.pipeline.session import Session, open_session
@@ -46,16 +46,16 @@ def run(job: Job, callback: ProgressCallback) -> Result:
 
 
 def fit(job: Job, callback: ProgressCallback) -> FitResult:
-    if job.choice.model is not None:
+    if job.method_spec.model is not None:
         raise InputError("`fit` takes a method or a recipe, not a saved model.")
     with open_session(job, callback, kind="model") as session:
         session.start()
         sources = Sources(session)
-        binder, request = Binder(session, sources), session.settings.request
-        draft = callback.stage(
-            "Discover", lambda: binder.draft(session.plan(request, ScanResults()))
+        binder, request = ModelBinder(session, sources), session.settings.request
+        planned = callback.stage(
+            "Discover", lambda: binder.open_files(session.plan(request, ScanResults()))
         )
-        saved, _ = binder.fit(draft.dataset)
+        saved, _ = binder.fit(planned.dataset)
         notes = summary.notes(saved.model, session.listing, was_fitted=True)
         header = session.header("model", saved.id, saved.model.diagnostics(), notes)
         header["other_files"] = saved.files
@@ -97,7 +97,7 @@ def mirror(session: Session, manifest: Manifest) -> None:
 
 def run_job(job: Job, callback: ProgressCallback) -> Result | Imputations:
     """The entry point of every front end: one run, or one for each imputation."""
-    return run(job, callback) if job.choice.imputations is None else _run_chains(job, callback)
+    return run(job, callback) if job.method_spec.imputations is None else _run_chains(job, callback)
 
 
 def _is_idle(session: Session, plan: RunPlan) -> bool:
@@ -118,7 +118,7 @@ def _is_idle(session: Session, plan: RunPlan) -> bool:
     )
 
 
-def _check_again(session: Session, manifest: Manifest) -> list[Finding]:
+def _check_again(session: Session, manifest: Manifest) -> list[CheckResult]:
     """The findings of a run with nothing to do: as before, unless the recipe's checks changed."""
     request = session.settings.request
     if request.recipe.document().get("checks") == manifest["recipe"].get("checks"):
@@ -127,7 +127,7 @@ def _check_again(session: Session, manifest: Manifest) -> list[Finding]:
     return [fault.finding for fault in faults if fault.partition not in request.accept]
 
 
-def _hold_error(findings: list[Finding], result: Result) -> CheckError:
+def _hold_error(findings: list[CheckResult], result: Result) -> CheckError:
     outcome = "These partitions are held back, and nothing else is. Repair their files"
     holds = result.manifest["held"]
     named = (finding["partition"] or "" for finding in findings)
@@ -138,13 +138,13 @@ def _hold_error(findings: list[Finding], result: Result) -> CheckError:
 
 
 def _run_chains(job: Job, callback: ProgressCallback) -> Imputations:
-    chains = job.choice.chains()
-    with open_session(replace(job, choice=chains[0]), callback, kind="imputations") as session:
+    chains = job.method_spec.chains()
+    with open_session(replace(job, method_spec=chains[0]), callback, kind="imputations") as session:
         output, folders = session.output, list(map(imputation_folder, range(1, len(chains) + 1)))
         output.refuse_replacing(folders)
         results, failures = list[Result](), list[CheckError]()
         for chain, folder in zip(chains, folders, strict=True):
-            chain_job = replace(job, choice=chain, output=(output.folder / folder).url)
+            chain_job = replace(job, method_spec=chain, output=(output.folder / folder).url)
             try:
                 results.append(run(chain_job, callback))
             except CheckError as error:

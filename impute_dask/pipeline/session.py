@@ -20,8 +20,8 @@ from impute_dask.incremental.plan import RunPlan, plan
 from impute_dask.incremental.request import Command, Request, ScanResults
 from impute_dask.io import manifest
 from impute_dask.io.artifacts import clear_artifact_cache
-from impute_dask.io.dataset import TASK_BYTES, TASK_FILES
-from impute_dask.io.files import checksum, fingerprint, restrict
+from impute_dask.io.dataset import TASK_BYTES, TASK_FILES, bundle_tasks
+from impute_dask.io.files import checksum, fingerprint, restrict_permissions
 from impute_dask.io.listing import Listing, list_input
 from impute_dask.io.location import Location, locate
 from impute_dask.io.output import Output
@@ -30,7 +30,6 @@ from impute_dask.pipeline.settings import Settings, fill_settings, resolve
 from impute_dask.progress import ProgressCallback
 from impute_dask.recipe import Recipe
 from impute_dask.retry import retried
-from impute_dask.threads import bundles
 from impute_dask.version import __version__
 
 T = TypeVar("T")
@@ -135,7 +134,7 @@ class Session:
     def map_files(self, work: Callable[[Listing], R], files: Listing, label: str) -> dict[str, R]:
         """`work` for each file, by path."""
         sizes = (stamp.size for stamp in files.files.values())
-        results = self.map_bundled(work, files.each(), sizes, label)
+        results = self.map_bundled(work, files.per_file(), sizes, label)
         return dict(zip(files.files, results, strict=True))
 
     @cached_property
@@ -167,7 +166,7 @@ class Session:
 
     def header(
         self, kind: str, model: str, steps: list[dict[str, Any]], notes: list[str]
-    ) -> manifest.Head:
+    ) -> manifest.ManifestHeader:
         versions = {"impute-dask": __version__, "python": platform.python_version()}
         return {
             "format": manifest.FORMAT,
@@ -203,15 +202,15 @@ def open_session(
     try:
         listing = list_input(locate(job.input), may_be_empty=command != "run")
     except InputError:
-        if job.choice.model is None:
-            job.choice.draft()[1].raise_any()
+        if job.method_spec.model is None:
+            job.method_spec.parse_recipe()[1].raise_any()
         raise
     output.refuse_overlap(listing)
     with output.claim() if writes else nullcontext(), ExitStack() as resources:
         if not writes:
             output.refuse_foreign()
         elif output.previous is None:
-            restrict(output.folder, map(listing.location, listing.files))
+            restrict_permissions(output.folder, map(listing.location, listing.files))
         settings = resolve(job, output, command, kind)
         run = f"{_now():%Y%m%dT%H%M%SZ}-{uuid4().hex[:6]}"
         session = Session(job, callback, output, settings, listing, run, resources)
@@ -224,7 +223,7 @@ def open_session(
 
 def as_tasks(items: Iterable[T], sizes: Iterable[int]) -> list[list[T]]:
     """Groups consecutive files into tasks, by their sizes in bytes."""
-    tasks = bundles(zip(items, sizes, strict=True), lambda pair: pair[1], TASK_BYTES, TASK_FILES)
+    tasks = bundle_tasks(zip(items, sizes, strict=True), lambda pair: pair[1])
     return [[item for item, _ in task] for task in tasks]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from impute_dask.errors import InputError
 from impute_dask.incremental.request import Command, Request
 from impute_dask.io.location import locate
-from impute_dask.io.manifest import Manifest
+from impute_dask.io.manifest import SHORT_MODEL_ID, Manifest
 from impute_dask.io.output import Output
 from impute_dask.pipeline.job import Job, MethodSpec, Reprocess
 from impute_dask.pipeline.model import SavedModel
@@ -14,8 +14,6 @@ from impute_dask.recipe import Recipe
 from impute_dask.recipe.document import ValidationErrors
 
 _KINDS = {"run": "the output of a run", "model": "a saved model", "imputations": "imputations"}
-_SHORT_ID_LENGTH = 8
-"""The digits of a model's id that `history` prints."""
 _INPUT_KIND_CHECKS = ("replaced", "deleted")
 
 
@@ -39,21 +37,23 @@ def resolve(job: Job, output: Output, command: Command, kind: str = "run") -> Se
         output.refuse_replacing()
     last = previous if previous and previous["kind"] == "run" == kind else None
     extends, reprocess = last is not None and command != "run", job.reprocess or Reprocess()
-    if job.reprocess and last is None and job.choice.is_open and not reprocess.refit:
+    if job.reprocess and last is None and job.method_spec.is_unspecified and not reprocess.refit:
         raise InputError(
             f"{output.folder} holds no output to reprocess. Check the path, or give a method, a "
             "recipe or a model to start one there."
         )
 
-    given = _given_model(job.choice, output, last)
-    if last and extends and job.choice.is_open:
+    given = _given_model(job.method_spec, output, last)
+    if last and extends and job.method_spec.is_unspecified:
         recipe, errors = Recipe.model_validate(last["recipe"]), ValidationErrors()
         seed = last["seed"]
     else:
-        recipe, errors = (given.model.recipe, ValidationErrors()) if given else job.choice.draft()
-        seed = given.model.seed if given else job.choice.seed or 0
+        recipe, errors = (
+            (given.model.recipe, ValidationErrors()) if given else job.method_spec.parse_recipe()
+        )
+        seed = given.model.seed if given else job.method_spec.seed or 0
         if last and (extends or last["incremental"]):
-            recipe, seed = _inherit_settings(job.choice, recipe, seed, last, extends)
+            recipe, seed = _inherit_settings(job.method_spec, recipe, seed, last, extends)
     request = Request(
         command,
         recipe,
@@ -96,24 +96,24 @@ def fill_settings(recipe: dict[str, Any]) -> dict[str, Any]:
     return recipe | {"checks": None, "columns": columns}
 
 
-def _given_model(choice: MethodSpec, output: Output, last: Manifest | None) -> SavedModel | None:
+def _given_model(spec: MethodSpec, output: Output, last: Manifest | None) -> SavedModel | None:
     """The model that the user named, by its folder or by the id of one that the output keeps."""
-    if choice.model is None:
+    if spec.model is None:
         return None
     for model in last["models"] if last else ():
-        if choice.model in (model, model[:_SHORT_ID_LENGTH]):
+        if spec.model in (model, model[:SHORT_MODEL_ID]):
             if model == output.previous["model"]:
                 return current_model(output)
             return SavedModel.load(output.folder / f"models/{model}")
-    return SavedModel.load(locate(choice.model))
+    return SavedModel.load(locate(spec.model))
 
 
 def _inherit_settings(
-    choice: MethodSpec, recipe: Recipe, seed: int, last: Manifest, extends: bool
+    spec: MethodSpec, recipe: Recipe, seed: int, last: Manifest, extends: bool
 ) -> tuple[Recipe, int]:
     """Settings that the user omits stay as they were, above all the kind of input."""
     stored = Recipe.model_validate(last["recipe"])
-    if choice.recipe is None:
+    if spec.recipe is None:
         return _with_aliases(recipe, stored).model_copy(update={"checks": stored.checks}), seed
     checks = recipe.checks
     if checks.model_fields_set.isdisjoint(_INPUT_KIND_CHECKS):
@@ -122,7 +122,7 @@ def _inherit_settings(
     is_amendment = recipe.model_fields_set <= {"checks", "columns"} and all(
         rule.model_fields_set == {"aliases"} for rule in recipe.columns.values()
     )
-    is_recipe_only = replace(choice, recipe=None).is_open
+    is_recipe_only = replace(spec, recipe=None).is_unspecified
     if extends and is_amendment and recipe.model_fields_set and is_recipe_only:
         changed = {n: getattr(checks, n) for n in (*checks.model_fields_set, *_INPUT_KIND_CHECKS)}
         stored = stored.model_copy(update={"checks": stored.checks.model_copy(update=changed)})
@@ -144,7 +144,11 @@ def _with_aliases(recipe: Recipe, other: Recipe) -> Recipe:
 def _refuse_first_run_only_steps(recipe: Recipe, errors: ValidationErrors) -> None:
     for number, step in enumerate(recipe.steps):
         if not step.applies_to_new_data():
-            remedy = "Remove the step" if step.rebalances else "Add `on_new_data: true`"
+            remedy = (
+                "Remove the step"
+                if step is recipe.rebalancing_step()
+                else "Add `on_new_data: true`"
+            )
             message = f"{step.name} would change the rows of the first night only. {remedy}."
             errors.add(("steps", number), message)
 

@@ -12,7 +12,7 @@ from impute_dask.auditing.restore import file_problems, write_original
 from impute_dask.drawing.text import counted
 from impute_dask.errors import InputError
 from impute_dask.incremental.changes import FileSource
-from impute_dask.io.dataset import Dataset, Inspected, inspect_files
+from impute_dask.io.dataset import Dataset, FileInfo, inspect_files
 from impute_dask.io.listing import Listing
 from impute_dask.io.location import Location, Stamp
 from impute_dask.io.manifest import HELD, FileEntry
@@ -23,7 +23,7 @@ from impute_dask.pipeline.session import Session
 from impute_dask.recipe.validation import check
 from impute_dask.table.edits import Action
 
-Footers = dict[str, Inspected | InputError]
+Footers = dict[str, FileInfo | InputError]
 Located = tuple[Location, Stamp]
 
 logger = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class Sources:
         it sets `restores` to False and reads published files as they are."""
         self._session, self._excluded_rows, self._restores = session, without or {}, restores
         self._restored: dict[str, Located] = {}
-        self._footers: dict[Location, Inspected | InputError] = {}
+        self._footers: dict[Location, FileInfo | InputError] = {}
 
     def listing(
         self, sources: Mapping[str, FileSource], columns: Collection[str] | None = None
@@ -60,17 +60,17 @@ class Sources:
         edited = {p for p in published if columns is None or self._is_edited(p, columns)}
         self._restore([path for path in published if path in edited and path not in self._restored])
         folders = {"held": HELD, "data": "data", "output": "data"}
-        files, elsewhere = {}, {}
+        files, relocated = {}, {}
         for path, source in sources.items():
             files[path] = source.stamp
             if path in edited:
-                elsewhere[path], files[path] = self._restored[path]
+                relocated[path], files[path] = self._restored[path]
             elif source.place != "input":
-                elsewhere[path] = session.output.folder / f"{folders[source.place]}/{path}"
+                relocated[path] = session.output.folder / f"{folders[source.place]}/{path}"
             elif source.path != path:
-                elsewhere[path] = session.listing.location(source.path)
+                relocated[path] = session.listing.location(source.path)
         base, keys = session.listing, {path: source.partition for path, source in sources.items()}
-        return Listing(base.source, base.root, files, {}, keys, base.declared, elsewhere=elsewhere)
+        return Listing(base.source, base.root, files, {}, keys, base.declared, relocated=relocated)
 
     def footers(self, listing: Listing) -> Footers:
         engine, locations = self._session.engine, {p: listing.location(p) for p in listing.files}

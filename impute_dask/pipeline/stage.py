@@ -9,7 +9,7 @@ from impute_dask.errors import CheckError, InputError
 from impute_dask.incremental.plan import RunPlan
 from impute_dask.incremental.request import Fault, Request, ScanResults, make_finding, partition_of
 from impute_dask.io.files import fingerprint
-from impute_dask.io.manifest import Finding
+from impute_dask.io.manifest import CheckResult
 from impute_dask.io.schemas import has_grown
 from impute_dask.pipeline.check import acceptance, checks
 from impute_dask.pipeline.check.checks import MissingnessBaseline, check_volume
@@ -17,7 +17,7 @@ from impute_dask.pipeline.check.data_quality import data_quality_warnings
 from impute_dask.pipeline.check.key_index import StagedIndex, check_keys
 from impute_dask.pipeline.fill.observers import DriftObserver
 from impute_dask.pipeline.fill.tasks import FillOutput, FillTask, fill
-from impute_dask.pipeline.plan.binding import Binder, BoundPlan, PlannedInput
+from impute_dask.pipeline.plan.binding import BoundPlan, ModelBinder, PlannedInput
 from impute_dask.pipeline.plan.discovery import Discovery
 from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.sources import DamagedError, Sources
@@ -37,13 +37,13 @@ class StagedRun:
     filled: FillOutput
     """It may have more files than the plan writes."""
     scan: ScanResults
-    findings: list[Finding]
+    findings: list[CheckResult]
     accepted: dict[str, set[str]]
     """For each partition, the tags of the failed checks that the user has accepted."""
     index: StagedIndex | None
 
 
-def check_error(findings: Sequence[Finding], outcome: str, result: object = None) -> CheckError:
+def check_error(findings: Sequence[CheckResult], outcome: str, result: object = None) -> CheckError:
     failed = [finding for finding in findings if finding["status"] == "failed"]
     lines = [f"  {checks.format_finding(finding)}" for finding in failed[:_FAILURES_SHOWN]]
     if len(failed) > _FAILURES_SHOWN:
@@ -52,7 +52,7 @@ def check_error(findings: Sequence[Finding], outcome: str, result: object = None
     return CheckError("\n".join([f"{count} failed:", *lines, outcome]), findings, result)
 
 
-def nothing_published(findings: Sequence[Finding]) -> CheckError:
+def nothing_published(findings: Sequence[CheckResult]) -> CheckError:
     outcome = "Nothing was published. Repair the input, or change `checks` in the recipe."
     return check_error(findings, outcome)
 
@@ -68,15 +68,15 @@ class _Stager:
     def __init__(self, session: Session, request: Request, sources: Sources) -> None:
         self._session, self._request, self._sources = session, request, sources
         self._discovery = Discovery(session, request, sources)
-        self._binder = Binder(session, sources)
+        self._binder = ModelBinder(session, sources)
         self._plan: RunPlan | None = None
 
     def attempt(self) -> StagedRun | None:
         """One try at filling and checking. None if a new fault has invalidated its work."""
         discovery, callback = self._discovery, self._session.callback
         try:
-            draft = callback.stage("Discover", self._draft)
-            bound = self._binder.bind(draft, self._accepted_outages(draft.plan))
+            planned = callback.stage("Discover", self._open_files)
+            bound = self._binder.bind(planned, self._accepted_outages(planned.plan))
             baseline = self._baseline() if self._drift_checked(bound.plan) else None
             fill_task = self._fill_task(bound, baseline)
             engine, commit = self._session.engine, self._session.output.next_commit
@@ -97,7 +97,7 @@ class _Stager:
             self._plan = None
         return None
 
-    def _draft(self) -> PlannedInput:
+    def _open_files(self) -> PlannedInput:
         self._plan = None
         plan = self._plan = self._discovery.plan()
         has_output = self._session.previous is not None
@@ -105,7 +105,7 @@ class _Stager:
             findings = [finding for hold in plan.holds.values() for finding in hold["checks"]]
             self._session.callback.checked(findings)
             raise nothing_published(findings)
-        return self._binder.draft(plan)
+        return self._binder.open_files(plan)
 
     def _accepted_outages(self, plan: RunPlan) -> set[str]:
         findings = [fault.finding for fault in self._discovery.scan.faults]
@@ -229,17 +229,19 @@ class _Stager:
         if (plan.arrivals, plan.remove) == (old.arrivals, old.remove):
             refilled = plan.with_refills(old.write)
             return replace(bound, plan=refilled) if plan.fit == old.fit else None
-        has_series = any(step.is_series for step in self._request.recipe.steps)
+        has_series = self._request.recipe.series_steps()
         if has_series or old.fit is not None or plan.fit is not None or plan.write - old.write:
             return None
-        draft = self._binder.draft(plan)
-        is_same = not has_grown(draft.dataset.layout.schema, bound.dataset.layout.schema)
-        is_same &= draft.plan.write <= old.write
+        planned = self._binder.open_files(plan)
+        is_same = not has_grown(planned.dataset.layout.schema, bound.dataset.layout.schema)
+        is_same &= planned.plan.write <= old.write
         # An old version that now stays is another file than the one that was filled at its path.
-        is_same &= all(draft.plan.sources[p] == old.sources.get(p) for p in draft.plan.write)
-        return replace(bound, plan=draft.plan) if is_same else None
+        is_same &= all(planned.plan.sources[p] == old.sources.get(p) for p in planned.plan.write)
+        return replace(bound, plan=planned.plan) if is_same else None
 
-    def _findings(self, plan: RunPlan, faults: Sequence[Fault], is_refused: bool) -> list[Finding]:
+    def _findings(
+        self, plan: RunPlan, faults: Sequence[Fault], is_refused: bool
+    ) -> list[CheckResult]:
         """This run's findings: on the files that it writes, and those it is the first to hold."""
         findings, written = list(plan.findings), {"", *map(partition_of, plan.write)}
         if self._session.output.is_recovered:

@@ -8,7 +8,7 @@ import numpy as np
 
 from impute_dask.drawing.text import counted, percent
 from impute_dask.errors import quoted_list
-from impute_dask.pipeline.check.data_quality import CAST
+from impute_dask.pipeline.check.data_quality import CAST_ADVICE
 from impute_dask.profiling.counts import MAX_ANALYSED, MAX_TRACKED
 from impute_dask.profiling.measurements import (
     ColumnProfile,
@@ -40,7 +40,7 @@ _KINDS = {
         "It counts as a value, here and in a run, until the recipe lists it under "
         "`missing_values`.",
     ),
-    "mistyped": ("Types that look wrong", CAST),
+    "mistyped": ("Types that look wrong", CAST_ADVICE),
     "does_not_exist": (
         "Values that seem not to exist",
         "A flag or a zero marks these rows. If they have no such value, do not fill it.",
@@ -126,7 +126,7 @@ def verdict(profile: Measurements, findings: list[ProfileFinding]) -> str:
     return "No cell is null or NaN." if alarms else "Nothing is missing."
 
 
-def about_little(profile: Measurements) -> str:
+def describe_little_test(profile: Measurements) -> str:
     if (test := profile.little) is None:
         return "Little's test needs two numeric columns of 30 values or more, and gaps in one."
     sizes = ((0.5, "large"), (0.3, "medium"), (0.1, "small"), (0, "negligible"))
@@ -142,10 +142,10 @@ def about_little(profile: Measurements) -> str:
 def worth_collecting(profile: Measurements) -> list[CollectionPriority]:
     """Systematic gaps first. The rest are ranked by their number, times 1 - R²."""
     ranked: list[tuple[float, CollectionPriority]] = []
-    gaps = {name: column["never_observed"] for name, column in profile.holed.items()}
+    gaps = {name: column["never_observed"] for name, column in profile.incomplete.items()}
     nonexistent = {name for name, gap in gaps.items() if gap and gap["does_not_exist"]}
     nonexistent.update(*(names for names in profile.missing_together if nonexistent & set(names)))
-    for name, column in profile.holed.items():
+    for name, column in profile.incomplete.items():
         if (name in nonexistent and not gaps[name]) or column["missing_share"] == 1:
             continue
         cells, explained = column["missing"], column["explained"]
@@ -206,7 +206,7 @@ def _mistyped(profile: Measurements) -> Iterator[ProfileFinding]:
 
 def _systematic(profile: Measurements) -> Iterator[ProfileFinding]:
     by_rows = defaultdict[tuple[str, str, int], list[str]](list)
-    for name, column in profile.holed.items():
+    for name, column in profile.incomplete.items():
         if gaps := column["never_observed"]:
             kind = "does_not_exist" if gaps["does_not_exist"] else "systematic"
             by_rows[kind, gaps["where"], gaps["rows"]].append(name)
@@ -222,9 +222,13 @@ def _together(profile: Measurements) -> Iterator[ProfileFinding]:
 
 
 def _absent(profile: Measurements) -> Iterator[ProfileFinding]:
-    if empty := [name for name, column in profile.holed.items() if column["missing_share"] == 1]:
+    if empty := [
+        name for name, column in profile.incomplete.items() if column["missing_share"] == 1
+    ]:
         yield _finding("empty", empty, f"{_are(empty)} never observed.")
-    if names := [n for n, column in profile.holed.items() if is_mostly_absent(profile, column)]:
+    if names := [
+        n for n, column in profile.incomplete.items() if is_mostly_absent(profile, column)
+    ]:
         highest = percent(max(profile.columns[name]["missing_share"] for name in names))
         message = f"{_are(names)} mostly absent ({'up to ' * (len(names) > 1)}{highest})."
         yield _finding("mostly_absent", names, message)
@@ -234,7 +238,7 @@ def _partitions(profile: Measurements) -> Iterator[ProfileFinding]:
     if len(profile.partitions) < 2:
         return
     rows = np.array([partition["rows"] for partition in profile.partitions])
-    for name, column in list(profile.holed.items())[:MAX_TRACKED]:
+    for name, column in list(profile.incomplete.items())[:MAX_TRACKED]:
         missing, overall = column["missing"], column["missing"] / profile.rows
         # If the recipe confines the column to some rows, a partition's rows are the wrong base.
         if column["missing_share"] != overall or _is_nearly_all_systematic(column):
@@ -257,7 +261,7 @@ def _partitions(profile: Measurements) -> Iterator[ProfileFinding]:
 def _predictable(profile: Measurements) -> Iterator[ProfileFinding]:
     best = {
         name: column["predictors"][0]
-        for name, column in profile.holed.items()
+        for name, column in profile.incomplete.items()
         if column["predictors"] and not _is_nearly_all_systematic(column)
     }
     for name in sorted(best, key=lambda n: -best[n]["strength"] * profile.columns[n]["missing"]):
@@ -282,9 +286,9 @@ def _target(profile: Measurements) -> Iterator[ProfileFinding]:
 
 
 def _limits(profile: Measurements) -> Iterator[ProfileFinding]:
-    if len(profile.holed) > MAX_ANALYSED:
+    if len(profile.incomplete) > MAX_ANALYSED:
         message = (
-            f"Of {len(profile.holed):,} columns with gaps, the {MAX_ANALYSED} with most were "
+            f"Of {len(profile.incomplete):,} columns with gaps, the {MAX_ANALYSED} with most were "
             "searched for predictors, shared gaps and cut-off dates."
         )
         yield _finding("limit", [], message)

@@ -70,8 +70,8 @@ class GapCounts:
 def count_gaps(view: DatasetView) -> GapCounts:
     model, names = view.bound_model.model, list(view.columns)
     masks = GapMasks({n: rule.where for n, rule in model.recipe.columns.items() if rule.where})
-    assert view.known.sample is not None
-    sample, summaries = view.known.sample, model.summaries
+    assert view.cache.sample is not None
+    sample, summaries = view.cache.sample, model.summaries
     ordinals = sample.ordinals
 
     def levels(name: str) -> Counts:

@@ -104,7 +104,7 @@ class Measurements:
         return sum(column["missing"] for column in self.columns.values())
 
     @cached_property
-    def holed(self) -> dict[str, ColumnProfile]:
+    def incomplete(self) -> dict[str, ColumnProfile]:
         """The columns with gaps, most first."""
         ranked = sorted(self.columns.items(), key=lambda item: -item[1]["missing"])
         return {name: column for name, column in ranked if column["missing"]}

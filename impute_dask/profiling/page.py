@@ -6,7 +6,7 @@ from markupsafe import Markup
 
 from impute_dask.drawing import charts, page
 from impute_dask.drawing.charts import BLUE, GREY, ORANGE, PURPLE
-from impute_dask.drawing.page import Picture, folded, gallery, join, section, table, tag
+from impute_dask.drawing.page import Picture, collapsible, gallery, join, section, table, tag
 from impute_dask.drawing.text import counted, percent
 from impute_dask.profiling import conclusions
 from impute_dask.profiling.conclusions import ProfileFinding
@@ -21,11 +21,11 @@ def document(profile: Measurements, findings: list[ProfileFinding], recipe: str)
 
 
 def cell(profile: Measurements, findings: list[ProfileFinding], recipe: str) -> str:
-    rest = folded("The rest of the profile", _details(profile, recipe))
+    rest = collapsible("The rest of the profile", _details(profile, recipe))
     return str(page.fragment(_overview(profile, findings), rest))
 
 
-def suspects(column: ColumnProfile) -> str:
+def format_sentinels(column: ColumnProfile) -> str:
     return ", ".join(f"{s['value']!r} ({s['cells']:,})" for s in column["sentinels"])
 
 
@@ -38,7 +38,7 @@ def _overview(profile: Measurements, findings: list[ProfileFinding]) -> Markup:
     share = percent(profile.missing / (rows * columns or 1))
     tiles = {
         f"rows in {counted(files, 'file')}" if files else "rows": f"{rows:,}",
-        "columns have gaps": f"{len(profile.holed):,} of {columns:,}",
+        "columns have gaps": f"{len(profile.incomplete):,} of {columns:,}",
         f"missing cells ({share})": f"{profile.missing:,}",
         "of the rows are complete": percent(profile.complete_rows / rows if rows else 1),
     }
@@ -53,7 +53,7 @@ def _overview(profile: Measurements, findings: list[ProfileFinding]) -> Markup:
             "Gaps by column",
             "Counted on all rows." if profile.missing else "",
             gallery(_by_column(profile)),
-            folded(f"Kinds and sentinels of {counted(columns, 'column')}", _columns(profile)),
+            collapsible(f"Kinds and sentinels of {counted(columns, 'column')}", _columns(profile)),
         ),
     )
 
@@ -65,8 +65,10 @@ def _details(profile: Measurements, recipe: str) -> Markup:
         [p["column"], p["where"] or "anywhere", p["cells"], p["why"]]
         for p in conclusions.worth_collecting(profile)
     ]
-    mechanism = [conclusions.about_little(profile), conclusions.CAVEAT] if profile.missing else []
-    starter = folded("The recipe that --write-recipe saves", tag("pre", recipe))
+    mechanism = (
+        [conclusions.describe_little_test(profile), conclusions.CAVEAT] if profile.missing else []
+    )
+    starter = collapsible("The recipe that --write-recipe saves", tag("pre", recipe))
     return join(
         section(
             "Missingness patterns",
@@ -117,7 +119,14 @@ def _by_column(profile: Measurements) -> Iterator[Picture]:
 
 def _columns(profile: Measurements) -> Markup:
     rows = [
-        [name, c["kind"], c["type"][:60], c["missing"], percent(c["missing_share"]), suspects(c)]
+        [
+            name,
+            c["kind"],
+            c["type"][:60],
+            c["missing"],
+            percent(c["missing_share"]),
+            format_sentinels(c),
+        ]
         for name, c in _ranked(profile)
     ]
     headings = ["Column", "Kind", "Type", "Missing", "Share", "Suspected sentinels"]
@@ -126,7 +135,7 @@ def _columns(profile: Measurements) -> Markup:
 
 def _patterns(profile: Measurements) -> Iterator[Picture]:
     involved = {name for pattern in profile.patterns for name in pattern["missing"]}
-    names, rows = [n for n in profile.holed if n in involved][:_MAX_PATTERN_COLUMNS], []
+    names, rows = [n for n in profile.incomplete if n in involved][:_MAX_PATTERN_COLUMNS], []
     for pattern in profile.patterns:
         marks, count = [name in pattern["missing"] for name in names], pattern["rows"]
         note = f"{count:,} ({percent(count / profile.rows)})"
@@ -141,7 +150,7 @@ def _by_partition(profile: Measurements) -> Iterator[Picture]:
     if len(profile.partitions) > 1 and profile.missing:
         shares = {
             name: [p["columns"].get(name, 0) / p["rows"] for p in profile.partitions]
-            for name in list(profile.holed)[:_MAX_STRIPS]
+            for name in list(profile.incomplete)[:_MAX_STRIPS]
         }
         names = [partition["name"] for partition in profile.partitions]
         yield charts.by_partition("Missing share by partition", names, shares)
@@ -149,7 +158,7 @@ def _by_partition(profile: Measurements) -> Iterator[Picture]:
 
 def _predictors(profile: Measurements) -> Markup:
     rows = []
-    for name, column in profile.holed.items():
+    for name, column in profile.incomplete.items():
         if predictors := column["predictors"]:
             best, names = predictors[0], ", ".join(p["column"] for p in predictors)
             rates = map(conclusions.format_rate, (best["highest"], best["lowest"]))

@@ -87,7 +87,7 @@ def profile(
         raise InputError("The page and the recipe need a file each. Give two paths.")
     for location in filter(None, (html, recipe)):
         _refuse_to_replace(location, saving.overwrite, location is html)
-    with open_input(source, spec.draft(), spec.seed or 0, options, callback) as view:
+    with open_input(source, spec.parse_recipe(), spec.seed or 0, options, callback) as view:
         result = _measure(view, name_of(source))
     if html:
         html.write(result.html().encode())

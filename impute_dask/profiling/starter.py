@@ -94,7 +94,7 @@ def _steps(
     if profile.missing_together:
         yield "# These are missing together. If the values do not exist, give them `fill: false`:"
         yield from (f"#   {quoted_list(names, 8)}" for names in profile.missing_together)
-    left = [f"{n!r} ({c['left_alone']})" for n, c in profile.holed.items() if c["left_alone"]]
+    left = [f"{n!r} ({c['left_alone']})" for n, c in profile.incomplete.items() if c["left_alone"]]
     if left:
         yield from _comment(f"Not filled: {', '.join(left[:20])}{', ...' * (len(left) > 20)}.")
     if any(finding["kind"] == "imbalance" for finding in findings):

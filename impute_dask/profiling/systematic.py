@@ -32,7 +32,7 @@ _MAJOR_SHARE, _MIN_SHARE = 0.5, 0.05  # of a column's gaps
 class _Candidate(NamedTuple):
     column: str
     reads: list[str]
-    holds: Callable[[Batch], np.ndarray]
+    matches: Callable[[Batch], np.ndarray]
     where: str
     elsewhere: dict[str, Any] | None
     is_marked: bool
@@ -46,7 +46,7 @@ def find_systematic_gaps(view: DatasetView, counts: GapCounts) -> dict[str, Syst
         return {}
 
     def count(batch: Batch) -> np.ndarray:
-        gaps = (c.holds(batch) & masks.is_gap(batch, c.column) for c in candidates)
+        gaps = (c.matches(batch) & masks.is_gap(batch, c.column) for c in candidates)
         return np.array([np.sum(mask) for mask in gaps])
 
     reads = [name for c in candidates for name in masks.reads([c.column]) + c.reads]
@@ -69,7 +69,7 @@ def find_systematic_gaps(view: DatasetView, counts: GapCounts) -> dict[str, Syst
 
 
 def _in_groups(gaps: StructuralGaps, batch: Batch) -> np.ndarray:
-    return gaps.holds(batch, np.arange(len(batch)))
+    return gaps.matches(batch, np.arange(len(batch)))
 
 
 def _group_candidates(view: DatasetView, counts: GapCounts) -> Iterator[_Candidate]:

@@ -180,7 +180,6 @@ def _hint(document: Any, location: SettingPath) -> str:
             return f"It belongs under `{section}`."
     if name in Recipe.model_fields:
         return "It belongs under `recipe`."
-    hint = suggest(name, model.model_fields)
-    if model is JobFile and "method" in document and not hint.endswith("?"):
-        return "Write an option of the method as in `method: knn:k=10`."
-    return hint
+    may_be_option = model is JobFile and "method" in document
+    hint = "Write an option of the method as in `method: knn:k=10`." if may_be_option else None
+    return suggest(name, model.model_fields, hint)

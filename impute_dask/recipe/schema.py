@@ -76,8 +76,8 @@ def method_class(name: Any) -> type[Method]:
     """The method that users mean by a name, in any letter case."""
     normalized = str(name).strip().lower().replace("-", "_")
     if normalized not in methods.names():
-        hint = suggest(_METHOD_SYNONYMS.get(normalized, normalized), methods.names())
-        hint = hint if hint.endswith("?") else "`impute-dask methods` lists them."
+        meant = _METHOD_SYNONYMS.get(normalized, normalized)
+        hint = suggest(meant, methods.names(), "`impute-dask methods` lists them.")
         raise ValueError(f"there is no method {name!r}. {hint}")
     return methods.lookup(normalized)
 
@@ -133,6 +133,13 @@ class Recipe(StrictModel):
 
     def rule(self, column: str) -> ColumnRule:
         return self.columns.get(column) or _NO_RULE
+
+    def series_steps(self) -> dict[int, Method]:
+        """By position, the steps whose fills come from other rows of the same dataset."""
+        return {number: step for number, step in enumerate(self.steps) if step.is_series}
+
+    def rebalancing_step(self) -> Method | None:
+        return self.steps[-1] if self.steps[-1].rebalances else None
 
     def aliases(self) -> dict[str, str]:
         """The column that each alias stands for."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from impute_dask.drawing.text import counted, percent
 from impute_dask.errors import quoted_list
-from impute_dask.io.manifest import Finding, Manifest
+from impute_dask.io.manifest import CheckResult, Manifest
 from impute_dask.report import pictures
 from impute_dask.table.edits import ReasonPrefix
 
@@ -69,7 +69,7 @@ def convergence_note(step: dict[str, Any]) -> str | None:
     return None
 
 
-def findings_without_hold(manifest: Manifest) -> list[Finding]:
+def findings_without_hold(manifest: Manifest) -> list[CheckResult]:
     held = manifest["held"]
     return [
         finding
@@ -80,7 +80,7 @@ def findings_without_hold(manifest: Manifest) -> list[Finding]:
 
 def _checks(manifest: Manifest) -> Iterator[Concern]:
     """Findings that hold a partition back are left out, since they are shown with their hold."""
-    similar: dict[tuple[str, str, str], list[Finding]] = {}
+    similar: dict[tuple[str, str, str], list[CheckResult]] = {}
     for finding in findings_without_hold(manifest):
         message = finding["message"] if finding["check"] == "doubts" else ""  # never merged
         similar.setdefault((finding["check"], finding["status"], message), []).append(finding)

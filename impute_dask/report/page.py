@@ -7,11 +7,11 @@ from functools import cached_property
 from markupsafe import Markup
 
 from impute_dask.drawing import page
-from impute_dask.drawing.page import folded, gallery, join, section, table, tag
+from impute_dask.drawing.page import collapsible, gallery, join, section, table, tag
 from impute_dask.drawing.text import counted, minute, percent
 from impute_dask.errors import quoted_list
 from impute_dask.incremental import history
-from impute_dask.incremental.remedies import Remedy, Wording
+from impute_dask.incremental.remedies import AdviceFormatter, Remedy
 from impute_dask.io.location import Location
 from impute_dask.io.manifest import REPORT, Manifest, RunRecord
 from impute_dask.report import pictures, summary
@@ -42,7 +42,7 @@ class Report:
     output: Location
     changed: bool = True
     """False if the run committed nothing, so that the manifest is an earlier run's."""
-    wording: Wording = field(default_factory=Wording)
+    wording: AdviceFormatter = field(default_factory=AdviceFormatter)
 
     @property
     def place(self) -> str:
@@ -56,14 +56,14 @@ class Report:
         return join(self.overview(), _details(self.manifest, self.wording))
 
     def cell(self) -> str:
-        rest = folded("The rest of the report", _details(self.manifest, self.wording))
-        return str(page.fragment(self.overview(), rest, page.remark(f"Saved as {self.place}")))
+        rest = collapsible("The rest of the report", _details(self.manifest, self.wording))
+        return str(page.fragment(self.overview(), rest, page.caption(f"Saved as {self.place}")))
 
     def overview(self) -> Markup:
         """This run first, and then the output that it belongs to."""
         manifest, record = self.manifest, self.record
         this_run = whole = Markup()
-        if not summary.is_whole(manifest, record):
+        if not summary.wrote_all_files(manifest, record):
             lead = "Including what earlier runs wrote."
             whole = section("The whole output", lead, page.tiles(_output_figures(manifest)))
             if record:
@@ -75,7 +75,9 @@ class Report:
             "Fills by column",
             "The columns with most gaps, and what happened to those gaps.",
             gallery(pictures.by_column(manifest)),
-            folded(f"Methods and reasons for {counted(len(grid.rows), 'column')}", table(*grid)),
+            collapsible(
+                f"Methods and reasons for {counted(len(grid.rows), 'column')}", table(*grid)
+            ),
         )
         return join(self.top(), this_run, self.trend, whole, fills)
 
@@ -92,7 +94,7 @@ class Report:
                 section("Earlier warnings", summary.last_change(manifest), *self._warnings()),
             )
         subject += f" · {minute(manifest['finished'])} UTC"
-        is_whole = summary.is_whole(manifest, record)
+        is_whole = summary.wrote_all_files(manifest, record)
         figures = _output_figures(manifest) if is_whole else _run_figures(record)
         if record["rows_removed"]:
             figures["earlier rows removed or replaced"] = f"{record['rows_removed']:,}"
@@ -115,7 +117,7 @@ class Report:
             f"In the rows that each of the last {len(pictures.ingesting_runs(records))} runs "
             "wrote. Columns whose latest share is furthest from their median come first.",
             gallery(pictures.trend_picture(records, trends)),
-            folded(f"Figures for {counted(len(trends), 'column')}", table(*grid)),
+            collapsible(f"Figures for {counted(len(trends), 'column')}", table(*grid)),
         )
 
     def _holds(self) -> Iterator[Markup]:
@@ -125,11 +127,13 @@ class Report:
             items = [*reasons, *map(self._remedy, hold.remedies)]
             yield page.notice("failed", hold.title, items=items)
         if others := [hold.partition for hold in holds[_MAX_HOLDS:]]:
-            yield page.notice("failed", f"Also holding back {summary.named(others, _MAX_NAMED)}")
+            yield page.notice(
+                "failed", f"Also holding back {summary.format_partitions(others, _MAX_NAMED)}"
+            )
 
     def _remedy(self, remedy: Remedy) -> Markup:
         code = tag("code", self.wording.command(remedy.command)) if remedy.command else ""
-        return join(remedy.said, " ", code)
+        return join(remedy.message, " ", code)
 
     def _warnings(self) -> Iterator[Markup]:
         for level, *texts in concerns(self.manifest):
@@ -157,7 +161,7 @@ def _output_figures(manifest: Manifest) -> dict[str, str]:
     return {label: f"{n:,}" for label, n in figures.items()}
 
 
-def _details(manifest: Manifest, wording: Wording) -> Markup:
+def _details(manifest: Manifest, wording: AdviceFormatter) -> Markup:
     counts, sampled = manifest["counts"], manifest["effects"]["rows"]
     basis = "all rows" if sampled == counts["rows_in"] else f"a sample of {counted(sampled, 'row')}"
     if counts["files_written"] < counts["files"]:
@@ -186,7 +190,9 @@ def _details(manifest: Manifest, wording: Wording) -> Markup:
             "is perfect. Real gaps can be harder than hidden ones. Draws add noise on purpose, and "
             "score higher than best guesses.",
             gallery(pictures.held_out(manifest), captions=True),
-            folded("Models, and errors in each column's units", table(*summary.held_out(manifest))),
+            collapsible(
+                "Models, and errors in each column's units", table(*summary.held_out(manifest))
+            ),
         ),
         section(
             "Convergence",
@@ -226,7 +232,7 @@ def _classes(manifest: Manifest) -> Markup:
     return table(["Class", "Before", "After"], rows, ["Before", "After"])
 
 
-def _checks(manifest: Manifest, wording: Wording) -> Markup:
+def _checks(manifest: Manifest, wording: AdviceFormatter) -> Markup:
     findings = [f for hold in manifest["held"].values() for f in hold["checks"]]
     findings += sorted(findings_without_hold(manifest), key=lambda f: f["status"] != "failed")
     rows = [
@@ -236,8 +242,8 @@ def _checks(manifest: Manifest, wording: Wording) -> Markup:
     if rows:
         return table(["Partition", "Check", "Status", "Finding"], rows)
     if manifest["recipe"].get("checks") or not manifest["refitted"]:
-        return page.remark("All checks passed.")
-    return page.remark(page.prose("The recipe has none, such as `checks: {max_filled: 0.3}`."))
+        return page.caption("All checks passed.")
+    return page.caption(page.prose("The recipe has none, such as `checks: {max_filled: 0.3}`."))
 
 
 def _about(manifest: Manifest) -> Markup:

@@ -12,7 +12,7 @@ from impute_dask.drawing.charts import BLUE, GREY, GRID, MUTED, ORANGE, PURPLE, 
 from impute_dask.drawing.page import Picture
 from impute_dask.drawing.text import Grid, counted, minute, number, percent
 from impute_dask.incremental.request import partition_of
-from impute_dask.io.manifest import ColumnEntry, Comparison, Manifest, RunRecord
+from impute_dask.io.manifest import ColumnEntry, DistributionComparison, Manifest, RunRecord
 from impute_dask.report import summary
 from impute_dask.table.edits import Action, ReasonPrefix
 
@@ -175,7 +175,7 @@ def trend_picture(records: Sequence[RunRecord], ranked: Sequence[Trend]) -> Iter
         yield charts.sparklines("Missing share by run", times, rows)
 
 
-def _ticks(comparison: Comparison) -> dict[float, str]:
+def _ticks(comparison: DistributionComparison) -> dict[float, str]:
     count, step = len(comparison["observed"]), comparison["step"]
     first, every = round(comparison["start"] / step), 1 if count <= 8 else 5
     # A bin of width 1 mostly holds one whole number, whose label belongs under its middle.

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, cast
 
 from impute_dask.drawing.text import Grid, counted, minute, number, percent
 from impute_dask.errors import quoted_list
-from impute_dask.incremental.remedies import Remedy, way_out
-from impute_dask.io.manifest import ColumnEntry, Head, Manifest, Outcome, RunRecord
+from impute_dask.incremental.remedies import Remedy, remedies_for
+from impute_dask.io.manifest import ColumnEntry, Manifest, ManifestHeader, Outcome, RunRecord
 from impute_dask.table.batch import Basis
 
 IDLE = "Nothing has changed, so nothing was written."
@@ -30,7 +30,7 @@ def fills(columns: Mapping[str, ColumnEntry]) -> Grid:
     return Grid(headings, rows, ["missing", "filled", "left"])
 
 
-def scores(manifest: Head, step: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def scores(manifest: ManifestHeader, step: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """The held-out error of each column that the step filled; of all, if the run only fitted."""
     errors, columns = step.get("held_out", {}), cast(Manifest, manifest).get("columns")
     if columns is None:
@@ -42,7 +42,7 @@ def scores(manifest: Head, step: dict[str, Any]) -> dict[str, dict[str, Any]]:
     }
 
 
-def held_out(manifest: Head) -> Grid:
+def held_out(manifest: ManifestHeader) -> Grid:
     rows = [
         [
             name,
@@ -59,7 +59,7 @@ def held_out(manifest: Head) -> Grid:
     return Grid(["column", "step", "model", *figures], rows, ["step", *figures])
 
 
-def shifts(manifest: Head, most: int) -> Grid:
+def shifts(manifest: ManifestHeader, most: int) -> Grid:
     """The columns whose distribution was shifted most by dropping rows."""
     moved = [(s["step"], *pair) for s in manifest["steps"] for pair in s.get("shifts", {}).items()]
     rows = []
@@ -99,7 +99,7 @@ class OpenHold(NamedTuple):
         return f"Still held back: {self.partition!r}, since run {self.run}"
 
 
-def is_whole(manifest: Manifest, record: RunRecord | None) -> bool:
+def wrote_all_files(manifest: Manifest, record: RunRecord | None) -> bool:
     """Whether the run wrote every file, so that the output's figures are its own."""
     return record is not None and 0 < record["files"] == manifest["counts"]["files"]
 
@@ -109,7 +109,7 @@ def headline(manifest: Manifest, record: RunRecord | None) -> str:
     if record is None:
         return IDLE
     sentences = []
-    if is_whole(manifest, record):
+    if wrote_all_files(manifest, record):
         sentences.append(totals(manifest))
     elif record["files"]:
         sentences.append(f"{_filled(record['filled'], record['missing'], record['rows'])}.")
@@ -139,10 +139,10 @@ def partitions(record: RunRecord | None, most: int) -> Iterator[str]:
         ("Accepted", record["accepted"]),
     ):
         if names:
-            yield f"{verb} {named(names, most)}"
+            yield f"{verb} {format_partitions(names, most)}"
 
 
-def named(names: list[str], most: int) -> str:
+def format_partitions(names: list[str], most: int) -> str:
     """List partitions. Of many, the first few and the last are the most informative."""
     count = counted(len(names), "file" if all(".parq" in name for name in names) else "partition")
     if len(names) <= most:
@@ -152,7 +152,9 @@ def named(names: list[str], most: int) -> str:
 
 def brief(manifest: Manifest, record: RunRecord | None) -> str:
     """A one-line summary of the run and the open holds."""
-    held = [f"Holding back {named(list(manifest['held']), 3)}"] if manifest["held"] else []
+    held = (
+        [f"Holding back {format_partitions(list(manifest['held']), 3)}"] if manifest["held"] else []
+    )
     return " ".join([headline(manifest, record), *partitions(record, 3), *held])
 
 
@@ -185,7 +187,7 @@ def holds(manifest: Manifest, record: RunRecord | None, output: str) -> list[Ope
             hold["run"],
             partition in new,
             [check["message"] for check in hold["checks"]],
-            way_out(partition, hold, manifest["input"], output),
+            remedies_for(partition, hold, manifest["input"], output),
         )
         for partition, hold in ranked
     ]

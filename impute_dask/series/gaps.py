@@ -44,13 +44,13 @@ REASONS = {
 }
 
 
-@stored("series-answers", "values donors refusals shorts")
+@stored("series-answers", "values donors skip_reasons shorts")
 class SeriesFills:
     values: pa.Array
     donors: np.ndarray
     """A row of ordinals for each gap, which may be empty."""
-    refusals: np.ndarray
-    shorts: np.ndarray
+    skip_reasons: np.ndarray
+    truncated: np.ndarray
     """For each gap, its `SkipReason` and its `Truncated` flags."""
 
     @classmethod
@@ -62,18 +62,26 @@ class SeriesFills:
     def join(cls, parts: Sequence["SeriesFills"]) -> "SeriesFills":
         if len(parts) == 1:
             return parts[0]
-        arrays = zip(*((part.donors, part.refusals, part.shorts) for part in parts), strict=True)
+        arrays = zip(
+            *((part.donors, part.skip_reasons, part.truncated) for part in parts), strict=True
+        )
         return cls(concat([part.values for part in parts]), *map(np.concatenate, arrays))
 
     def only(self, holds: np.ndarray, otherwise: SkipReason) -> "SeriesFills":
         """Skip the gaps where `holds` is false. A gap keeps its first skip reason."""
-        refusals = np.where(holds | (self.refusals > 0), self.refusals, np.int8(otherwise))
-        return replace(self, refusals=refusals)
+        skip_reasons = np.where(
+            holds | (self.skip_reasons > 0), self.skip_reasons, np.int8(otherwise)
+        )
+        return replace(self, skip_reasons=skip_reasons)
 
     def take(self, at: np.ndarray | slice) -> "SeriesFills":
         if isinstance(at, slice):
-            return SeriesFills(self.values[at], self.donors[at], self.refusals[at], self.shorts[at])
-        arrays = (array.take(at, axis=0) for array in (self.donors, self.refusals, self.shorts))
+            return SeriesFills(
+                self.values[at], self.donors[at], self.skip_reasons[at], self.truncated[at]
+            )
+        arrays = (
+            array.take(at, axis=0) for array in (self.donors, self.skip_reasons, self.truncated)
+        )
         return SeriesFills(self.values.take(at), *arrays)
 
 
@@ -210,7 +218,7 @@ class Observations:
     @cached_property
     def elapsed(self) -> np.ndarray:
         """Raw time from the gap, or rows if the order has no distances."""
-        if self._segment.tick is None:
+        if self._segment.time_unit is None:
             return self.steps
         times = self._merged(self._segment.times(self._positions), self._halo.times)
         return times - self._gaps.times
@@ -226,7 +234,7 @@ class Observations:
         return patch(values, self._in_halo, self._halo.values) if len(self._in_halo) else values
 
     @cached_property
-    def ticks(self) -> np.ndarray:
+    def raw_values(self) -> np.ndarray:
         return np.where(self.exists, numbers.raw(self.values).reshape(self.exists.shape), 0)
 
     @cached_property
@@ -247,7 +255,7 @@ class SeriesQuery:
     reach: Reach
     fill: Callable[[SeriesGaps], SeriesFills]
 
-    def is_placed(self, batch: Batch) -> np.ndarray:
+    def has_order_key(self, batch: Batch) -> np.ndarray:
         return has_sort_key([batch[name] for name in self.order_by], len(batch))
 
     def groups(self, batch: Batch) -> Groups:
@@ -261,5 +269,5 @@ class SeriesQuery:
         before, after = self.reach[:2]
         parts = (gaps[part] for part in blocks(len(gaps), _NEIGHBOURS_AT_ONCE // (before + after)))
         return SeriesFills.join(
-            [replace(self.fill(part), shorts=part.truncation(before, after)) for part in parts]
+            [replace(self.fill(part), truncated=part.truncation(before, after)) for part in parts]
         )

@@ -27,7 +27,7 @@ BLOCK_GAPS = 2_000_000
 PARTITION_CELLS = 500_000
 """Much smaller than a shuffle partition, so that those come out about even."""
 _SAMPLED_PER_PARTITION = 64
-_LINGERING_BYTES = 140 * 2**20
+_CACHED_BLOCK_BYTES = 140 * 2**20
 """Caches the shuffle blocks of two ranges, which the next batches are likely to need again."""
 
 
@@ -213,7 +213,7 @@ def _read_blocks(
         loaded = block.load()
         for column in loaded.keys() & parts.keys():
             parts[column].append(loaded[column].between(batch.ordinals[0], batch.ordinals[-1] + 1))
-        block.release(_LINGERING_BYTES)
+        block.release(_CACHED_BLOCK_BYTES)
     fills = {}
     for column, rows in gaps.items():
         joined = ColumnFills.join(parts[column])
@@ -231,7 +231,7 @@ def _spill(keep: ArtifactStore, value: object) -> LazyArtifact[Any]:
 
 
 def _with_sort_key(query: SeriesQuery, batch: Batch, names: Sequence[str]) -> Batch:
-    has_key = query.is_placed(batch)
+    has_key = query.has_order_key(batch)
     return batch if has_key.all() else batch.take(np.flatnonzero(has_key), [*names, *query.by])
 
 

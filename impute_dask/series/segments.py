@@ -88,7 +88,7 @@ class Segment:
         return np.repeat(np.arange(len(self.starts)), self.ends - self.starts)
 
     @cached_property
-    def tick(self) -> float | None:
+    def time_unit(self) -> float | None:
         """One unit of `times` in natural units. None if the order has no distances."""
         if len(self.keys) != 1 or not numbers.is_quantity(type_ := self.keys[0].type):
             return None
@@ -96,7 +96,7 @@ class Segment:
 
     def times(self, positions: np.ndarray) -> np.ndarray:
         """Integers where possible: a float cannot hold today's date in nanoseconds."""
-        if self.tick is None:
+        if self.time_unit is None:
             return np.zeros(positions.shape, np.int64)
         return self._row_times.take(self.order.take(positions))
 

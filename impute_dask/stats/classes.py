@@ -51,7 +51,7 @@ class Classes:
     def count(self, batch: Batch) -> np.ndarray:
         return np.bincount(self.codes(batch) + 1, minlength=len(self.sizes) + 1)[1:]
 
-    def lots(
+    def random_ranks(
         self, batch: Batch, before: np.ndarray, wanted: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The rows of the wanted classes, their classes, and their random ranks.
@@ -74,7 +74,7 @@ class Classes:
         return rows, classes, ranks
 
 
-def counted_before(counts: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
+def cumulative_counts(counts: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
     totals = np.cumsum(list(counts.values()), axis=0)
     return {key: total - counts[key] for key, total in zip(counts, totals, strict=True)}
 

@@ -88,6 +88,12 @@ class Data(ABC):
         """The rows for which `test`, which reads `columns`, gives true."""
 
     @abstractmethod
+    def split(
+        self, by: Sequence[str], sizes: Mapping[int, int], columns: Sequence[str]
+    ) -> dict[int, "Data"]:
+        """The rows of each of some groups, from one shuffle. `sizes` has the groups' rows."""
+
+    @abstractmethod
     def of(self, batch: Batch, columns: Sequence[str]) -> "Data":
         """The same step over a batch in memory, such as a sample in which cells were hidden.
 

@@ -142,12 +142,14 @@ def candidates(
     sampled = sample()
     floats = numbers.floats(sampled.values)
     common = np.flatnonzero(sampled.counts >= _MIN_SPIKE).tolist()
-    spikes = [i for i in common if is_code(floats[i], is_time) and _is_spike(sampled.counts, i)]
+    spikes = [
+        i for i in common if is_sentinel_code(floats[i], is_time) and _is_spike(sampled.counts, i)
+    ]
     # Codes come in runs, such as 997, 998 and 999, so the values next to the ends count too.
     ends = sorted({*range(len(floats))[:3], *range(len(floats))[-3:]})
     options = sampled.values.take(np.array(spikes + ends, int))
     options = pa.concat_arrays([options, summary.extremes(type_)])
-    at = [i for i, value in enumerate(numbers.floats(options)) if is_code(value, is_time)]
+    at = [i for i, value in enumerate(numbers.floats(options)) if is_sentinel_code(value, is_time)]
     options = options.take(np.array(at, int))
     texts = as_text(options).to_pylist()
     values = dict(zip(texts, numbers.floats(options).tolist(), strict=True))
@@ -159,7 +161,7 @@ def from_summary(column: Column, summary: Summary) -> list[str]:
     levels, ends = summary.levels, []
     if numbers.is_number(working_type(column.type)) and summary.observed:
         ends = numbers.floats(summary.extremes(column.type)).tolist()
-        if not any(is_code(end, is_time=False) for end in ends):
+        if not any(is_sentinel_code(end, is_time=False) for end in ends):
             return []
     if levels is None:
         # Of very many values, the lowest is hardly ever -999 by chance, unless the highest is 999.
@@ -175,7 +177,7 @@ def is_missing_token(text: str) -> bool:
     return text.strip().lower() in _MISSING_TOKENS and text != "NA"
 
 
-def is_code(value: float, is_time: bool) -> bool:
+def is_sentinel_code(value: float, is_time: bool) -> bool:
     if is_time:
         return bool(value in _CODE_SECONDS or value >= _CODE_SECONDS[-1])
     text = f"{value:.0f}" if value % 1 == 0 and abs(value) < 1e15 else f"{value:.7g}"

@@ -46,7 +46,7 @@ class StructuralGaps:
     def reason(self) -> str:
         return f"never observed where {self.condition}"
 
-    def holds(self, batch: Batch, rows: np.ndarray) -> np.ndarray:
+    def matches(self, batch: Batch, rows: np.ndarray) -> np.ndarray:
         return find(self.groups, batch.groups(self.by, rows)) >= 0
 
 

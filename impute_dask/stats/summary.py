@@ -109,15 +109,15 @@ class SamplingPass:
     columns: Sequence[str]
     share: float
     seed: int
-    summarises: bool
+    with_summaries: bool
 
     @classmethod
     def of(
-        cls, columns: Sequence[str], rows: int, among: int, seed: int, summarises: bool
+        cls, columns: Sequence[str], rows: int, among: int, seed: int, with_summaries: bool
     ) -> "SamplingPass":
         """Oversamples by six standard deviations, so that the `rows` lowest priorities are in."""
         share = (rows + 6 * rows**0.5 + 10) / max(among, 1) if rows else 0
-        return cls(columns, share, seed, summarises)
+        return cls(columns, share, seed, with_summaries)
 
     def chunk(self, batch: Batch) -> SummariesAndSample:
         rows = np.flatnonzero(_priorities(batch, self.seed) < self.share)
@@ -126,7 +126,7 @@ class SamplingPass:
         def scan(name: str) -> tuple[Summary | None, pa.Array]:
             array = batch[name]
             sample = array if self.share >= 1 else compact(array.take(indices))
-            return Summary.of(array) if self.summarises else None, sample
+            return Summary.of(array) if self.with_summaries else None, sample
 
         results = thread_map(scan, self.columns)
         sample = {name: array for name, (_, array) in zip(self.columns, results, strict=True)}

@@ -62,7 +62,7 @@ class Batch:
     """Each row's position in the whole dataset, counting through its files in order."""
     gaps: Mapping[str, np.ndarray] = field(default_factory=dict)
     """In `apply`: for each column that has any, the rows that this step should fill."""
-    identities: Callable[[], np.ndarray] | None = None
+    row_hashes: Callable[[], np.ndarray] | None = None
     """A hash of each row's key, or else of its file and position. `take` drops it."""
     seed: int = 0
     """In `apply`: the step's seed."""
@@ -89,7 +89,7 @@ class Batch:
 
     def part(self, rows: slice) -> "Batch":
         """A slice of consecutive rows, with their gaps."""
-        identities, gaps = self.identities, {}
+        row_hashes, gaps = self.row_hashes, {}
         for name, gap_rows in self.gaps.items():
             if len(inside := gap_rows[within(gap_rows, rows)]):
                 gaps[name] = inside - rows.start
@@ -97,15 +97,15 @@ class Batch:
             lambda name: self[name][rows],
             self.ordinals[rows],
             gaps,
-            identities and (lambda: identities()[rows]),
+            row_hashes and (lambda: row_hashes()[rows]),
             self.seed,
         )
 
     def uniform(self, rows: np.ndarray, *purpose: object) -> np.ndarray:
         """A random number in (0, 1) for each row, the same in any batch. Each purpose, such as
         a column and a sweep, gets an independent stream."""
-        identities = self.ordinals if self.identities is None else self.identities()
-        return uniform(identities[rows], seed_of(self.seed, *purpose))
+        row_hashes = self.ordinals if self.row_hashes is None else self.row_hashes()
+        return uniform(row_hashes[rows], seed_of(self.seed, *purpose))
 
     def groups(self, by: Sequence[str], rows: np.ndarray | None = None) -> np.ndarray:
         """The group hash of each row, or of the given rows."""

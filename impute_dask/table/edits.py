@@ -82,7 +82,7 @@ class Action(StrEnum):
     ADDED_ROW = "added_row"
 
 
-class Was(StrEnum):
+class MissingAs(StrEnum):
     """What a missing cell held. A sentinel is `SENTINEL` followed by its text in the recipe."""
 
     NULL = "null"
@@ -101,6 +101,11 @@ class ReasonPrefix(StrEnum):
     def is_in(self, reason: str | None) -> bool:
         """Whether the reason, or a remark that was appended to it, has this prefix."""
         return any(part.startswith(self) for part in (reason or "").split("; "))
+
+
+def fallback(cause: str) -> str:
+    """The audit reason of a fill that the method asked for could not make."""
+    return f"{ReasonPrefix.FALLBACK}: {cause}"
 
 
 @dataclass(frozen=True)
@@ -132,7 +137,9 @@ class AuditRecords:
         cells = {name: values[at] for name, values in self.cells.items()}
         return replace(self, **_per_row_fields(self, at), cells=cells)
 
-    def remarked(self, mask: np.ndarray, remarks: dict[str, np.ndarray]) -> list["AuditRecords"]:
+    def split_by_reason(
+        self, mask: np.ndarray, remarks: dict[str, np.ndarray]
+    ) -> list["AuditRecords"]:
         """Split the masked records by reason, appending each remark where it applies."""
         parts = [(self.reason, mask)]
         for remark, applies in remarks.items():

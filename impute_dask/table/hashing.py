@@ -4,7 +4,7 @@ Equal values hash alike whatever their width, and 3.0 like 3. Saved models hold 
 changing a function here changes the model format.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -92,8 +92,13 @@ def _hash_bytes(array: pa.Array) -> np.ndarray:
     _, offset_buffer, data = array.buffers()
     offsets = np.frombuffer(offset_buffer, np.int32, len(array) + 1, 4 * array.offset)
     cells = np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]]
+    return sum_segments(offsets, lambda positions: mix(positions << 8 | cells))
+
+
+def sum_segments(offsets: np.ndarray, hashes: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """For each segment, the sum of its items' `hashes`, which get each one's position in it."""
     offsets = offsets - offsets[0]
-    positions = np.arange(len(cells)) - np.repeat(offsets[:-1], np.diff(offsets))
-    sums = np.zeros(len(cells) + 1, np.uint64)
-    np.cumsum(mix(positions << 8 | cells), out=sums[1:])
+    positions = np.arange(offsets[-1]) - np.repeat(offsets[:-1], np.diff(offsets))
+    sums = np.zeros(len(positions) + 1, np.uint64)
+    np.cumsum(hashes(positions), out=sums[1:])
     return np.diff(sums[offsets])

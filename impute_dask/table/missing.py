@@ -8,32 +8,34 @@ import pyarrow as pa
 from pyarrow import types
 
 from impute_dask.table.arrays import is_present, set_null
-from impute_dask.table.edits import Was
+from impute_dask.table.edits import MissingAs
 from impute_dask.table.numbers import raw
 from impute_dask.table.where import position_among
 
 
 @dataclass(frozen=True)
-class Cleaned:
+class NullifiedColumn:
     array: pa.Array
     """With every missing cell null."""
-    disguises: dict[str, np.ndarray]
+    missing_masks: dict[str, np.ndarray]
     """For NaN and for each sentinel that occurred, a mask of the cells that held it."""
 
     @classmethod
-    def of(cls, array: pa.Array, sentinels: Sequence[str]) -> "Cleaned":
+    def of(cls, array: pa.Array, sentinels: Sequence[str]) -> "NullifiedColumn":
         masks: dict[str, np.ndarray] = {}
         if types.is_floating(array.type) and (is_nan := np.isnan(raw(array))).any():
-            masks[Was.NAN] = is_nan & is_present(array)
+            masks[MissingAs.NAN] = is_nan & is_present(array)
         if sentinels:
             which = position_among(array, list(sentinels))
-            masks |= {Was.SENTINEL + sentinels[i]: which == i for i in np.unique(which[which >= 0])}
+            masks |= {
+                MissingAs.SENTINEL + sentinels[i]: which == i for i in np.unique(which[which >= 0])
+            }
         return cls(set_null(array, np.any(list(masks.values()), axis=0)) if masks else array, masks)
 
-    def by_cause(self, rows: np.ndarray, otherwise: Was) -> Iterator[tuple[str, np.ndarray]]:
-        """Split these missing rows by what they held: each `Was` value, with a mask of its rows."""
+    def by_cause(self, rows: np.ndarray, otherwise: MissingAs) -> Iterator[tuple[str, np.ndarray]]:
+        """What these missing rows held: each `MissingAs` value, with a mask of its rows."""
         rest = np.ones(len(rows), bool)
-        for was, mask in self.disguises.items():
+        for was, mask in self.missing_masks.items():
             rest &= ~(matching := mask[rows])
             yield was, matching
         yield otherwise, rest

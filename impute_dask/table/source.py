@@ -35,7 +35,7 @@ class RawBatch(ABC):
         """Read several columns at once, which is faster than one by one."""
         return
 
-    def passing(self, names: Iterable[str]) -> Callable[[str], "RawBatch"]:
+    def read_once(self, names: Iterable[str]) -> Callable[[str], "RawBatch"]:
         """For columns that are read once each: a batch to read one from, without caching it."""
         self.load(names)
         return lambda _: self
@@ -44,7 +44,7 @@ class RawBatch(ABC):
         """At least the first `rows` rows, if possible without decoding the rest."""
         return self
 
-    def identities(self) -> np.ndarray:
+    def row_hashes(self) -> np.ndarray:
         """An identifier for each row that is unique in the dataset."""
         return np.arange(self.first, self.first + self.rows, dtype=np.uint64)
 

@@ -70,7 +70,7 @@ class Condition(BaseModel):
             except ValueError as error:
                 yield f"{error}. To compare, write for example {{ge: 18}}."
 
-    def holds(self, array: pa.Array) -> np.ndarray:
+    def matches(self, array: pa.Array) -> np.ndarray:
         mask = is_present(array) != bool(self.missing)
         for texts, wanted in (
             (None if self.eq is None else [self.eq], True),
@@ -93,7 +93,7 @@ def matches(where: Where, batch: Batch) -> np.ndarray:
     """A mask of the rows that meet every condition."""
     mask = np.ones(len(batch), bool)
     for column, condition in where.items():
-        mask &= condition.holds(batch[column])
+        mask &= condition.matches(batch[column])
     return mask
 
 

@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 from impute_dask.engine import base as engine
 from impute_dask.io import dataset
-from impute_dask.io.splits import Layout, Split
+from impute_dask.io.splits import DatasetLayout, Split
 from impute_dask.models import features
 from impute_dask.pipeline.fit import shuffle
 from impute_dask.pipeline.fit.view import DatasetView
@@ -86,14 +86,14 @@ def small_tasks(span: int) -> Iterator[Activity]:
 @contextmanager
 def opened_splits() -> Iterator[Counter[tuple[str, int]]]:
     """Counts how often each split is opened, by its file and its position there."""
-    opened, lock, open_split = Counter[tuple[str, int]](), Lock(), Layout.open
+    opened, lock, open_split = Counter[tuple[str, int]](), Lock(), DatasetLayout.open
 
-    def counted(layout: Layout, split: Split) -> Any:
+    def counted(layout: DatasetLayout, split: Split) -> Any:
         with lock:
             opened[split.file.path, split.number] += 1
         return open_split(layout, split)
 
-    with patch.object(Layout, "open", counted):
+    with patch.object(DatasetLayout, "open", counted):
         yield opened
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 import impute_dask as imp
-from impute_dask.auditing.query import AuditQuery, why_none
+from impute_dask.auditing.query import AuditQuery, explain_empty_result
 from tests.support import command, write
 
 LOANS = {
@@ -44,7 +44,7 @@ def test_a_partition_key_narrows_the_query(run, tmp_path):
 )
 def test_an_empty_result_is_explained(run, query, message):
     ran = run(LOANS, recipe={"key": "Loan ID", "steps": ["mean"]})
-    assert why_none(ran.output, query) == message
+    assert explain_empty_result(ran.output, query) == message
 
 
 def test_the_command_shows_a_fill_with_its_uncertainty_and_donors(run):

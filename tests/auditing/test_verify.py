@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import impute_dask as imp
-from impute_dask.io.files import bytes_written
+from impute_dask.io.files import digest_of
 from impute_dask.testing import tables
 from tests.support import write
 
@@ -29,7 +29,7 @@ def forge(output, folder, column, values):
         table.set_column(position, table.field(position), pa.array(values, table[column].type)),
         output / name,
     )
-    outputs[name] = bytes_written((output / name).read_bytes())
+    outputs[name] = digest_of((output / name).read_bytes())
     (output / "manifest.json").write_text(json.dumps(manifest))
 
 

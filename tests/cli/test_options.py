@@ -46,14 +46,14 @@ def test_bad_options_are_refused(tmp_path, options, message):
     ],
 )
 def test_only_asking_for_draws_changes_the_default_method(spec, method):
-    recipe, errors = spec.draft()
+    recipe, errors = spec.parse_recipe()
     errors.raise_any()
     assert recipe.steps[0].name == method
 
 
 def test_a_draw_that_is_no_boolean_is_refused():
     with pytest.raises(imp.RecipeError, match=r"draw: .* boolean"):
-        MethodSpec(options=["draw=maybe"]).draft()[1].raise_any()
+        MethodSpec(options=["draw=maybe"]).parse_recipe()[1].raise_any()
 
 
 def test_a_false_draw_leaves_files_the_default_method(tmp_path):

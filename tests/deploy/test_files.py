@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from ruamel.yaml import YAML
 
-from tests.servers import bound_model
+from tests.servers import find_program
 from tests.support import snapshot
 
 pytestmark = pytest.mark.xdist_group("prefect")
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.xdist_group("prefect")
 
 def compose(folder, *arguments):
     return subprocess.run(
-        [bound_model("docker-compose"), *arguments],
+        [find_program("docker-compose"), *arguments],
         cwd=folder,
         env={"PATH": os.environ["PATH"], "HOME": str(folder)},
         capture_output=True,

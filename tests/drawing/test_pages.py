@@ -37,7 +37,7 @@ BADLY_PLACED = """() => [...document.querySelectorAll('svg')].flatMap(svg => {
 def browser():
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(
-            executable_path=servers.bound_model("chromium"), args=FLAGS
+            executable_path=servers.find_program("chromium"), args=FLAGS
         )
 
 

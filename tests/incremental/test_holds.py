@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import impute_dask as imp
-from impute_dask.incremental.remedies import way_out
+from impute_dask.incremental.remedies import remedies_for
 from impute_dask.testing import tables
 from tests.support import command, snapshot, write
 
@@ -114,7 +114,7 @@ def test_the_printed_remedy_works(house, fault):
     if fault == "folder":
         path.parent.rename(house.source / "day=it's A7")
     ((name, hold),) = house.failed_night().result.held.items()
-    remedy = way_out(name, hold, str(house.source), str(house.output))[1]
+    remedy = remedies_for(name, hold, str(house.source), str(house.output))[1]
     assert command(*shlex.split(remedy.command.line())[1:]).returncode == 0
     assert house.night().held == {}
     house.assert_has_the_rows_of_the_input()

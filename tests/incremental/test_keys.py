@@ -3,7 +3,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import impute_dask as imp
-from impute_dask.io.splits import Layout
+from impute_dask.io.splits import DatasetLayout
 from impute_dask.pipeline.check import key_index
 from impute_dask.pipeline.check import rows as row_hashing
 from tests.support import write
@@ -65,9 +65,9 @@ def test_equal_hashes_of_other_keys_are_no_repeat(house, monkeypatch):
 
 def test_a_night_opens_no_old_file_and_the_index_stays_small(house, monkeypatch, tiny_splits):
     house.first_night(key=["id"], replaced="drop")
-    opened, open_split = set(), Layout.open
+    opened, open_split = set(), DatasetLayout.open
     monkeypatch.setattr(
-        Layout, "open", lambda s, split: opened.add(split.file.path) or open_split(s, split)
+        DatasetLayout, "open", lambda s, split: opened.add(split.file.path) or open_split(s, split)
     )
     for day in range(5, 25):
         opened.clear()

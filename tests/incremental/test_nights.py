@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import impute_dask as imp
-from impute_dask.io.splits import Layout
+from impute_dask.io.splits import DatasetLayout
 from impute_dask.pipeline.fill import observers
 from impute_dask.testing import tables
 from tests.support import Warehouse, command, snapshot, write
@@ -237,7 +237,7 @@ def test_nights_that_look_ahead_end_as_one_run_would(tmp_path, monkeypatch, step
 
 
 def test_a_night_of_interpolation_reads_back_to_the_gaps_that_wait_for_it(tmp_path, monkeypatch):
-    house, opened, open_split = Warehouse(tmp_path), set(), Layout.open
+    house, opened, open_split = Warehouse(tmp_path), set(), DatasetLayout.open
 
     def land(day, *readings):
         sensors, values = zip(*readings, strict=True)
@@ -249,7 +249,7 @@ def test_a_night_of_interpolation_reads_back_to_the_gaps_that_wait_for_it(tmp_pa
         land(day, ("usual", None if day == 39 else day), *rare)
     house.night(method="interpolate", by="g", order_by="at")
     monkeypatch.setattr(
-        Layout, "open", lambda s, split: opened.add(split.file.path) or open_split(s, split)
+        DatasetLayout, "open", lambda s, split: opened.add(split.file.path) or open_split(s, split)
     )
     for day, sensor, written, files in ((40, "usual", [39, 40], 4), (41, "rare", [20, 41], 25)):
         opened.clear()
@@ -275,14 +275,14 @@ def test_a_file_that_was_held_back_is_no_donor(tmp_path, method, held):
 
 
 def test_a_night_of_locf_reads_only_as_far_back_as_it_must(tmp_path, monkeypatch):
-    house, opened, open_split = Warehouse(tmp_path), set(), Layout.open
+    house, opened, open_split = Warehouse(tmp_path), set(), DatasetLayout.open
     for day in range(40):
         write(
             house.source / f"day={day}/p.parquet", {"at": [day], "g": [day == 20], "v": [day + 0.5]}
         )
     house.night(method="locf", by="g", order_by="at")
     monkeypatch.setattr(
-        Layout, "open", lambda s, split: opened.add(split.file.path) or open_split(s, split)
+        DatasetLayout, "open", lambda s, split: opened.add(split.file.path) or open_split(s, split)
     )
     for day, is_rare, fill, files in ((40, False, 39.5, 4), (41, True, 20.5, 25)):
         opened.clear()

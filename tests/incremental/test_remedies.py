@@ -2,12 +2,12 @@ import subprocess
 
 import pytest
 
-from impute_dask.incremental.remedies import way_out
+from impute_dask.incremental.remedies import remedies_for
 
 
 def lines(partition="day=3", **hold):
     hold = {"checks": [{"check": "outage"}], "files": {}, **hold}
-    remedies = way_out(partition, hold, "/in", "/out")
+    remedies = remedies_for(partition, hold, "/in", "/out")
     return [remedy.command.line() for remedy in remedies if remedy.command]
 
 

@@ -11,7 +11,7 @@ import pytest
 from deltalake import DeltaTable, write_deltalake
 
 import impute_dask as imp
-from impute_dask.io.splits import Layout
+from impute_dask.io.splits import DatasetLayout
 from impute_dask.testing import tables
 from tests.support import write
 
@@ -116,9 +116,9 @@ def test_the_holds_of_one_overwrite_are_traced_in_a_few_passes_and_accepted_as_o
     overwrite(1, outage=True)
     house.failed_night()
     overwrite(2, outage=True)
-    opened, open_split = [], Layout.open
+    opened, open_split = [], DatasetLayout.open
     monkeypatch.setattr(
-        Layout, "open", lambda *arguments: opened.append(1) or open_split(*arguments)
+        DatasetLayout, "open", lambda *arguments: opened.append(1) or open_split(*arguments)
     )
     held = house.failed_night().result.held
     assert (len(held), {len(hold["samples"]) for hold in held.values()}) == (20, {1})

@@ -11,7 +11,7 @@ from deltalake import DeltaTable, write_deltalake
 
 from impute_dask.io import delta
 from impute_dask.io.deltalake import storage_options
-from impute_dask.io.files import bytes_written
+from impute_dask.io.files import digest_of
 from impute_dask.io.location import locate
 from impute_dask.io.manifest import encode_schema
 
@@ -42,7 +42,7 @@ class Lake:
             "path": path,
             "partition": {k: None if v == "NULL" else unquote(v) for k, v in folders},
             "rows": len(content),
-            "outputs": {f"data/{path}": bytes_written(buffer.getvalue())},
+            "outputs": {f"data/{path}": digest_of(buffer.getvalue())},
         }
         self.manifest["files"].append(entry)
         self.manifest["schema"] = encode_schema(pq.read_schema(buffer).remove_metadata())

@@ -82,10 +82,10 @@ def test_side_files_are_skipped_and_files_without_an_extension_are_read(tmp_path
 def test_a_glob_a_linked_folder_and_a_name_like_a_glob(tmp_path):
     write(tmp_path / "in/day=1/a.parquet", {"x": [1, None]})
     write(tmp_path / "in/day=2/a.parquet", {"x": [100]})
-    write(tmp_path / "elsewhere[1]/a.parquet", {"x": [5, None]})
-    (tmp_path / "in/day=3").symlink_to(tmp_path / "elsewhere[1]")
+    write(tmp_path / "relocated[1]/a.parquet", {"x": [5, None]})
+    (tmp_path / "in/day=3").symlink_to(tmp_path / "relocated[1]")
     for i, (source, fills) in enumerate(
-        [("in/day=[13]", [3, 3]), ("in/**/*.parquet", [35, 35]), ("elsewhere[1]", [5])]
+        [("in/day=[13]", [3, 3]), ("in/**/*.parquet", [35, 35]), ("relocated[1]", [5])]
     ):
         imp.run(f"{tmp_path}/{source}", tmp_path / f"out{i}", method="mean")
         assert imp.audit(tmp_path / f"out{i}")["value_int"].to_pylist() == fills

@@ -115,7 +115,7 @@ def test_every_flat_type_can_be_filled_when_named(run, method, tmp_path):
 def test_types_encodings_and_layouts(
     tmp_path_factory, tiny_splits, monkeypatch, kind, seed, options, drops, room
 ):
-    monkeypatch.setattr(rewriter, "HELD_BYTES", room)
+    monkeypatch.setattr(rewriter, "BUFFER_BYTES", room)
     (type_, make), rng, folder = kind, np.random.default_rng(seed), tmp_path_factory.mktemp("w")
     steps = np.where(rng.random(1000) < 0.2, 70, rng.integers(0, 101, 1000)).tolist()
     gaps = (rng.random(1000) < 0.1) & (np.arange(1000) >= rng.integers(0, 600))
@@ -280,7 +280,7 @@ def test_a_giant_row_group_keeps_the_order_of_a_categorical(run, tiny_splits):
 def test_a_giant_row_group_keeps_dictionaries_and_indexes_while_there_is_room(
     run, tmp_path, tiny_splits, monkeypatch, room
 ):
-    monkeypatch.setattr(rewriter, "HELD_BYTES", room)
+    monkeypatch.setattr(rewriter, "BUFFER_BYTES", room)
     n, gaps = np.arange(6000) % 7, np.arange(6000) % 1000 == 999
     columns = {"n": pa.array(n, mask=gaps), "s": pa.array(n.astype(str), mask=gaps)}
     ran = run(write(tmp_path / "a.parquet", columns, write_page_index=True), method="locf")

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 import impute_dask as imp
-from impute_dask.io.splits import Layout
+from impute_dask.io.splits import DatasetLayout
 from impute_dask.pipeline.fit import shuffle, view
 from impute_dask.testing import tables
 
@@ -16,8 +16,8 @@ def test_groups_are_fitted_from_one_shuffle(tmp_path, monkeypatch, share_bytes):
     group, x = np.arange(4000) % 20, rng.normal(size=4000)
     y = pa.array(group * x + rng.normal(size=4000), mask=rng.random(4000) < 0.2)
     table = pa.table({"group": group, "x": x, "y": y})
-    source, reads, batches = tables.write(table, tmp_path / "in"), [], Layout.batches
-    monkeypatch.setattr(Layout, "batches", lambda *task: reads.append(1) or batches(*task))
+    source, reads, batches = tables.write(table, tmp_path / "in"), [], DatasetLayout.batches
+    monkeypatch.setattr(DatasetLayout, "batches", lambda *task: reads.append(1) or batches(*task))
     monkeypatch.setattr(shuffle, "SHARE_BYTES", share_bytes)
     monkeypatch.setattr(view, "SHARE_BYTES", share_bytes)
     result = imp.run(source, tmp_path / "out", method="knn", by="group")

@@ -53,7 +53,7 @@ def test_more_rows_of_a_class_than_were_counted_are_refused():
     classes = Classes("label", pa.array([7]), np.array([3]))
     batch = Batch.of({"label": pa.array([7, 7])}, np.arange(2))
     with pytest.raises(InputError, match="changed during the run"):
-        classes.lots(batch, np.array([2]), np.array([True]))
+        classes.random_ranks(batch, np.array([2]), np.array([True]))
 
 
 def test_smote_rows_lie_between_a_row_and_one_of_its_nearest_classmates(run):
@@ -223,6 +223,6 @@ def test_lots_are_a_permutation(size):
 
 
 def test_every_row_is_as_likely_to_get_each_lot():
-    lots = np.array([permuted(np.arange(12), 12, seed) for seed in range(600)])
-    counts = (lots[:, :, None] == np.arange(12)).sum(axis=0)
+    random_ranks = np.array([permuted(np.arange(12), 12, seed) for seed in range(600)])
+    counts = (random_ranks[:, :, None] == np.arange(12)).sum(axis=0)
     assert stats.chisquare(counts.ravel(), ddof=22).pvalue > 0.001

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from impute_dask.models.constraints.identities import REASON
+from impute_dask.models.gaussian.identities import REASON
 
 METHODS = {
     "mice": {"method": "mice"},

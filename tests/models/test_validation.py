@@ -33,4 +33,4 @@ def test_hidden_cells_take_any_masking_and_hide_all_axes_of_a_feature():
 
     points = np.random.default_rng(0).normal(size=(3, 100))
     cells = HiddenCells(points, np.array([0, 1, 1]), 0, second_feature)
-    assert (np.isnan(cells.holed).mean(axis=1) == [0, 1, 1]).all()
+    assert (np.isnan(cells.masked).mean(axis=1) == [0, 1, 1]).all()

@@ -10,7 +10,7 @@ import impute_dask as imp
 from impute_dask.engine import EngineOptions
 from impute_dask.pipeline import run as pipeline
 from impute_dask.pipeline.job import Job, MethodSpec, Reprocess
-from impute_dask.pipeline.plan.binding import Binder
+from impute_dask.pipeline.plan.binding import ModelBinder
 from impute_dask.progress import ProgressCallback
 from tests.orchestration.support import land
 from tests.servers import free_port
@@ -25,16 +25,19 @@ CLUSTER = EngineOptions(None, "2GB", "tls://127.0.0.1:9", 7, dashboard=True)
     "options",
     [
         {
-            "choice": MethodSpec("knn", ("k=3",), target="y", seed=0, imputations=2),
+            "method_spec": MethodSpec("knn", ("k=3",), target="y", seed=0, imputations=2),
             "overwrite": True,
         },
         {
-            "choice": MethodSpec(model="/m"),
+            "method_spec": MethodSpec(model="/m"),
             "incremental": True,
             "accept": ("day=5",),
             "delta": False,
         },
-        {"choice": MethodSpec(recipe="/r.yaml"), "reprocess": Reprocess("day=1", "day=2", True)},
+        {
+            "method_spec": MethodSpec(recipe="/r.yaml"),
+            "reprocess": Reprocess("day=1", "day=2", True),
+        },
         {"reprocess": Reprocess(refit=True, fit_from="day=7")},
         {"incremental": True, "delta": True, "engine": EngineOptions(3, dashboard=True)},
     ],
@@ -79,7 +82,7 @@ def test_fit_reprocess_and_imputations_come_back_as_they_do_without_prefect(laun
 def test_only_transient_errors_are_retried(
     launch, monkeypatch, tmp_path, error, failures, attempts, succeeds
 ):
-    tried, discover = [], Binder.draft
+    tried, discover = [], ModelBinder.draft
 
     def flaky(*arguments):
         tried.append(arguments)
@@ -87,7 +90,7 @@ def test_only_transient_errors_are_retried(
             raise error
         return discover(*arguments)
 
-    monkeypatch.setattr(Binder, "draft", flaky)
+    monkeypatch.setattr(ModelBinder, "open_files", flaky)
     state = launch.flows.impute(
         *(str(land(tmp_path / "in", 1)), str(tmp_path / "out"), "mean"),
         **{"engine": {"dashboard": False}, "retries": 2, "retry_delay": 0, "return_state": True},

@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.orchestration.support import ODD
-from tests.servers import bound_model
+from tests.servers import find_program
 
 pytestmark = pytest.mark.xdist_group("prefect")
 
@@ -22,7 +22,7 @@ PATIENCE = 120_000
 @pytest.fixture
 def page(prefect):
     """Signed in. The UI must ask no other host for anything."""
-    chromium, outside = bound_model("chromium"), []
+    chromium, outside = find_program("chromium"), []
     expect.set_options(timeout=PATIENCE)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=OFFLINE)

@@ -4,7 +4,7 @@ import pytest
 from typer.main import get_command
 
 from impute_dask.cli import app
-from impute_dask.incremental.remedies import way_out
+from impute_dask.incremental.remedies import remedies_for
 
 pytestmark = pytest.mark.xdist_group("prefect")
 
@@ -65,7 +65,7 @@ def test_every_option_of_a_command_has_its_field(name, flow):
 
 def test_remedies_name_the_flow_and_its_fields():
     def commands(**hold):
-        remedies = way_out(
+        remedies = remedies_for(
             "day=3", {"checks": [{"check": "outage"}], "files": {}} | hold, "/in", "/out"
         )
         return [wording("nightly").command(remedy.command) for remedy in remedies[1:]]

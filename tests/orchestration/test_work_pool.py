@@ -24,11 +24,11 @@ def test_a_cron_run_of_prefect_yaml_fires_on_the_compose_files_worker(prefect, t
 
     worker, log = prefect.start(sys.executable, "-m", *services["prefect-worker"]["command"])
     eventually(lambda: prefect.api.get("/work_pools/impute-dask").is_success)
-    deploying, said = prefect.start(
+    deploying, message = prefect.start(
         *(sys.executable, "-m", *services["deployments"]["command"]),
         *("--prefect-file", tmp_path / "prefect.yaml"),
     )
-    assert deploying.wait(300) == 0, said.read_text()
+    assert deploying.wait(300) == 0, message.read_text()
     run = prefect.ended(prefect.fired("nightly/pooled-sales"))
     stop(worker)
 

@@ -4,7 +4,7 @@ import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from thrift.protocol.TCompactProtocol import TCompactProtocol
 from thrift.Thrift import TType
@@ -107,6 +107,7 @@ def test_a_nested_name_that_is_no_text_is_refused(tmp_path):
 
 
 @settings(max_examples=400)
+@example(where=0.173828125, byte=1, in_footer=False)  # an index beyond its dictionary
 @given(where=st.floats(0, 1, exclude_max=True), byte=st.integers(0, 255), in_footer=st.booleans())
 def test_a_damaged_file_is_refused_by_name_or_filled_as_it_reads(
     tmp_path_factory, where, byte, in_footer

@@ -161,7 +161,7 @@ def test_runs_that_start_together_leave_one_whole_output(scene):
 
 
 def test_a_live_lease_is_renewed(tmp_path, monkeypatch):
-    monkeypatch.setattr(lease, "SECONDS", 0.3)
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 0.3)
     held = lease.Lease(locate(tmp_path), locate(tmp_path))
     held.acquire()
     first = json.loads((tmp_path / "1").read_text())["until"]

@@ -69,7 +69,10 @@ def test_an_idle_run_shows_the_open_hold_whose_remedy_works_as_printed(paths):
 
 def test_many_partitions_are_named_by_the_first_and_the_last():
     names = [f"day={day}" for day in range(1, 1001)]
-    assert summary.named(names, 3) == "1,000 partitions: 'day=1', 'day=2', ..., 'day=1000'."
+    assert (
+        summary.format_partitions(names, 3)
+        == "1,000 partitions: 'day=1', 'day=2', ..., 'day=1000'."
+    )
 
 
 def test_the_largest_changes_come_first_and_reprocessing_does_not_count():

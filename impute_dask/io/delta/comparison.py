@@ -24,7 +24,7 @@ from impute_dask.io.manifest import DELTA, Manifest
 from impute_dask.parquet.reader import REQUEST_BYTES, is_remote, leaf_positions, open_reader
 from impute_dask.retry import is_transient, retried
 from impute_dask.table.arrays import decoded, from_buffer, is_present, working
-from impute_dask.table.hashing import hash_rows, mix
+from impute_dask.table.hashing import hash_rows, mix, sum_segments
 from impute_dask.threads import Mapper
 
 MODULUS = 2**64
@@ -70,11 +70,8 @@ def _hashable(array: pa.Array) -> pa.Array:
     elif types.is_nested(type_):
         offsets = np.asarray(array.offsets, np.int64)
         items = array.values[offsets[0] : offsets[-1]]
-        offsets = offsets - offsets[0]
-        positions = np.arange(len(items)) - np.repeat(offsets[:-1], np.diff(offsets))
-        sums = np.zeros(len(items) + 1, np.uint64)
-        np.cumsum(mix(hash_rows([_hashable(items)], len(items)) ^ mix(positions)), out=sums[1:])
-        hashes = np.diff(sums[offsets])
+        item_hashes = hash_rows([_hashable(items)], len(items))
+        hashes = sum_segments(offsets, lambda positions: mix(item_hashes ^ mix(positions)))
     else:
         return array
     return from_buffer(hashes, pa.uint64(), is_present(array))

@@ -15,7 +15,7 @@ from pyarrow import types
 from impute_dask.errors import InputError, quoted_list
 from impute_dask.io.delta.log import Json, Snapshot
 from impute_dask.io.deltalake import import_deltalake
-from impute_dask.io.files import Written
+from impute_dask.io.files import FileDigest
 from impute_dask.io.location import Location
 from impute_dask.io.manifest import Manifest, decode_schema
 from impute_dask.io.schemas import output_schema
@@ -125,7 +125,7 @@ def arrow_comments(schema: pa.Schema) -> dict[FieldPath, str]:
 class DataFile:
     location: Location
     """Its place in data/."""
-    written: Written
+    written: FileDigest
     rows: int
     partition: PartitionValues
 

@@ -12,7 +12,7 @@ from impute_dask.methods.protocol.statistical import NO_VALUE
 from impute_dask.stats.data import Data
 from impute_dask.stats.donor_pools import DonorPool, sample_donor_pools
 from impute_dask.table.batch import Batch
-from impute_dask.table.edits import Edits, Fill, Unfilled
+from impute_dask.table.edits import Edits, Fill, Unfilled, fallback
 from impute_dask.table.stored import LazyArtifact, stored
 
 _DEFAULT_DONORS = 100_000
@@ -61,7 +61,7 @@ class Drawn(Grouped):
         )
         for by, pools in zip(self._groupings(), model.levels, strict=True):
             matched = f"matched on {', '.join(by)} only" if by else "no donor in its group"
-            reason, groups = None if by == self.by else f"fallback: {matched}", batch.groups(by)
+            reason, groups = None if by == self.by else fallback(matched), batch.groups(by)
             for artifact in pools:
                 at = (pool := artifact.load()).find(groups)
                 has_donor = {name: pool.has(name, at[rows]) for name, rows in gaps.items()}

@@ -94,7 +94,7 @@ class LowRank(Modelled):
             biscale.standardize(points)
 
         tuner = cache(
-            lambda: Tuner(HiddenCells(points, design.owners, data.seed), self.standardize)
+            lambda: Tuner(HiddenCells(points, design.axis_features, data.seed), self.standardize)
         )
         shrink, settings = self.choose(tuner)
         is_warm = tuner.cache_info().currsize
@@ -102,7 +102,7 @@ class LowRank(Modelled):
         factors = start.iterate(points, shrink, self.sweeps, self.tolerance)
         model = Completion(design, biscale, factors, settings)
         for passes in range(1, _MAX_PASSES + 1 if values.shape[1] < data.rows else 0):
-            factors = model.factors.swept(
+            factors = model.factors.sweep_once(
                 data.reduce(model.gram, Gram.merge, features.names), shrink
             )
             model = replace(

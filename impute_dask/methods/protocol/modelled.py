@@ -18,7 +18,7 @@ from impute_dask.stats.data import Data
 from impute_dask.table import numbers
 from impute_dask.table.arrays import factorize
 from impute_dask.table.batch import Batch
-from impute_dask.table.edits import Edits, Fill
+from impute_dask.table.edits import Edits, Fill, fallback
 from impute_dask.table.literals import Names
 from impute_dask.table.stored import stored
 from impute_dask.threads import blocks
@@ -117,19 +117,19 @@ class Composed(Grouped):
                 gaps = {name: rows[groups[rows] == group] for name, rows in batch.gaps.items()}
                 edits.fills += model.by_group[group].fills(estimator, replace(batch, gaps=gaps))
             batch = replace(batch, gaps=_remaining_gaps(batch, edits.fills))
-            reason = "fallback: too little in its group"
+            reason = fallback("too little in its group")
         fills = model.overall.fills(estimator, batch)
         edits.fills += [replace(fill, reason=fill.reason or reason) for fill in fills]
 
-        fallback = Edits()
+        simple = Edits()
         for name, rows in _remaining_gaps(batch, fills).items():
-            model.statistics[name].fill(fallback, name, rows, "fallback: nothing to predict from")
-        for fill in fallback.fills:
+            model.statistics[name].fill(simple, name, rows, fallback("nothing to predict from"))
+        for fill in simple.fills:
             # As an estimate, the mean of codes or clock times becomes an observed value too.
             if fill.column in model.numeric:
                 fill = replace(fill, values=numbers.floats(fill.values))
             edits.fills.append(fill)
-        edits.unfilled = fallback.unfilled
+        edits.unfilled = simple.unfilled
         return edits
 
     def references(self) -> dict[str, list[str]]:
@@ -166,7 +166,7 @@ class Composed(Grouped):
             name = feature.name
             if feature.levels is None:
                 domain = Domain.of(summaries[name], data.columns[name].type)
-                held_out[name] = held_out[name].as_written(domain)
+                held_out[name] = held_out[name].in_domain(domain)
             calibrations[name] = held_out[name].calibration(feature)
         return CalibratedModel(model, calibrations), held_out
 

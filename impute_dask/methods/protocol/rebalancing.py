@@ -10,7 +10,7 @@ from pydantic import Field, ValidationInfo, field_validator
 
 from impute_dask.errors import InputError
 from impute_dask.methods.protocol.method import Method
-from impute_dask.stats.classes import Classes, NewKeys, counted_before
+from impute_dask.stats.classes import Classes, NewKeys, cumulative_counts
 from impute_dask.stats.data import Data
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import AddedRows, Edits
@@ -65,7 +65,7 @@ class Rebalancing(Method):
     def prepare(self, model: Balance, data: Data) -> Mapping[int, np.ndarray]:
         counts = data.map(model.classes.count, [model.classes.label])
         self.check_size(model, counts)
-        return counted_before(counts)
+        return cumulative_counts(counts)
 
     def check_size(self, model: Balance, counts: Mapping[int, np.ndarray]) -> None:
         """Refuse batches whose class counts would take too much memory."""
@@ -124,7 +124,7 @@ class Adding(Rebalancing):
 
     def apply(self, model: Balance, batch: Batch, context: np.ndarray) -> Edits:
         surplus = model.surplus
-        rows, classes, ranks = model.classes.lots(batch, context, surplus > 0)
+        rows, classes, ranks = model.classes.random_ranks(batch, context, surplus > 0)
         # Of a class of n rows, the one of rank i is the parent of its new rows i, i + n, i + 2n.
         sizes = model.classes.sizes[classes]
         copies = -((ranks - surplus[classes]) // sizes)

@@ -55,7 +55,7 @@ def _span_length(span: str, gaps: SeriesGaps) -> float:
     if span.isdigit():
         return int(span)
     amount = span.rstrip(ascii_lowercase)
-    return round(float(amount) * _SECONDS[span[len(amount) :]] / (gaps.segment.tick or 1), 6)
+    return round(float(amount) * _SECONDS[span[len(amount) :]] / (gaps.segment.time_unit or 1), 6)
 
 
 class Series(Grouped):
@@ -101,23 +101,25 @@ class Series(Grouped):
 
     def apply(self, model: list[str], batch: Batch, context: passes.Context) -> Edits:
         query, edits, gaps = self._query(model), Edits(), batch.gaps
-        if not (placed := query.is_placed(batch)).all():
+        if not (placed := query.has_order_key(batch)).all():
             reason = "its `order_by` value is missing"
             edits.unfilled += [Unfilled(c, rows[~placed[rows]], reason) for c, rows in gaps.items()]
             gaps = {c: keyed for c, rows in gaps.items() if len(keyed := rows[placed[rows]])}
-        shorts = np.zeros(len(batch), np.int8)
+        truncated = np.zeros(len(batch), np.int8)
         for column, answers in passes.fills_of(query, batch, gaps, context).items():
             rows, donors = gaps[column], answers.donors if answers.donors.size else None
             fill = Fill(column, rows, answers.values, donors=donors)
-            edits.fills.append(fill.subset(answers.refusals == SkipReason.NONE))
-            for refusal in map(SkipReason, np.unique(answers.refusals[answers.refusals > 0])):
-                refused = rows[answers.refusals == refusal]
+            edits.fills.append(fill.subset(answers.skip_reasons == SkipReason.NONE))
+            for refusal in map(
+                SkipReason, np.unique(answers.skip_reasons[answers.skip_reasons > 0])
+            ):
+                refused = rows[answers.skip_reasons == refusal]
                 edits.unfilled.append(Unfilled(column, refused, REASONS[refusal]))
-            short = np.flatnonzero(answers.shorts != 0)
-            shorts[rows[short]] |= answers.shorts[short]
-        waiting = batch.groups(self.by, np.flatnonzero(shorts & Truncated.AFTER.value != 0))
+            short = np.flatnonzero(answers.truncated != 0)
+            truncated[rows[short]] |= answers.truncated[short]
+        waiting = batch.groups(self.by, np.flatnonzero(truncated & Truncated.AFTER.value != 0))
         edits.pending_gaps = PendingGaps(
-            bool((shorts & Truncated.BEFORE.value).any()), np.unique(waiting)
+            bool((truncated & Truncated.BEFORE.value).any()), np.unique(waiting)
         )
         return edits
 

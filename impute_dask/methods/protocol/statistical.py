@@ -10,7 +10,7 @@ from impute_dask.stats.aggregates import ByGroup, Mode, Statistic
 from impute_dask.stats.data import Data
 from impute_dask.table.arrays import repeat
 from impute_dask.table.batch import Batch
-from impute_dask.table.edits import Edits, Fill, Unfilled
+from impute_dask.table.edits import Edits, Fill, Unfilled, fallback
 from impute_dask.table.stored import stored
 
 NO_VALUE = "the column has no observed value"
@@ -59,7 +59,7 @@ class Statistical(Grouped):
                 at = fitted.grouped.find(batch.groups(self.by, rows))
                 values = fitted.grouped.values.take(at[at >= 0])
                 edits.fills.append(Fill(column, rows[at >= 0], values, fitted.statistic))
-                rows, reason = rows[at < 0], "fallback: no observed value in its group"
+                rows, reason = rows[at < 0], fallback("no observed value in its group")
             fitted.fill(edits, column, rows, reason)
         return edits
 

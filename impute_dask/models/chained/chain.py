@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from impute_dask.models.constraints.identities import (
+from impute_dask.models.features import Features, rows_with
+from impute_dask.models.gaussian.identities import (
     Identity,
     binds,
     derive,
@@ -15,7 +16,6 @@ from impute_dask.models.constraints.identities import (
     named,
     restore,
 )
-from impute_dask.models.features import Features, rows_with
 from impute_dask.models.gaussian.joint import JointModel
 from impute_dask.models.learners.base import FittedLearner
 from impute_dask.models.learners.regression import LinearRegression
@@ -124,7 +124,7 @@ class Chain:
         # A row with no predictor still needs a draw: its mean would shrink the variance.
         # Each column's own mean would also break an identity.
         fills_empty_rows = self.is_draw or binds(self.identities, features)
-        values, gaps = features.evidence(batch, keep_blank=fills_empty_rows)
+        values, gaps = features.predictor_matrix(batch, keep_blank=fills_empty_rows)
         gaps = {j: rows for j, rows in gaps.items() if j in self.equations}
         incomplete = rows_with(gaps, len(batch))[0]
         is_target = np.zeros(values.shape, bool)

@@ -12,16 +12,16 @@ import numpy as np
 
 from impute_dask.models.chained.chain import MAX_CLASSES, Chain, Equation, standardized
 from impute_dask.models.chained.samplers import Sampler, bootstrap_noise, uniform_by_ordinal
-from impute_dask.models.constraints.identities import Identity, derive, find_identities
 from impute_dask.models.estimator import (
     VALIDATION_ROWS,
     SampledEstimator,
     Validated,
     predict_hidden,
 )
-from impute_dask.models.features import Feature, Features
+from impute_dask.models.features import Feature, Features, indicator_widths
+from impute_dask.models.gaussian.identities import Identity, derive, find_identities
 from impute_dask.models.gaussian.joint import JointModel
-from impute_dask.models.learners.base import Learner, TrainingSet, widths
+from impute_dask.models.learners.base import Learner, TrainingSet
 from impute_dask.models.learners.regression import fit_regression
 from impute_dask.stats.data import Data
 from impute_dask.table.hashing import seed_of
@@ -164,7 +164,9 @@ def _choose_inputs(chain: Chain, j: int, rows: int) -> np.ndarray:
         pivots = [identity.features[0] for identity in chain.identities]
         candidates = candidates[~np.isin(candidates, pivots)]
     dimensions = np.clip(rows // _ROWS_PER_DIMENSION, min(rows - 2, 3), _MAX_DIMENSIONS)
-    is_taken = np.cumsum(widths(chain.joint.features.level_counts[candidates])) <= dimensions
+    is_taken = (
+        np.cumsum(indicator_widths(chain.joint.features.level_counts[candidates])) <= dimensions
+    )
     is_taken[:1] = rows > 2
     return candidates[is_taken][:_MAX_INPUTS]
 

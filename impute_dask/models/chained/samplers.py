@@ -109,7 +109,7 @@ def _gram_matrices(
             assert isinstance(regression, LinearRegression)
             inputs = standardized(features, chain.equations[j].inputs, state, at)
             terms = regression.terms(inputs, regression.levels, features[j].standard(values[j, at]))
-            grams += [terms.T @ terms, regression.pulls(terms, noise[at])]
+            grams += [terms.T @ terms, regression.score_gram(terms, noise[at])]
         return grams
 
     return _sum_each(thread_map(of_block, chain.blocks(len(batch)) or [slice(0, 0)]))

@@ -1,1 +1,1 @@
-"""What makes a fill a possible value: its column's domain, declared bounds and exact identities."""
+"""What makes a fill a possible value: its column's domain and its declared bounds."""

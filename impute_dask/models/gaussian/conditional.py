@@ -5,14 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from impute_dask.models.constraints.identities import (
-    Identity,
-    binds,
-    derive,
-    find_identities,
-    restore,
-)
 from impute_dask.models.features import Features, rows_with, sample_rows
+from impute_dask.models.gaussian.identities import Identity, binds, derive, find_identities, restore
 from impute_dask.models.gaussian.joint import JointModel
 from impute_dask.models.learners.regression import Logistic
 from impute_dask.stats.data import Data
@@ -34,7 +28,7 @@ class ConditionalMeans:
         # Sweeps of the sample are cheap, so they go further than the passes must.
         linear = JointModel.on_sample(features, values, data.seed, sweeps, tolerance / 5)
         if len(sample) < data.rows and len(features):
-            linear = linear.refined(data, values, tolerance)
+            linear = linear.fit_all_rows(data, values, tolerance)
         return cls._with_classifiers(linear, values, data)
 
     def refitted(self, data: Data, sweeps: int, tolerance: float) -> Self:
@@ -58,7 +52,7 @@ class ConditionalMeans:
     def fills(self, batch: Batch) -> list[Fill]:
         features = self.linear.features
         # In a row without any predictor, the columns' means would break an identity.
-        values, gaps = features.evidence(batch, keep_blank=binds(self.identities, features))
+        values, gaps = features.predictor_matrix(batch, keep_blank=binds(self.identities, features))
         if not gaps:
             return []
         derive(self.identities, values)

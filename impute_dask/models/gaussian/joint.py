@@ -53,11 +53,11 @@ class JointModel:
             if len(path) == 3:
                 extrapolated = [Gaussian.squarem_step(*steps) for steps in zip(*path, strict=True)]
                 model, path = replace(model, blocks=extrapolated), []
-            model = model.swept(values)
+            model = model.sweep_once(values)
             path.append(model.blocks)
         return model
 
-    def refined(self, data: Data, sample: np.ndarray, tolerance: float) -> "JointModel":
+    def fit_all_rows(self, data: Data, sample: np.ndarray, tolerance: float) -> "JointModel":
         """Continue EM on all rows, one pass for each sweep, until it converges.
 
         Further sweeps would move the model much as they move it on the `sample`, so they are
@@ -69,9 +69,9 @@ class JointModel:
             grams = data.reduce(start._expect, _merge, self.features.names)
             model = exact = start._with_blocks(list(map(Gaussian.maximize, start.blocks, grams)))
             if not model.has_converged(tolerance):
-                origins = start.swept(sample).blocks
+                origins = start.sweep_once(sample).blocks
                 for _ in range(_MAX_REPLAYS):
-                    ends = model.swept(sample).blocks
+                    ends = model.sweep_once(sample).blocks
                     shifted = map(Gaussian.shifted, exact.blocks, origins, ends)
                     model = model._with_blocks(list(shifted))
                     if model.has_converged(tolerance / 2):
@@ -84,7 +84,7 @@ class JointModel:
                 break
         return model
 
-    def swept(self, values: np.ndarray) -> "JointModel":
+    def sweep_once(self, values: np.ndarray) -> "JointModel":
         return self._with_blocks([block.em_step(values) for block in self.blocks])
 
     def has_converged(self, tolerance: float) -> bool:

@@ -29,7 +29,7 @@ class TopK(NamedTuple):
     donors: np.ndarray
 
     @classmethod
-    def nothing(cls, gaps: int, k: int) -> "TopK":
+    def empty(cls, gaps: int, k: int) -> "TopK":
         return cls(np.full((gaps, k), np.inf, np.float32), np.zeros((gaps, k), np.int32))
 
 

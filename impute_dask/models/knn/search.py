@@ -91,7 +91,7 @@ class CompletedSpace(Space):
     linear: JointModel
     projection: np.ndarray
     candidates: int
-    owners: np.ndarray | None = None
+    axis_features: np.ndarray | None = None
     """The feature of each dimension."""
     trusted: np.ndarray | None = None
     """For each feature, whether a query's guess of it counts."""
@@ -101,9 +101,9 @@ class CompletedSpace(Space):
         cls, linear: JointModel, values: np.ndarray, scale: bool, candidates: int
     ) -> "CompletedSpace":
         features, d = linear.features, len(linear.mean)
-        metric, owners = np.zeros((d, d)), np.empty(d, int)
+        metric, axis_features = np.zeros((d, d)), np.empty(d, int)
         for j, span in linear.spans.items():
-            owners[span] = j
+            axis_features[span] = j
             if not features[j].predicts:
                 continue
             if features[j].levels is None:
@@ -113,14 +113,14 @@ class CompletedSpace(Space):
                 width = span.stop - span.start
                 root = np.eye(width) + (np.sqrt(width + 1) - 1) / width
                 metric[span, span] = root / (np.sqrt(2) * LEVEL)
-        if len(used := np.flatnonzero(features.predicts[owners])) > _MAX_DIMENSIONS:
+        if len(used := np.flatnonzero(features.predicts[axis_features])) > _MAX_DIMENSIONS:
             points = linear.complete(values, np.arange(values.shape[1])) @ metric
             axes = np.linalg.eigh(points.T @ points)[1][:, ::-1][:, :_MAX_DIMENSIONS]
             return cls(features, linear, metric @ axes, candidates)
         padding = (0, -len(used) % 4)  # the kernel takes dimensions four at a time
         projection = np.pad(metric[:, used], ((0, 0), padding))
-        owners = np.pad(owners[used], padding)
-        space = cls(features, linear, projection, candidates, owners)
+        axis_features = np.pad(axis_features[used], padding)
+        space = cls(features, linear, projection, candidates, axis_features)
         observed_only = replace(space, trusted=np.zeros(len(features), bool))
         sample = values[:, :: values.shape[1] // _TRIAL_ROWS + 1].copy()
         with_guesses, without = _holdout_errors([space, observed_only], sample)
@@ -133,7 +133,7 @@ class CompletedSpace(Space):
     def queries(self, evidence: np.ndarray, rows: np.ndarray) -> Queries:
         if self.trusted is None or self.trusted.all():
             return super().queries(evidence, rows)
-        weights = (self.trusted[:, None] | ~np.isnan(evidence))[self.owners].T[rows]
+        weights = (self.trusted[:, None] | ~np.isnan(evidence))[self.axis_features].T[rows]
         return Queries(self.points(evidence, rows), np.ascontiguousarray(weights, np.float32))
 
     def points(self, evidence: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -222,7 +222,7 @@ def search(
 
     nearest: dict[int, Nearest] = {}
     for artifact in shards:
-        shard, top = artifact.load(), TopK.nothing(total, k)
+        shard, top = artifact.load(), TopK.empty(total, k)
         shard.index.search(queries, cells, top)
         for j, span in spans.items():
             donors = top.donors[span]
@@ -247,7 +247,7 @@ def _holdout_errors(spaces: list[CompletedSpace], values: np.ndarray) -> list[np
 
     errors = []
     for space in spaces:
-        top = TopK.nothing(len(queries), _TRIAL_DONORS + 1)
+        top = TopK.empty(len(queries), _TRIAL_DONORS + 1)
         index.search(space.queries(evidence, queries), cells, top)
         is_donor = (top.squares < np.inf) & (top.donors != sources[:, None])
         by_donor = residuals(values[hidden[:, None], top.donors], truth, is_class, scales)

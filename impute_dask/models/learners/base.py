@@ -11,7 +11,6 @@ import numpy as np
 
 from impute_dask.models.features import indicator_widths, one_hot
 
-widths = indicator_widths
 _MIN_ROWS_TO_VALIDATE = 25
 _POISSON_THRESHOLDS = [
     NormalDist().inv_cdf(p) for p in np.cumsum([1 / e / factorial(k) for k in range(9)])

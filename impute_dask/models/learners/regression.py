@@ -118,7 +118,7 @@ class LinearRegression(FittedLearner):
         noise = float(np.sqrt(squares / chdtri(freedom + 2, ndtr(draws[-1]))))
         return cls(levels, slopes + noise * root.T @ draws[:-1], noise)
 
-    def pulls(self, terms: np.ndarray, bootstrap_noise: np.ndarray) -> np.ndarray:
+    def score_gram(self, terms: np.ndarray, bootstrap_noise: np.ndarray) -> np.ndarray:
         """The Gram matrix of the rows' scores (gradients of the likelihood) and bootstrap noise."""
         residuals = terms[:, -1] - terms[:, :-1] @ self.slopes
         of_slopes, of_variance = terms[:, :-1] * residuals[:, None], residuals**2 - self.noise**2
@@ -161,6 +161,6 @@ def fit_regression(training: TrainingSet) -> tuple[FittedLearner, np.ndarray]:
     terms = LinearRegression.terms(training.inputs, levels, training.outcome)
     model = LinearRegression.solve(gram := terms.T @ terms, levels)
     if training.bootstrap_noise is not None:
-        draws = normal_draws(model.pulls(terms, training.bootstrap_noise), training.rng)
+        draws = normal_draws(model.score_gram(terms, training.bootstrap_noise), training.rng)
         model = LinearRegression.solve(gram, levels, draws)
     return model, terms[:, :-1] @ model.slopes

@@ -164,11 +164,11 @@ class Budget(NamedTuple):
 
     donors: int
     rounds: int
-    least_gain: float
+    min_gain: float
     """The share of the loss that neighbours or trees must remove to be worth their time."""
     rate: float = 0.1
-    least_for_trees: int = 400
-    is_thrifty: bool = True
+    min_rows_for_trees: int = 400
+    limits_columns: bool = True
     """Whether some columns of a wide table may go without neighbours and trees."""
 
 
@@ -210,7 +210,7 @@ class ColumnFit:
             model = replace(model, weights=weights)
         else:
             model, base = replace(model, neighbours=None), base._replace(neighbours=None)
-        if budget.rounds and can_learn and len(outcome) >= budget.least_for_trees:
+        if budget.rounds and can_learn and len(outcome) >= budget.min_rows_for_trees:
             model = self._with_trees(model, base)
 
         if model.trees is None and model.neighbours is None:
@@ -284,7 +284,7 @@ class ColumnFit:
 
     def _gains(self, before: np.ndarray, after: np.ndarray, share: float = 1.0) -> bool:
         """On few rows, a gain of one or two rows' loss is noise."""
-        min_gain = share * max(self.budget.least_gain, 2 / len(after))
+        min_gain = share * max(self.budget.min_gain, 2 / len(after))
         return bool(after.sum() < before.sum() * (1 - min_gain))
 
 

@@ -3,20 +3,23 @@
 The size limits are empirical.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from impute_dask.models.constraints.identities import (
+from impute_dask.models.estimator import SampledEstimator, Validated
+from impute_dask.models.features import ByFeature, Features, predict_in_blocks
+from impute_dask.models.gaussian.identities import (
     Identity,
     binds,
     derive,
+    enforce_identities,
     find_identities,
     named,
     reconcile,
 )
-from impute_dask.models.features import ByFeature, Features, predict_in_blocks
 from impute_dask.models.gaussian.joint import JointModel
 from impute_dask.models.stacking.column import Budget, ColumnFit, ColumnInputs, ColumnStack
 from impute_dask.models.stacking.neighbours import MAX_FEATURES
@@ -110,7 +113,7 @@ class Stack:
     def fills(self, batch: Batch) -> list[Fill]:
         features = self.linear.features
         # In a row without any predictor, the columns' means would break an identity.
-        values, gaps = features.evidence(batch, keep_blank=binds(self.identities, features))
+        values, gaps = features.predictor_matrix(batch, keep_blank=binds(self.identities, features))
         gaps = {j: rows for j, rows in gaps.items() if j in self.columns}
         # One block at a time: `_predict` runs the threads.
         answers = predict_in_blocks(self._predict, values, gaps, _ROWS_AT_ONCE, map)
@@ -240,6 +243,28 @@ def _budgets(
     for j in sorted(gaps, key=lambda j: -gaps[j]):
         spent += max(int(counts[j]), _MIN_COST)
         allowed = _MAX_CELLS if gaps[j] or not any(gaps.values()) else _SPARE_CELLS
-        is_affordable = spent <= allowed or not budgets or not budget.is_thrifty
+        is_affordable = spent <= allowed or not budgets or not budget.limits_columns
         budgets[j] = budget if is_affordable else budget._replace(donors=0, rounds=0)
     return budgets
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stacking(SampledEstimator):
+    """It makes no draws: cells drawn one by one would lose their ties to each other."""
+
+    budget: Callable[[int], Budget]
+    """What to try for each column of a dataset of so many rows."""
+
+    def learn(self, data: Data) -> Stack | None:
+        return self.learn_and_validate(data, [])[0]
+
+    def learn_and_validate(self, data: Data, columns: Sequence[str]) -> Validated:
+        """The fit is cross-validated, so no second model is needed."""
+        return fit_stack(data, self.sample.rows(data), self.budget(data.rows))
+
+    def predict(self, model: Stack | None, batch: Batch) -> list[Fill]:
+        if model is None:
+            return []
+        return enforce_identities(
+            model.identities, model.linear.features, batch, model.fills(batch)
+        )

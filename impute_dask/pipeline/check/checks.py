@@ -15,7 +15,7 @@ from impute_dask.drawing.text import counted
 from impute_dask.errors import quoted_list
 from impute_dask.incremental.plan import RunPlan
 from impute_dask.incremental.request import Fault, folder_of, partition_of
-from impute_dask.io.manifest import FileEntry, Finding
+from impute_dask.io.manifest import CheckResult, FileEntry
 from impute_dask.pipeline import drift
 from impute_dask.pipeline.batch import LEFT_ALONE
 from impute_dask.pipeline.drift import BinCounts, BinCountsJson
@@ -122,7 +122,7 @@ def check_compacted(
                 yield Fault.of(check, level, partition, name, message)
 
 
-def format_finding(finding: Finding) -> str:
+def format_finding(finding: CheckResult) -> str:
     partition, message = finding["partition"], finding["message"]
     return f"{partition}: {message}" if partition else message
 

@@ -10,9 +10,9 @@ from impute_dask.errors import quoted_list, suggest
 from impute_dask.pipeline.fit import kinds
 from impute_dask.pipeline.model import Model
 from impute_dask.stats import sentinels
-from impute_dask.table.batch import Kind
+from impute_dask.table.batch import Basis, Kind
 
-CAST = "Cast such a column, or declare its `kind` in the recipe."
+CAST_ADVICE = "Cast such a column, or declare its `kind` in the recipe."
 
 _NUMBER = r"^\s*[-+]?[$€£]?([1-9][\d,.]*|0?[.,]\d+|0)\s?%?\s*$"
 """A number as text. A leading zero marks a code, and does not match."""
@@ -29,7 +29,7 @@ def mistyped(model: Model, texts: Mapping[str, pa.Array]) -> dict[str, list[str]
     for name, column in model.columns.items():
         if model.recipe.rule(name).kind or column.is_partition or name in model.recipe.key:
             continue
-        if column.why == kinds.DATES:  # 01.03.2026 has only digits and points too
+        if column.why == Basis.DATES:  # 01.03.2026 has only digits and points too
             continue
         summary = model.summaries.get(name)
         values = summary.levels.values if summary and summary.levels else texts.get(name)
@@ -64,7 +64,7 @@ def data_quality_warnings(model: Model) -> Iterator[str]:
         )
     for mistake, names in mistyped(model, {}).items():
         if fillable := [name for name in names if model.recipe.rule(name).fill is not False]:
-            yield f"There seem to be {mistake} in {quoted_list(fillable)}. {CAST}"
+            yield f"There seem to be {mistake} in {quoted_list(fillable)}. {CAST_ADVICE}"
 
 
 def _unmatched_texts(model: Model) -> Iterator[str]:

@@ -19,7 +19,7 @@ import pyarrow as pa
 from impute_dask.errors import quoted_list
 from impute_dask.incremental.plan import RunPlan
 from impute_dask.incremental.request import Fault, partition_of
-from impute_dask.io.files import Sink, Written
+from impute_dask.io.files import FileDigest, Sink
 from impute_dask.io.listing import Listing
 from impute_dask.io.location import Location
 from impute_dask.io.manifest import KeyIndex
@@ -35,7 +35,7 @@ _MAX_MERGED_BYTES = 64 * 2**20
 _MAX_COLLISIONS = 3
 """How many equal hashes, in how many other files, are compared by value to rule out chance."""
 
-Segments = dict[Location, Written]
+Segments = dict[Location, FileDigest]
 Collisions = dict[tuple[int, int], list[int]]
 """The hashes that two files share, by the files' numbers with the lower first."""
 
@@ -74,7 +74,7 @@ def check_keys(
     reader, folder = RowReader(key_types, session.recipe.aliases()), session.staging / FOLDER
 
     def files(paths: Sequence[str]) -> list[Listing]:
-        return sources.listing({path: plan.sources[path] for path in paths}, key).each()
+        return sources.listing({path: plan.sources[path] for path in paths}, key).per_file()
 
     numbered = {ids[path]: file for path, file in zip(added, files(added), strict=True)}
     finish = partial(_add_segment, list(segments), live, folder)
@@ -156,13 +156,13 @@ def _add_segment(
     hashed, files = records["hash"].to_numpy()[order], records["file"].to_numpy()[order]
     at = np.flatnonzero(hashed[1:] == hashed[:-1])
     hits = [(files[at], files[at + 1], hashed[at])]
-    for known, owners in map(_read, segments):
+    for known, axis_features in map(_read, segments):
         # A hash is there once for each version of its row, of which at most one is live.
         rows, at = np.arange(len(hashed)), np.searchsorted(known, hashed)
         while (is_equal := (at < len(known)) & (known.take(at, mode="clip") == hashed[rows])).any():
             rows, at = rows[is_equal], at[is_equal]
-            is_live = np.isin(owners[at], live)
-            hits.append((owners[at][is_live], files[rows][is_live], hashed[rows][is_live]))
+            is_live = np.isin(axis_features[at], live)
+            hits.append((axis_features[at][is_live], files[rows][is_live], hashed[rows][is_live]))
             at += 1
     a, b, equal = map(np.concatenate, zip(*hits, strict=True))
     pairs = pa.table({"first": np.minimum(a, b), "second": np.maximum(a, b), "hash": equal})

@@ -20,12 +20,12 @@ from impute_dask.incremental.request import Fault, Overlap, partition_of
 from impute_dask.io.dataset import Dataset, inspect
 from impute_dask.io.listing import Listing
 from impute_dask.io.manifest import RowSample
-from impute_dask.io.splits import StoredBatch
+from impute_dask.io.splits import ParquetBatch
 from impute_dask.pipeline.fit.shuffle import shuffle
 from impute_dask.pipeline.session import Session, as_tasks
 from impute_dask.table.arrays import is_present, run_starts, value_type
 from impute_dask.table.hashing import hash_rows, mix
-from impute_dask.table.missing import Cleaned
+from impute_dask.table.missing import NullifiedColumn
 
 T = TypeVar("T")
 
@@ -52,7 +52,7 @@ class RowReader:
         key_types = {key.name: key.type for key in session.partition_keys}
         return cls(key_types, session.recipe.aliases())
 
-    def batches(self, file: Listing) -> Iterator[StoredBatch]:
+    def batches(self, file: Listing) -> Iterator[ParquetBatch]:
         footers = {path: inspect(file.location(path)) for path in file.files}
         dataset = Dataset.of(file, footers, self.known, self.key_types, aliases=self.aliases)
         return dataset.layout.batches(dataset.splits)
@@ -62,12 +62,12 @@ def flat_columns(schema: pa.Schema) -> list[str]:
     return [field.name for field in schema if not pa.types.is_nested(value_type(field.type))]
 
 
-def cells(batch: StoredBatch, columns: Sequence[str]) -> list[pa.Array]:
+def cells(batch: ParquetBatch, columns: Sequence[str]) -> list[pa.Array]:
     batch.load(columns)
     return [batch[name] if name in batch.types else pa.nulls(batch.rows) for name in columns]
 
 
-def hashes(batch: StoredBatch, columns: Sequence[str]) -> np.ndarray:
+def hashes(batch: ParquetBatch, columns: Sequence[str]) -> np.ndarray:
     return hash_rows(cells(batch, columns), batch.rows)
 
 
@@ -99,7 +99,7 @@ def count_overlaps(
 ) -> dict[Overlap, int]:
     """For each set of files, how many distinct rows are in all of them and in no other."""
     reader, paths = RowReader.of(session), [*old.files, *new.files]
-    files = dict(enumerate([*old.each(), *new.each()]))
+    files = dict(enumerate([*old.per_file(), *new.per_file()]))
     # The plan already knows which files are unreadable.
     counts = shuffle_hashes(
         session, reader, files, columns, _file_sets, "Tracing rows", skip_unreadable=True
@@ -186,10 +186,10 @@ def _lowest_hashes(
     return results
 
 
-def _has_gap(batch: StoredBatch, sentinels: Sentinels) -> np.ndarray:
+def _has_gap(batch: ParquetBatch, sentinels: Sentinels) -> np.ndarray:
     if not sentinels or not sentinels.keys() <= batch.types.keys():
         return np.ones(batch.rows, bool)
-    cleaned = (Cleaned.of(batch[name], values).array for name, values in sentinels.items())
+    cleaned = (NullifiedColumn.of(batch[name], values).array for name, values in sentinels.items())
     return ~np.all(list(map(is_present, cleaned)), axis=0)
 
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 from impute_dask.errors import InputError, quoted_list
 from impute_dask.incremental.plan import RunPlan
 from impute_dask.incremental.request import Fault, make_finding, partition_of
-from impute_dask.io.dataset import Inspected
+from impute_dask.io.dataset import FileInfo
 from impute_dask.io.manifest import Release
 from impute_dask.io.schemas import deserialize, output_schema, renamed, stored_form, unify
 from impute_dask.pipeline.fit import steps
@@ -26,7 +26,7 @@ def check_schemas(session: Session, plan: RunPlan, footers: Footers) -> Iterator
     previous, aliases = session.previous, session.recipe.aliases()
     groups: dict[tuple[str, bytes], str] = {}
     for path, footer in footers.items():
-        if isinstance(footer, Inspected):
+        if isinstance(footer, FileInfo):
             groups.setdefault((partition_of(path), footer.schema), path)
         else:
             yield unreadable_fault(path, footer)

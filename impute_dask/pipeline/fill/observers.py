@@ -10,7 +10,7 @@ import xxhash
 
 from impute_dask.io.manifest import SeriesEntry
 from impute_dask.io.schemas import is_compatible
-from impute_dask.io.splits import StoredBatch
+from impute_dask.io.splits import ParquetBatch
 from impute_dask.pipeline.batch import BatchImputer
 from impute_dask.pipeline.drift import BinCounts, Reference, empty_counts
 from impute_dask.pipeline.model import BoundModel, Model
@@ -53,7 +53,7 @@ class DriftObserver:
         counts = {name: ref.count(imputer.as_read(name)) for name, ref in self.references.items()}
         for name, groups in self.structural_gaps.items():
             gaps = np.flatnonzero(~is_present(imputer.as_read(name)))
-            masks = [group.holds(imputer.cells.all_rows(), gaps) for group in groups]
+            masks = [group.matches(imputer.cells.all_rows(), gaps) for group in groups]
             counts.setdefault(name, empty_counts())["expected"] = int(np.any(masks, 0).sum())
         return counts
 
@@ -66,7 +66,7 @@ class SeriesDigest:
     """A hash of a split's series fills and their donors, which shows if other files change them."""
 
     def __init__(self, bound_model: BoundModel) -> None:
-        methods = {step.number + 1: m for step, m in bound_model.steps if m.is_series}
+        methods = {step.number + 1: method for step, method in bound_model.series_steps}
         self._steps, self._row_index = set(methods), bound_model.row_index
         self._digest = xxhash.xxh3_64()
         order = [name for m in methods.values() for name in m.references().get("order_by", [])]
@@ -76,7 +76,7 @@ class SeriesDigest:
         self.lacks_past = False
         """Whether some gap found fewer earlier values than it looks at."""
 
-    def add(self, batch: StoredBatch, imputer: BatchImputer) -> None:
+    def add(self, batch: ParquetBatch, imputer: BatchImputer) -> None:
         if not self._steps:
             return
         for part in (part for part in imputer.audit_log.entries() if part.step in self._steps):

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from impute_dask.io.dataset import Dataset
-from impute_dask.io.manifest import Comparison, Effects
+from impute_dask.io.manifest import DistributionComparison, FillEffects
 from impute_dask.pipeline.batch import BatchImputer
 from impute_dask.pipeline.model import BoundModel, Model
 from impute_dask.table import numbers
@@ -142,7 +142,7 @@ class ReportSampler:
         return np.where(is_present(array), codes(array, levels), np.nan)
 
 
-def measure(samples: Sequence[ReportSample], model: Model) -> Effects:
+def measure(samples: Sequence[ReportSample], model: Model) -> FillEffects:
     names = dict.fromkeys(name for sample in samples for name in sample["columns"])
     position, parts = {name: j for j, name in enumerate(names)}, list(map(_decode_cells, samples))
     rows, start = sum(part.shape[2] for part in parts), 0
@@ -155,7 +155,7 @@ def measure(samples: Sequence[ReportSample], model: Model) -> Effects:
     cells[np.abs(cells) > _LARGEST] = np.nan
 
     fills = np.sum(fill_weights * ~np.isnan(cells[:, 2]), axis=1)
-    columns: dict[str, Comparison] = {}
+    columns: dict[str, DistributionComparison] = {}
     for name in sorted(names, key=lambda name: -fills[position[name]])[:_MAX_COLUMNS]:
         before, after, fill_values = cells[position[name]]
         observed = _present(before, weights)
@@ -190,14 +190,14 @@ def _shares(bins: np.ndarray, shares: np.ndarray, count: int) -> list[float]:
     return np.bincount(bins.astype(np.intp), shares, count).round(4).tolist()
 
 
-def _by_level(levels: pa.Array, observed: Weighted, filled: Weighted) -> Comparison:
+def _by_level(levels: pa.Array, observed: Weighted, filled: Weighted) -> DistributionComparison:
     labels = as_text(levels).to_pylist()
     labels += ["(others)"] * int(min(observed[0].min(), filled[0].min()) < 0)
     old, new = (_shares(bins % len(labels), w, len(labels)) for bins, w in (observed, filled))
     return {"observed": old, "filled": new, "levels": labels}
 
 
-def _by_bin(observed: Weighted, filled: Weighted) -> Comparison:
+def _by_bin(observed: Weighted, filled: Weighted) -> DistributionComparison:
     """Bins of a round width, over all but the far tails."""
     ordered = [np.sort(values) for values, _ in (observed, filled)]
     low = min(float(values[int(_TAIL * len(values))]) for values in ordered)

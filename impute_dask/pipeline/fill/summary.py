@@ -14,6 +14,7 @@ from impute_dask.io.manifest import ColumnEntry, FileEntry, Outcome, Tally
 from impute_dask.methods.protocol.statistical import NO_VALUE
 from impute_dask.pipeline.batch import DROPPED, LEFT_ALONE, TallyKey
 from impute_dask.pipeline.model import Model
+from impute_dask.report.advice import convergence_note
 from impute_dask.table.arrays import working_type
 from impute_dask.table.batch import Kind
 from impute_dask.table.edits import Action
@@ -114,8 +115,7 @@ def notes(model: Model, listing: Listing, was_fitted: bool, skips_steps: bool = 
     for step in model.diagnostics():
         method = model.recipe.steps[step["step"] - 1]
         title = f"Step {step['step']} ({step['method']})"
-        if names := [n for n, c in step.get("convergence", {}).items() if not c["converged"]]:
-            lines.append(f"{title} did not converge for {quoted_list(names)}. Raise `sweeps`.")
+        lines += filter(None, [convergence_note(step)])
         if rows := step.get("holds_real_rows"):
             lines.append(f"{title} saved {rows:,} real rows in the model. Guard it like the data.")
         if skips_steps and not method.applies_to_new_data():

@@ -21,7 +21,7 @@ from impute_dask.io.files import Sink, checksum, fingerprint
 from impute_dask.io.location import Location
 from impute_dask.io.manifest import FileEntry, SeriesEntry, Tally
 from impute_dask.io.schemas import output_schema
-from impute_dask.io.splits import Layout, OpenSplit, Split
+from impute_dask.io.splits import DatasetLayout, OpenSplit, Split
 from impute_dask.parquet.chunks import join_files
 from impute_dask.pipeline import drift
 from impute_dask.pipeline.batch import BatchImputer, TallyKey
@@ -49,7 +49,7 @@ class Receipt(TypedDict):
 
 @dataclass(frozen=True)
 class FillTask:
-    layout: Layout
+    layout: DatasetLayout
     bound_model: BoundModel
     staging: Location
     run: str

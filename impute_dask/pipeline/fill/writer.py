@@ -8,18 +8,18 @@ from uuid import uuid4
 import pyarrow as pa
 
 from impute_dask.auditing.records import AuditFormat, AuditWriter, audit_path, removed_paths
-from impute_dask.io.columns import Edited, OutputColumns
-from impute_dask.io.files import Sink, Written
+from impute_dask.io.columns import EditedBatch, OutputColumns
+from impute_dask.io.files import FileDigest, Sink
 from impute_dask.io.location import Location
 from impute_dask.io.rewriter import Rewriter
-from impute_dask.io.splits import OpenSplit, StoredBatch
+from impute_dask.io.splits import OpenSplit, ParquetBatch
 from impute_dask.parquet.reader import reading
 from impute_dask.table.edits import Action, Changes
 
 ADDED_ROWS = "added rows"
 """A placeholder path: these rows are appended to their data file after all its splits."""
 
-StagedFile = tuple[str, Written]
+StagedFile = tuple[str, FileDigest]
 """A file's name in the staging area, and what was written to it."""
 
 
@@ -48,17 +48,17 @@ class SplitWriter(ExitStack):
             self._removed_columns = self._rewriter(columns_path, OutputColumns(source, replaced))
         self._audit = AuditWriter(self._sink(audit_path(file.path)), audit, run)
 
-    def write(self, batch: StoredBatch, changes: Changes) -> None:
+    def write(self, batch: ParquetBatch, changes: Changes) -> None:
         self._audit.write(batch, changes.records)
         with reading(self._source.location):
-            edited = Edited(batch, changes)
+            edited = EditedBatch(batch, changes)
             self._data.write(edited)
             for added in (part for part in changes.records if part.action == Action.ADDED_ROW):
                 self._added_rows.append(edited, added)
             if self._removed_rows:
-                self._removed_rows.write(Edited(batch, changes.dropped(batch.rows)))
+                self._removed_rows.write(EditedBatch(batch, changes.dropped(batch.rows)))
             if self._removed_columns:
-                self._removed_columns.write(Edited(batch, Changes()))
+                self._removed_columns.write(EditedBatch(batch, Changes()))
 
     def finish(self) -> None:
         self._audit.finish()

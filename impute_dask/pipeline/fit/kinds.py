@@ -10,7 +10,7 @@ from impute_dask.methods.protocol.statistical import NO_VALUE
 from impute_dask.recipe import Recipe
 from impute_dask.stats.summary import Summary
 from impute_dask.table.arrays import value_type, working_type
-from impute_dask.table.batch import Column, Kind
+from impute_dask.table.batch import Basis, Column, Kind
 from impute_dask.table.numbers import is_number, is_quantity
 
 MAX_CATEGORIES = 1_000
@@ -19,7 +19,6 @@ _MIN_CELLS = 20
 _IDENTIFIER = re.compile(r"((^|[\W_])(?i:id|uuid|guid)|[a-z\d](Id|ID))\s*$")
 _POSTCODE = re.compile(r"((^|[\W_])(?i:zip)|[a-z]Zip|(?i:(zip|post|postal)[\W_]?code))\s*$")
 _DATE = r"^((19|20)\d\d[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.](19|20)\d\d)([ T]\d|$)"
-DATES = "dates as text"
 
 _UNSAFE = {
     Kind.IDENTIFIER: "an identifier",
@@ -42,35 +41,35 @@ def by_type(name: str, type_: pa.DataType, recipe: Recipe, is_partition: bool) -
     """The kind as far as it follows from the name, the type and the recipe."""
     values = working_type(type_)
     if declared := recipe.rule(name).kind:
-        kind, why = Kind(declared), "declared"
+        kind, why = Kind(declared), Basis.DECLARED
     elif types.is_nested(values) or types.is_null(values):
-        kind, why = Kind.NESTED if types.is_nested(values) else Kind.UNTYPED, "its type"
+        kind, why = Kind.NESTED if types.is_nested(values) else Kind.UNTYPED, Basis.TYPE
     elif types.is_floating(values):
-        kind, why = Kind.NUMBER, "its type"
+        kind, why = Kind.NUMBER, Basis.TYPE
     elif is_quantity(values) and not is_number(values):
-        kind, why = Kind.TIME, "its type"
+        kind, why = Kind.TIME, Basis.TYPE
     elif is_partition:
-        kind, why = Kind.NUMBER if is_number(values) else Kind.CATEGORY, "a partition key"
+        kind, why = Kind.NUMBER if is_number(values) else Kind.CATEGORY, Basis.PARTITION
     elif name in recipe.key:
-        kind, why = Kind.IDENTIFIER, "the key"
+        kind, why = Kind.IDENTIFIER, Basis.KEY
     elif by_name(name) == Kind.IDENTIFIER and not types.is_boolean(values):
-        kind, why = Kind.IDENTIFIER, "its name"
+        kind, why = Kind.IDENTIFIER, Basis.NAME
     elif by_name(name) == Kind.CATEGORY and types.is_integer(values):
-        kind, why = Kind.CATEGORY, "its name"
+        kind, why = Kind.CATEGORY, Basis.NAME
     elif is_number(values):
-        kind, why = Kind.CATEGORY if types.is_dictionary(type_) else Kind.NUMBER, "its type"
+        kind, why = Kind.CATEGORY if types.is_dictionary(type_) else Kind.NUMBER, Basis.TYPE
     elif isinstance(type_, pa.BaseExtensionType) or not (
         types.is_string(values) or types.is_boolean(values)
     ):
-        kind, why = Kind.BINARY, "its type"
+        kind, why = Kind.BINARY, Basis.TYPE
     else:
-        kind, why = Kind.CATEGORY, "its type"
+        kind, why = Kind.CATEGORY, Basis.TYPE
     return Column(name, type_, kind, why, is_partition)
 
 
 def may_be_text(column: Column) -> bool:
     is_string = types.is_string(working_type(value_type(column.type)))
-    return column.kind == Kind.CATEGORY and column.why == ("its type" if is_string else "its name")
+    return column.kind == Kind.CATEGORY and column.why == (Basis.TYPE if is_string else Basis.NAME)
 
 
 def by_values(column: Column, summary: Summary, is_whole: bool) -> Column:
@@ -84,9 +83,9 @@ def by_values(column: Column, summary: Summary, is_whole: bool) -> Column:
     if not is_whole or not distinct:
         return column
     if kind == Kind.TEXT and share_matching(values, _DATE) >= _NEARLY_ALL:
-        return Column(column.name, column.type, kind, DATES)
+        return Column(column.name, column.type, kind, Basis.DATES)
     if summary.observed >= _MIN_CELLS and distinct >= _NEARLY_ALL * summary.observed:
-        return Column(column.name, column.type, kind, "nearly all distinct")
+        return Column(column.name, column.type, kind, Basis.DISTINCT)
     return column
 
 
@@ -107,7 +106,7 @@ def why_unsafe(column: Column, recipe: Recipe) -> str | None:
         return None
     if column.name in recipe.key:
         return "part of the key"
-    return _UNSAFE.get(Kind.TIME if column.why == DATES else Kind(column.kind))
+    return _UNSAFE.get(Kind.TIME if column.why == Basis.DATES else Kind(column.kind))
 
 
 def is_predictor(column: Column, recipe: Recipe) -> bool:

@@ -23,7 +23,7 @@ from impute_dask.recipe.validation import check, indicator_name
 from impute_dask.stats.summary import Counts
 from impute_dask.table import numbers
 from impute_dask.table.arrays import codes
-from impute_dask.table.batch import Column, Kind
+from impute_dask.table.batch import Basis, Column, Kind
 from impute_dask.table.hashing import seed_of
 from impute_dask.table.source import BatchReader, MemoryBatch, Source
 
@@ -128,7 +128,7 @@ def with_columns_of(columns: Mapping[str, Column], step: FittedStep) -> dict[str
     """The columns that the step leaves and adds."""
     added = map(indicator_name, step.indicated)
     kept = {name: column for name, column in columns.items() if name not in step.dropped}
-    return kept | {name: Column(name, pa.bool_(), Kind.CATEGORY, "an indicator") for name in added}
+    return kept | {name: Column(name, pa.bool_(), Kind.CATEGORY, Basis.INDICATOR) for name in added}
 
 
 def view_of(

@@ -76,7 +76,7 @@ class Scan:
             return
         raw = None
         for raw in self.reader.batches(task):
-            read = partial(self._as_read, raw.passing(self.columns))
+            read = partial(self._as_read, raw.read_once(self.columns))
             yield Batch(read, np.arange(raw.first, raw.first + raw.rows))
         if raw is None:
             yield self._empty()
@@ -163,7 +163,7 @@ class DatasetView(Data):
     def survey(self, columns: Sequence[str], sample_rows: int) -> None:
         """Summarise the columns and draw a sample of them, in one pass."""
         columns = list(dict.fromkeys(columns))
-        summaries, sample = self._sampling_pass(columns, sample_rows, summarises=True)
+        summaries, sample = self._sampling_pass(columns, sample_rows, with_summaries=True)
         self.cache.summaries |= dict(zip(columns, summaries, strict=True))
         self.cache.rows = summaries[0].rows if summaries else self.cache.rows
         if sample_rows:
@@ -188,7 +188,7 @@ class DatasetView(Data):
         has_columns = cached is not None and self.cache.sampled >= set(columns)
         if cached is not None and has_columns and len(cached) >= min(rows, self.rows):
             return subsample(cached, rows, columns, self.bound_model.model.seed)
-        return self._sampling_pass(columns, rows, summarises=False)[1]
+        return self._sampling_pass(columns, rows, with_summaries=False)[1]
 
     def map(self, function: Callable[[Batch], T], columns: Sequence[str]) -> dict[int, T]:
         scan = self._scan(columns)
@@ -293,10 +293,10 @@ class DatasetView(Data):
         return self.engine.reduce(run, combine, self._tasks, self.label)
 
     def _sampling_pass(
-        self, columns: Sequence[str], rows: int, summarises: bool
+        self, columns: Sequence[str], rows: int, with_summaries: bool
     ) -> SummariesAndSample:
         seed = self.bound_model.model.seed
-        plan = SamplingPass.of(columns, rows, self.rows if rows else 0, seed, summarises)
+        plan = SamplingPass.of(columns, rows, self.rows if rows else 0, seed, with_summaries)
         summaries, sample = self._reduce(self._scan(columns).streamed, plan.chunk, plan.combine)
         sample = subsample(sample, rows, columns, seed)
         if (np.diff(sample.ordinals) < 0).any():  # the shards of a group are interleaved

@@ -16,7 +16,7 @@ from impute_dask.errors import InputError
 from impute_dask.incremental.changes import FileSource
 from impute_dask.incremental.plan import RunPlan
 from impute_dask.incremental.request import Erasure, ScanResults, partition_of
-from impute_dask.io.listing import Listing, natural
+from impute_dask.io.listing import Listing, natural_key
 from impute_dask.io.location import Location, Place, locate
 from impute_dask.io.manifest import Manifest, read_manifest
 from impute_dask.io.output import Output
@@ -30,7 +30,7 @@ from impute_dask.pipeline.sources import DamagedError, Sources
 from impute_dask.progress import ProgressCallback
 from impute_dask.stats.summary import Counts
 from impute_dask.table.arrays import codes, concat, decoded, working_type
-from impute_dask.table.edits import Action
+from impute_dask.table.edits import Action, ReasonPrefix
 
 _AUDIT_COLUMNS = [
     "column",
@@ -124,11 +124,11 @@ def _forget(session: Session, selector: Selector, dry_run: bool) -> Forgotten:
         dry_run=dry_run,
         changed=is_due,
         rows=erasure.count_rows(session.entries),
-        partitions=sorted(set(map(partition_of, plan.remove)), key=natural),
+        partitions=sorted(set(map(partition_of, plan.remove)), key=natural_key),
         held_files=sorted(erasure.held),
         refitted=plan.fit is not None,
         models=[] if since is None else [m for m in models if models[m]["commit"] >= since],
-        refilled=sorted(refilled, key=natural),
+        refilled=sorted(refilled, key=natural_key),
         delta=manifest["delta"] and since is not None,
     )
 
@@ -146,7 +146,7 @@ class _DonorTraces:
     def appear_in(self, records: pa.RecordBatch) -> bool:
         files = records["donors"].flatten().field("file")
         is_fill = pc.equal(records["action"], str(Action.FILLED))
-        is_fallback = pc.starts_with(pc.fill_null(records["reason"], ""), "fallback")
+        is_fallback = pc.starts_with(pc.fill_null(records["reason"], ""), ReasonPrefix.FALLBACK)
         is_unnamed = pc.and_not(pc.and_(is_fill, records["donors"].is_null()), is_fallback)
         traces = [
             pc.is_in(files, pa.array(self.donors, pa.string())),

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from impute_dask.auditing.query import refuse_unreadable
+from impute_dask.auditing.query import validate_key_value
 from impute_dask.errors import InputError, quoted_list, suggest
 from impute_dask.incremental import history
 from impute_dask.incremental.plan import RunPlan
 from impute_dask.incremental.request import Erasure, partition_of
 from impute_dask.io.listing import Listing
 from impute_dask.io.manifest import HELD, Manifest, held_files
-from impute_dask.io.splits import StoredBatch
+from impute_dask.io.splits import ParquetBatch
 from impute_dask.pipeline.check.rows import RowReader
 from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.sources import Sources
@@ -110,7 +110,7 @@ def _values(where: Mapping[str, Any] | Sequence[str], session: Session) -> dict[
     else:
         raise InputError("--where: write COLUMN=VALUE, as in --where customer_id=1042.")
     for name, text in pairs:
-        refuse_unreadable(name, text, types)
+        validate_key_value(name, text, types)
         values.setdefault(name, []).append(text)
     if isinstance(where, Mapping) and (empty := where.keys() - values.keys()):
         raise InputError(f"--where: give a value for {quoted_list(empty)}.")
@@ -156,7 +156,7 @@ def _matching_rows(reader: RowReader, values: Mapping[str, list[str]], file: Lis
     return np.concatenate(rows) if rows else np.empty(0, np.int64)
 
 
-def _is_among(batch: StoredBatch, name: str, texts: list[str]) -> np.ndarray:
+def _is_among(batch: ParquetBatch, name: str, texts: list[str]) -> np.ndarray:
     """A file may lack the column, or have it in a type too narrow for some of the values."""
     if name not in batch.types:
         return np.zeros(batch.rows, bool)

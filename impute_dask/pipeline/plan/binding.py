@@ -44,15 +44,15 @@ class BoundPlan(PlannedInput):
     bound_model: BoundModel
 
 
-class Binder:
+class ModelBinder:
     """Opens a plan's files, fits a model if the plan asks for one, and binds it to the files."""
 
     def __init__(self, session: Session, sources: Sources) -> None:
         self._session, self._sources = session, sources
         self._recipe, self._command = session.recipe, session.command
-        self._has_series = any(step.is_series for step in self._recipe.steps)
+        self._has_series = bool(self._recipe.series_steps())
 
-    def draft(self, plan: RunPlan) -> PlannedInput:
+    def open_files(self, plan: RunPlan) -> PlannedInput:
         """Opens the plan's files. data/ has one schema, so if that grows all files are
         rewritten."""
         previous, model = self._session.previous, self._model(plan)
@@ -66,9 +66,9 @@ class Binder:
             dataset = self._sources.dataset(self._files_to_read(plan), model, known, keys)
         return PlannedInput(plan, dataset)
 
-    def bind(self, draft: PlannedInput, outages: Collection[str]) -> BoundPlan:
+    def bind(self, planned: PlannedInput, outages: Collection[str]) -> BoundPlan:
         """`outages` are the columns whose outage this run accepts."""
-        plan, dataset, saved = draft.plan, draft.dataset, self._session.settings.model
+        plan, dataset, saved = planned.plan, planned.dataset, self._session.settings.model
         bound_model = None
         if plan.fit is not None:
             if not plan.fit:
@@ -78,14 +78,14 @@ class Binder:
                     + remedy * (self._command == "forget")
                 )
             is_whole = len(plan.fit) == len(dataset.files)
-            fitted = dataset if is_whole else self._dataset_of(draft, plan.fit)
+            fitted = dataset if is_whole else self._dataset_of(planned, plan.fit)
             saved, bound_model = self.fit(fitted, outages, dataset)
             bound_model = bound_model if is_whole else None
         assert saved is not None
         if not plan.writes_all and self._has_other_columns(saved.model):
             plan = plan.with_refills(plan.keep)
         if plan.write - {file.path for file in dataset.files}:
-            dataset, bound_model = self._dataset_of(draft, self._files_to_read(plan)), None
+            dataset, bound_model = self._dataset_of(planned, self._files_to_read(plan)), None
         new_files = self._new_files(plan)
         if bound_model is None:
             bound_model = self._session.callback.stage(
@@ -95,7 +95,7 @@ class Binder:
         if self._follows_series(plan):
 
             def widen(paths: Iterable[str]) -> tuple[Dataset, BoundModel]:
-                wider = self._dataset_of(draft, paths)
+                wider = self._dataset_of(planned, paths)
                 return wider, self._prepare(saved, wider, new_files, False)
 
             changed, dataset, bound_model = lookback.follow(
@@ -126,7 +126,7 @@ class Binder:
             model = replace(view.bound_model.model, structural_gaps=gaps)
             view.bound_model = replace(view.bound_model, model=model)
         bound_model = steps.fit(view, session.callback, session.settings.errors.origin)
-        session.refuse_changed_input(f.path for f in dataset.files if f.elsewhere is None)
+        session.refuse_changed_input(f.path for f in dataset.files if f.relocated is None)
         return SavedModel.save(bound_model.model, folder / "model"), bound_model
 
     def profile(
@@ -172,10 +172,13 @@ class Binder:
             wanted |= plan.sources.keys()
         return {path: source for path, source in plan.sources.items() if path in wanted}
 
-    def _dataset_of(self, draft: PlannedInput, paths: Iterable[str]) -> Dataset:
-        """Other files of the plan, under the draft's schema."""
-        layout, sources = draft.dataset.layout, {path: draft.plan.sources[path] for path in paths}
-        model = self._model(draft.plan)
+    def _dataset_of(self, planned: PlannedInput, paths: Iterable[str]) -> Dataset:
+        """Other files of the plan, under the planned's schema."""
+        layout, sources = (
+            planned.dataset.layout,
+            {path: planned.plan.sources[path] for path in paths},
+        )
+        model = self._model(planned.plan)
         return self._sources.dataset(sources, model, layout.schema, pa.schema(layout.keys))
 
     def _prepare(
@@ -207,7 +210,7 @@ class Binder:
     def _rebalances(self, plan: RunPlan) -> bool:
         """Rebalancing sees all rows at once, so it is repeated on the same rows or refused."""
         new = self._new_files(plan)
-        if not self._recipe.steps[-1].rebalances or new is None or plan.write <= new:
+        if not self._recipe.rebalancing_step() or new is None or plan.write <= new:
             return False
         if plan.fit is None and (new or plan.remove):
             raise InputError(
@@ -223,7 +226,7 @@ class Binder:
         assert before is not None
         had = before["dropped_columns"], before["added_columns"], before["recipe"].get("key", [])
         if had == (model.dropped_columns, model.added_columns, model.recipe.key):
-            return self._command == "forget" and self._recipe.steps[-1].rebalances
+            return self._command == "forget" and bool(self._recipe.rebalancing_step())
         if request.start or request.end:
             raise InputError(
                 "The new model adds or drops other columns than the old one, or has another key, "

@@ -20,7 +20,7 @@ from impute_dask.incremental.request import (
     folder_of,
     partition_of,
 )
-from impute_dask.io.dataset import Inspected
+from impute_dask.io.dataset import FileInfo
 from impute_dask.io.listing import Listing
 from impute_dask.io.manifest import FileEntry, HeldFile, held_files
 from impute_dask.io.migration import is_held_by_format_1
@@ -73,7 +73,7 @@ class Discovery:
             try:
                 for batch in reader.batches(file):
                     for name in batch.types:
-                        batch.passing([name])(name)[name]
+                        batch.read_once([name])(name)[name]
             except InputError as error:
                 return [unreadable_fault(path, error) for path in file.files]
             return []
@@ -240,7 +240,7 @@ class Discovery:
     def _schemas(self, files: Mapping[str, FileSource]) -> Iterator[dict[str, object]]:
         footers = self._sources.footers(self._sources.listing(files)).values()
         aliases = self._request.recipe.aliases()
-        for schema in {footer.schema for footer in footers if isinstance(footer, Inspected)}:
+        for schema in {footer.schema for footer in footers if isinstance(footer, FileInfo)}:
             yield {aliases.get(f.name, f.name): f.type for f in deserialize(schema)}
 
 
@@ -248,7 +248,7 @@ def _row_counts(footers: Footers) -> dict[str, int]:
     return {
         path: sum(span.rows for span in footer.spans)
         for path, footer in footers.items()
-        if isinstance(footer, Inspected)
+        if isinstance(footer, FileInfo)
     }
 
 

@@ -7,14 +7,13 @@ while a gap in it lacks earlier values. In any other case the run reads all file
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from itertools import chain, pairwise
 
 import numpy as np
 
 from impute_dask.incremental.plan import RunPlan
 from impute_dask.io.dataset import Dataset
-from impute_dask.io.listing import natural
+from impute_dask.io.listing import natural_key
 from impute_dask.io.manifest import SeriesEntry
 from impute_dask.io.splits import Split
 from impute_dask.methods.protocol.series import Series
@@ -67,14 +66,14 @@ class _SeriesHistory:
 
     def __init__(self, session: Session, plan: RunPlan) -> None:
         self.paths = list(plan.sources)
-        self._steps = [step for step in session.recipe.steps if step.is_series]
+        self._steps = list(session.recipe.series_steps().values())
         self._entries = [
             list(plan.keep[p].get("series", [])) if p in plan.keep else [] for p in self.paths
         ]
         changed = [i for i, path in enumerate(self.paths) if path in plan.write]
         # A file that is removed counts as an earlier version of the one that follows it.
         for path in plan.remove:
-            position = bisect_left(self.paths, natural(path), key=natural)
+            position = bisect_left(self.paths, natural_key(path), key=natural_key)
             changed.append(min(position, len(self.paths) - 1))
             self._entries[changed[-1]] += session.entries[path].get("series", [])
         step, *others = self._steps
@@ -114,16 +113,11 @@ class _SeriesHistory:
         return all(earlier[1] < later[0] for earlier, later in pairwise(ranges))
 
 
-def _first_steps(bound_model: BoundModel, steps: int) -> BoundModel:
-    model = bound_model.model
-    return replace(bound_model, model=replace(model, steps=model.steps[:steps]))
-
-
 def _series_in(session: Session, dataset: Dataset, bound_model: BoundModel) -> set[str]:
     """The series of these files' rows, as the one series step sees them."""
-    ((step, method),) = (pair for pair in bound_model.steps if pair[1].is_series)
+    ((step, method),) = bound_model.series_steps
     layout, by = dataset.layout, method.references()["by"]
-    earlier = _first_steps(bound_model, step.number)
+    earlier = bound_model.up_to(step.number)
 
     def series(task: Sequence[Split]) -> list[np.ndarray]:
         batches = (BatchImputer(raw, earlier).batch() for raw in layout.batches(task))
@@ -137,8 +131,8 @@ def _digest_series(
     session: Session, dataset: Dataset, bound_model: BoundModel
 ) -> tuple[SeriesByFile, bool]:
     """What the series fills in these files now, and whether some gap lacked earlier values."""
-    last = max(step.number for step, method in bound_model.steps if method.is_series)
-    layout, bound_model = dataset.layout, _first_steps(bound_model, last + 1)
+    last = bound_model.series_steps[-1][0].number
+    layout, bound_model = dataset.layout, bound_model.up_to(last + 1)
 
     def digests(task: Sequence[Split]) -> list[tuple[str, SeriesEntry | None, bool]]:
         results = []
