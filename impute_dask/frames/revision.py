@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from impute_dask.pipeline.batch import LEFT_ALONE, BatchImputer
+from impute_dask.pipeline.batch import BatchImputer
+from impute_dask.pipeline.cells import LEFT_ALONE
 from impute_dask.pipeline.model import BoundModel
 from impute_dask.table.arrays import concat
 from impute_dask.table.edits import Action

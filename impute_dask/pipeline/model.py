@@ -14,7 +14,8 @@ from impute_dask.io.files import FileDigest, copy_file, digest_of
 from impute_dask.io.location import Location
 from impute_dask.io.manifest import refuse_newer
 from impute_dask.methods.protocol import Method
-from impute_dask.models.constraints.stage import Constraints
+from impute_dask.models.constraints.discovery import FoundConstraints
+from impute_dask.models.constraints.stage import Constraints, Declared
 from impute_dask.pipeline.drift import Reference
 from impute_dask.recipe import Recipe
 from impute_dask.recipe.validation import indicator_name
@@ -26,7 +27,8 @@ from impute_dask.table.source import RowIndex
 from impute_dask.table.stored import stored
 
 FORMAT = "impute-dask-model"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 lacks some fields, whose defaults say that nothing was found."""
 DOCUMENT, ARRAYS = "model.json", "arrays.npz"
 _PRIVATE = Kind.IDENTIFIER, Kind.TEXT, Kind.BINARY
 
@@ -44,7 +46,9 @@ class FittedStep:
     shifts: dict[str, dict[str, Any]] = field(default_factory=dict)
 
 
-@stored("model", "document seed columns unsafe summaries blank_groups origins steps references")
+@stored(
+    "model", "document seed columns unsafe summaries blank_groups origins steps references found"
+)
 class Model:
     document: dict[str, Any]
     """The recipe."""
@@ -57,6 +61,7 @@ class Model:
     row_index: RowIndex
     steps: list[FittedStep]
     references: dict[str, Reference] = field(default_factory=dict)
+    found: FoundConstraints = field(default_factory=FoundConstraints)
 
     @cached_property
     def recipe(self) -> Recipe:
@@ -223,8 +228,13 @@ class BoundModel:
 
     @cached_property
     def constraints(self) -> Constraints:
-        bounds = {name: (rule.min, rule.max) for name, rule in self.model.recipe.columns.items()}
-        return Constraints(self.types, self.model.columns, self.model.summaries, bounds)
+        model, rules = self.model, self.model.recipe.columns
+        declared = Declared(
+            {name: (rule.min, rule.max) for name, rule in rules.items()},
+            model.recipe.rules,
+            model.recipe.equations(),
+        )
+        return Constraints(self.types, model.columns, model.summaries, declared, model.found)
 
     def up_to(self, steps: int) -> "BoundModel":
         """With only its first steps."""

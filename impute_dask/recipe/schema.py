@@ -1,13 +1,23 @@
 """The recipe as a pydantic model."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, PlainValidator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    model_validator,
+)
 
 from impute_dask import methods
 from impute_dask.errors import suggest
 from impute_dask.methods.protocol import Method
+from impute_dask.table.expressions import columns_of, parse_comparisons, parse_expression, quote
 from impute_dask.table.literals import LiteralText, LiteralTexts, Names, as_list
 from impute_dask.table.where import Where
 
@@ -21,9 +31,22 @@ _METHOD_SYNONYMS = {
 """What pandas, Polars, scikit-learn and mice call our methods."""
 
 
+def _parsed_by(parser: Callable[[str], object]) -> AfterValidator:
+    def check(text: str) -> str:
+        parser(text)
+        return text
+
+    return AfterValidator(check)
+
+
 Share = Annotated[float, Field(ge=0, le=1)]
 _AnyCase = BeforeValidator(lambda word: word.strip().lower() if isinstance(word, str) else word)
 Level = Annotated[Literal["fail", "warn", "ignore"], _AnyCase]
+ExpressionText = Annotated[LiteralText, _parsed_by(parse_expression)]
+RuleTexts = Annotated[
+    list[Annotated[str, _parsed_by(parse_comparisons)]],
+    BeforeValidator(as_list, json_schema_input_type=list[str] | str),
+]
 RemovalPolicy = Annotated[Literal["fail", "keep", "drop"], _AnyCase]
 
 
@@ -32,15 +55,34 @@ class StrictModel(BaseModel):
 
 
 class ColumnRule(StrictModel):
-    kind: Literal["number", "category", "identifier", "text"] | None = Field(
+    kind: Literal["number", "category", "ordinal", "identifier", "text"] | None = Field(
         None, description="Overrides the inferred kind."
     )
+    levels: LiteralTexts = Field([], description="An ordinal's values, from lowest to highest.")
+    period: float | None = Field(
+        None, gt=0, allow_inf_nan=False, description="The number wraps around here, as angles do."
+    )
+    derive: ExpressionText | None = Field(None, description="Compute its gaps from other columns.")
     min: LiteralText | None = Field(None, description="No fill is below this value or column.")
     max: LiteralText | None = Field(None, description="No fill is above this value or column.")
     fill: bool | None = Field(None, description="Whether steps that name no columns fill this one.")
     predictor: bool | None = Field(None, description="Whether models may learn from this column.")
     where: Where = Field({}, description="In other rows the value does not exist.")
     aliases: Names = Field([], description="Other names under which files have this column.")
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if (self.kind == "ordinal") != bool(self.levels):
+            raise ValueError("write both, as in {kind: ordinal, levels: [low, medium, high]}")
+        if self.period and (
+            self.min or self.max or self.derive or self.kind not in (None, "number")
+        ):
+            raise ValueError(
+                "a number with a `period` takes no `min`, `max`, `derive` or other kind"
+            )
+        if self.derive and self.fill is False:
+            raise ValueError("`derive` fills it, and `fill: false` forbids that. Keep one")
+        return self
 
 
 class Checks(StrictModel):
@@ -121,6 +163,10 @@ class Recipe(StrictModel):
         {}, description="For each column, the values that mean missing besides null and NaN."
     )
     columns: dict[str, ColumnRule] = Field({}, description="Rules for single columns.")
+    rules: RuleTexts = Field([], max_length=1_000, description="What every filled row must keep.")
+    infer: bool = Field(
+        True, description="Whether kinds, grids, sentinels and relations are found from values."
+    )
     steps: Steps = Field(
         default_factory=lambda: [_step(methods.DEFAULT)],
         min_length=1,
@@ -141,13 +187,24 @@ class Recipe(StrictModel):
     def rebalancing_step(self) -> Method | None:
         return self.steps[-1] if self.steps[-1].rebalances else None
 
+    def equations(self) -> dict[str, str]:
+        """Each derived column's `derive`, as a rule."""
+        derived = ((name, rule.derive) for name, rule in self.columns.items() if rule.derive)
+        return {name: f"{quote(name)} == {expression}" for name, expression in derived}
+
+    def rule_columns(self) -> list[str]:
+        """The columns that `rules` and `derive` name."""
+        texts = [*self.rules, *self.equations().values()]
+        sides = (part.difference for text in texts for part in parse_comparisons(text))
+        return list(dict.fromkeys(name for side in sides for name in columns_of(side)))
+
     def aliases(self) -> dict[str, str]:
         """The column that each alias stands for."""
         return {alias: name for name, rule in self.columns.items() for alias in rule.aliases}
 
     def mentioned(self) -> set[str]:
         """Every text that may name a column. A bound is a column's name or a value."""
-        names = {*self.key, self.target, *self.missing_values, *self.columns}
+        names = {*self.key, self.target, *self.missing_values, *self.columns, *self.rule_columns()}
         for rule in self.columns.values():
             names |= {*rule.where, rule.min, rule.max}
         for step in self.steps:

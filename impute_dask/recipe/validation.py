@@ -11,6 +11,7 @@ from impute_dask.recipe.document import SettingPath, ValidationErrors
 from impute_dask.recipe.schema import ColumnRule, Recipe
 from impute_dask.table.arrays import value_type
 from impute_dask.table.batch import Column, Kind
+from impute_dask.table.expressions import columns_of, parse_comparisons
 from impute_dask.table.literals import parse
 from impute_dask.table.numbers import is_number, is_quantity
 from impute_dask.table.where import Where
@@ -51,6 +52,11 @@ def _problems(
             if alias in recipe.columns or alias in path_keys or aliases[alias] != name:
                 yield ("columns", name, "aliases", i), f"{alias!r} names another column already."
 
+    rules: dict[SettingPath, str] = {("rules", i): text for i, text in enumerate(recipe.rules)}
+    rules |= {("columns", name, "derive"): text for name, text in recipe.equations().items()}
+    for path, text in rules.items():
+        yield from _arithmetic_problems(path, text, recipe, columns)
+
     for setting in ("max_filled", "max_unfilled"):
         if isinstance(limits := getattr(recipe.checks, setting), dict):
             for name in limits:
@@ -90,8 +96,22 @@ def _problems(
             columns |= {n: pa.bool_() for n in map(indicator_name, names) if n not in columns}
 
 
+def _arithmetic_problems(path: SettingPath, text: str, recipe: Recipe, columns: Types) -> Problems:
+    for comparison in parse_comparisons(text):
+        if not (names := list(columns_of(comparison.difference))):
+            yield path, f"{text!r} names no column. Write names without quotes, or in `backticks`."
+        for name in names:
+            yield from (problems := list(_column_problems(path, name, columns)))
+            type_ = pa.null() if problems else value_type(columns[name])
+            is_number = is_quantity(type_) or types.is_boolean(type_) or types.is_null(type_)
+            if name == recipe.target:
+                yield path, f"{name!r} is the target, which no fill may use."
+            elif not (is_number or recipe.rule(name).levels):
+                yield path, f"{name!r} holds {type_}, not numbers. Cast it, or make it an ordinal."
+
+
 def _only_excludes(rule: ColumnRule) -> bool:
-    return not (rule.fill or rule.predictor or rule.kind or rule.aliases)
+    return not (rule.fill or rule.predictor or rule.kind or rule.aliases or rule.period)
 
 
 def _column_problems(path: SettingPath, name: str, columns: Types, flat: bool = True) -> Problems:
@@ -119,13 +139,22 @@ def _rule_problems(name: str, rule: ColumnRule, columns: Types) -> Problems:
     type_ = value_type(columns[name])
     if rule.kind == "number" and not is_quantity(type_):
         yield ("columns", name, "kind"), f"{name!r} holds {type_}, not numbers. Cast it first."
+    if rule.period and not is_number(type_):
+        yield ("columns", name, "period"), f"{name!r} holds {type_}; only numbers take a period."
+    for i, text in enumerate(rule.levels):
+        yield from _literal_problems(("columns", name, "levels", i), text, name, columns)
+        if text in rule.levels[:i]:
+            yield ("columns", name, "levels", i), f"{text!r} is listed twice. Keep one."
     fixed = []
     for end, text in (("min", rule.min), ("max", rule.max)):
         path = ("columns", name, end)
         if text is None:
             continue
-        if not is_quantity(type_):
-            yield path, f"{name!r} holds {type_}; only numbers, dates and times take bounds."
+        if rule.levels:
+            if text not in rule.levels and text not in columns:
+                yield path, f"{text!r} is no column and no level. {suggest(text, rule.levels)}"
+        elif not is_quantity(type_):
+            yield path, f"{name!r} holds {type_}; only numbers, times and ordinals take bounds."
         elif text in columns:
             other = value_type(columns[text])
             if not is_quantity(other) or is_number(other) != is_number(type_):

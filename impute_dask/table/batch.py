@@ -37,7 +37,7 @@ class Basis(StrEnum):
     INDICATOR = "an indicator"
 
 
-@stored("column", "name type kind why is_partition")
+@stored("column", "name type kind why is_partition levels")
 class Column:
     name: str
     type: pa.DataType
@@ -46,6 +46,8 @@ class Column:
     why: str
     """How the kind was decided: a `Basis`."""
     is_partition: bool = False
+    levels: pa.Array | None = None
+    """The values of an ordered category in their working type, from lowest to highest."""
 
     @property
     def is_numeric(self) -> bool:

@@ -1,6 +1,6 @@
 """The constraints stage. Every method's fills pass through it, and leave as possible values."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from impute_dask.models.constraints.discovery import FoundConstraints
 from impute_dask.models.constraints.domain import Domain
 from impute_dask.stats.summary import Summary
 from impute_dask.table import numbers
@@ -29,17 +30,28 @@ class Constrained(NamedTuple):
     """Masks of the fills that were clipped, and of those for which no value will do."""
 
 
+class Declared(NamedTuple):
+    """What the recipe says of fills."""
+
+    bounds: Mapping[str, tuple[str | None, str | None]]
+    rules: Sequence[str]
+    equations: Mapping[str, str]
+    """For each derived column, the rule that defines it."""
+
+
 class Constraints:
     def __init__(
         self,
         types: Mapping[str, pa.DataType],
         columns: Mapping[str, Column],
         summaries: Mapping[str, Summary],
-        bounds: Mapping[str, tuple[str | None, str | None]],
+        declared: Declared,
+        found: FoundConstraints,
     ) -> None:
         """`types` are those of the dataset that is filled; `columns` and `summaries` are from the
         fit. `bounds` has the recipe's `min` and `max`."""
         self._types, self._columns, self._summaries = types, columns, summaries
+        bounds = declared.bounds
         self._lower: dict[str, list[Bound]] = {name: [] for name in types}
         self._upper: dict[str, list[Bound]] = {name: [] for name in types}
         sides = (self._lower, self._upper), (self._upper, self._lower)

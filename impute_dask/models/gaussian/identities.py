@@ -164,7 +164,7 @@ def enforce_identities(
         rows = np.flatnonzero(np.isnan(values[j]) & np.isfinite(estimates[j]))
         low, high = _feasible_interval(identities, domains, values, j, rows)
         values[j, rows] = (
-            domains[j].type_only().held(np.clip(domains[j].held(estimates[j, rows]), low, high))
+            domains[j].lattice().held(np.clip(domains[j].held(estimates[j, rows]), low, high))
         )
         _derive_all(identities, values)
 
@@ -221,7 +221,7 @@ def _final(fill: Fill, values: np.ndarray, domain: Domain, scale: float) -> Iter
     """The fill with these values, and with the reason where they are not what it would give."""
     assert isinstance(fill.values, np.ndarray)
     projected = domain.held(fill.values)
-    is_projected = np.abs(domain.type_only().held(values) - projected) <= _ROUNDING * scale
+    is_projected = np.abs(domain.lattice().held(values) - projected) <= _ROUNDING * scale
     is_moved = ~is_projected | _is_beyond(fill.values, domain, scale)
     values = np.where(is_projected, projected, values)
     fill = replace(fill, values=numbers.from_floats(values, domain.type))

@@ -17,7 +17,7 @@ from impute_dask.incremental.plan import RunPlan
 from impute_dask.incremental.request import Fault, folder_of, partition_of
 from impute_dask.io.manifest import CheckResult, FileEntry
 from impute_dask.pipeline import drift
-from impute_dask.pipeline.batch import LEFT_ALONE
+from impute_dask.pipeline.cells import LEFT_ALONE
 from impute_dask.pipeline.drift import BinCounts, BinCountsJson
 from impute_dask.pipeline.fill import summary as fill_summary
 from impute_dask.pipeline.model import Model

@@ -12,7 +12,7 @@ from impute_dask.errors import quoted_list
 from impute_dask.io.listing import Listing
 from impute_dask.io.manifest import ColumnEntry, FileEntry, Outcome, Tally
 from impute_dask.methods.protocol.statistical import NO_VALUE
-from impute_dask.pipeline.batch import DROPPED, LEFT_ALONE, TallyKey
+from impute_dask.pipeline.cells import DROPPED, LEFT_ALONE, TallyKey
 from impute_dask.pipeline.model import Model
 from impute_dask.report.advice import convergence_note
 from impute_dask.table.arrays import working_type

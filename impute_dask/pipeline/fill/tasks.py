@@ -24,7 +24,8 @@ from impute_dask.io.schemas import output_schema
 from impute_dask.io.splits import DatasetLayout, OpenSplit, Split
 from impute_dask.parquet.chunks import join_files
 from impute_dask.pipeline import drift
-from impute_dask.pipeline.batch import BatchImputer, TallyKey
+from impute_dask.pipeline.batch import BatchImputer
+from impute_dask.pipeline.cells import TallyKey
 from impute_dask.pipeline.drift import BinCounts, BinCountsJson
 from impute_dask.pipeline.fill import summary
 from impute_dask.pipeline.fill.observers import DriftObserver, SeriesDigest

@@ -11,6 +11,7 @@ from impute_dask.recipe import Recipe
 from impute_dask.stats.summary import Summary
 from impute_dask.table.arrays import value_type, working_type
 from impute_dask.table.batch import Basis, Column, Kind
+from impute_dask.table.literals import parse
 from impute_dask.table.numbers import is_number, is_quantity
 
 MAX_CATEGORIES = 1_000
@@ -40,6 +41,9 @@ def by_name(name: str) -> Kind | None:
 def by_type(name: str, type_: pa.DataType, recipe: Recipe, is_partition: bool) -> Column:
     """The kind as far as it follows from the name, the type and the recipe."""
     values = working_type(type_)
+    if texts := recipe.rule(name).levels:
+        levels = pa.concat_arrays([parse(text, type_) for text in texts])
+        return Column(name, type_, Kind.CATEGORY, Basis.DECLARED, is_partition, levels)
     if declared := recipe.rule(name).kind:
         kind, why = Kind(declared), Basis.DECLARED
     elif types.is_nested(values) or types.is_null(values):

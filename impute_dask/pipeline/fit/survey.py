@@ -57,9 +57,9 @@ def survey(
     ]
     head = _first_batch(view, may_be_text) if len(source.tasks) > 1 else {}
     columns |= {name: kinds.by_values(columns[name], s, False) for name, s in head.items()}
-    named = {
-        name for step in recipe.steps for names in step.references().values() for name in names
-    }
+    named = set(recipe.rule_columns())
+    for step in recipe.steps:
+        named.update(*step.references().values())
     surveyed = [
         name
         for name, column in columns.items()

@@ -14,7 +14,8 @@ from impute_dask.engine import Engine
 from impute_dask.engine.local import LocalEngine
 from impute_dask.io.artifacts import ArtifactFile
 from impute_dask.io.location import Location
-from impute_dask.pipeline.batch import BatchImputer, Cells
+from impute_dask.pipeline.batch import BatchImputer
+from impute_dask.pipeline.cells import Cells
 from impute_dask.pipeline.fit.shuffle import SHARE_BYTES, shuffle
 from impute_dask.pipeline.model import BoundModel
 from impute_dask.stats.data import ArtifactStore, Data

@@ -1,0 +1,213 @@
+"""Moves the fills of some rows as little as it can, until they satisfy a set of relations.
+
+1. Constraint propagation: the only gap of an equation follows from it.
+2. Data reconciliation: the other fills move onto the equations by weighted least squares, each in
+   proportion to its variance. For normal draws this gives the conditional distribution.
+3. One column after another takes the nearest value of its domain that leaves the rest a solution,
+   and whatever then follows is derived. Coarse columns go first, so that fine ones take up the rest.
+4. Rows that still break a relation start again from nearby estimates.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from impute_dask.models.constraints.domain import Domain
+from impute_dask.models.constraints.relations import Relation, Values
+from impute_dask.table.hashing import seed_of
+
+_RECONCILIATIONS = 6
+_RESTARTS = 24
+
+
+class Solution(NamedTuple):
+    values: dict[str, np.ndarray]
+    causes: dict[str, np.ndarray]
+    """For each cell, the position of the relation that last moved it, or -1."""
+    broken: np.ndarray
+    """A mask of relations x rows."""
+
+
+def solve(
+    relations: Sequence[Relation],
+    domains: Mapping[str, Domain],
+    values: Values,
+    errors: Values,
+) -> Solution:
+    """`values` has observed cells and estimates. `errors` has the standard error of each
+    estimate, and NaN elsewhere."""
+    best = _Solver(relations, domains, values, errors).run()
+    for restart in range(_RESTARTS):
+        if not len(rows := np.flatnonzero(best.broken.any(axis=0))):
+            break
+        subset, shifted = {name: cells[rows] for name, cells in errors.items()}, {}
+        for name, error in subset.items():
+            sign = (-1) ** (restart + seed_of(name, restart // 2) % 2)
+            shift = sign * (restart // 2 + 1) * np.maximum(error / 4, domains[name].step)
+            shifted[name] = values[name][rows] + np.nan_to_num(shift)
+        again = _Solver(relations, domains, shifted, subset).run()
+        is_solved = ~again.broken.any(axis=0)
+        # The relation that made a row start again is the cause of all its moves.
+        cause, rows = best.broken[:, rows[is_solved]].argmax(axis=0), rows[is_solved]
+        for name in values:
+            best.values[name][rows], best.causes[name][rows] = again.values[name][is_solved], cause
+        best.broken[:, rows] = False
+    return best
+
+
+def bounds(
+    relation: Relation, values: Values, name: str, domain: Domain
+) -> tuple[np.ndarray, np.ndarray]:
+    """What an inequality allows one column, given the others."""
+    limit, slope = relation.solve(values, name, domain), relation.slope(values, name, domain)
+    margin = 0.0 if domain.step else 4e-16 * np.abs(limit)
+    is_outside = relation.residual({**values, name: limit}) > 0
+    if relation.comparison.sign == "<":
+        margin, is_outside = domain.step / 4 or 1e-6 * np.abs(limit) + 1e-30, np.True_
+    limit = limit - np.sign(slope) * margin * is_outside
+    has_limit = np.isfinite(limit)
+    lower = np.where(has_limit & (slope < 0), limit, -np.inf)
+    return lower, np.where(has_limit & (slope > 0), limit, np.inf)
+
+
+class _Solver:
+    def __init__(
+        self,
+        relations: Sequence[Relation],
+        domains: Mapping[str, Domain],
+        values: Values,
+        errors: Values,
+    ) -> None:
+        self.relations, self.domains, self.errors = relations, domains, errors
+        self.values = {name: cells.copy() for name, cells in values.items()}
+        self.is_free = {name: ~np.isnan(cells) for name, cells in errors.items()}
+        self.causes = {name: np.full(len(cells), -1) for name, cells in values.items()}
+        # A relation binds in the rows in which each of its cells has a value or will get one.
+        has_value = {name: ~np.isnan(cells) for name, cells in values.items()}
+        self.binds = [np.all([has_value[n] for n in r.columns], axis=0) for r in relations]
+        self.equations = [i for i, relation in enumerate(relations) if relation.is_equation]
+
+    def run(self) -> Solution:
+        is_checked = [self._gaps(i) > 0 for i in range(len(self.relations))]
+        self._propagate()
+        for i, relation in enumerate(self.relations):
+            if relation.is_found and not relation.is_equation:
+                # A value that follows from observed cells is the true one, and refutes the rule.
+                is_checked[i] &= self._gaps(i) > 0
+            if relation.is_one_hot:
+                self._choose_one(i)
+        for _ in range(_RECONCILIATIONS):
+            for i in self.equations:
+                self._reconcile(i)
+        derived = {relation.derives for relation in self.relations}
+        for name in sorted(self.values, key=lambda n: (n in derived, -self._coarseness(n), n)):
+            if len(rows := np.flatnonzero(self.is_free[name])):
+                self._fix(name, rows)
+                self._propagate()
+        broken = np.zeros((len(self.relations), len(self.binds[0])), bool)
+        for i, relation in enumerate(self.relations):
+            rows = np.flatnonzero(is_checked[i])
+            broken[i, rows] = relation.violations(relation.at(self.values, rows), self.domains)
+        return Solution(self.values, self.causes, broken)
+
+    def _gaps(self, i: int) -> np.ndarray:
+        """How many of a relation's cells are still free, in the rows in which it binds."""
+        return (
+            sum(self.is_free[name].astype(int) for name in self.relations[i].columns)
+            * self.binds[i]
+        )
+
+    def _coarseness(self, name: str) -> float:
+        domain = self.domains[name]
+        return domain.step / (np.nan_to_num(domain.high - domain.low) or 1)
+
+    def _set(self, name: str, rows: np.ndarray, values: np.ndarray, cause: int) -> None:
+        self.values[name][rows], self.causes[name][rows] = values, cause
+
+    def _propagate(self) -> None:
+        has_derived = True
+        while has_derived:
+            has_derived = False
+            for i in self.equations:
+                relation, is_alone = self.relations[i], self._gaps(i) == 1
+                for name in relation.columns if is_alone.any() else ():
+                    if not len(rows := np.flatnonzero(is_alone & self.is_free[name])):
+                        continue
+                    domain = self.domains[name]
+                    roots = relation.solve(relation.at(self.values, rows), name, domain)
+                    rows, roots = rows[np.isfinite(roots)], roots[np.isfinite(roots)]
+                    # Rounding in the other cells must not make a count or an amount negative.
+                    floor = 0 if domain.low >= 0 and not relation.is_exact else -np.inf
+                    self._set(name, rows, domain.lattice().held(roots, floor), i)
+                    self.is_free[name][rows], has_derived = False, has_derived or bool(len(rows))
+
+    def _choose_one(self, i: int) -> None:
+        """Set the likeliest of a one-hot group, unless another is set or none need be."""
+        relation, rows = self.relations[i], np.flatnonzero(self._gaps(i))
+        scores = np.array([self.values[name][rows] for name in relation.columns])
+        is_free = np.array([self.is_free[name][rows] for name in relation.columns])
+        is_taken = np.any(~is_free & (scores == 1), axis=0)
+        scores = np.where(is_free, scores, 0)
+        is_set = relation.is_equation | (scores.max(axis=0) > 1 - scores.sum(axis=0))
+        winner = np.where(is_set & ~is_taken, np.where(is_free, scores, -np.inf).argmax(axis=0), -1)
+        for j, name in enumerate(relation.columns):
+            self._set(name, rows[is_free[j]], winner[is_free[j]] == j, i)
+            self.is_free[name][rows] = False
+
+    @np.errstate(all="ignore")
+    def _reconcile(self, i: int) -> None:
+        relation, rows = self.relations[i], np.flatnonzero(self._gaps(i) > 1)
+        if relation.derives:  # where that column is a gap, it takes up all of the difference
+            rows = rows[~self.is_free[relation.derives][rows]]
+        if not len(rows):
+            return
+        values, slopes, weights = relation.at(self.values, rows), {}, {}
+        for name in relation.columns:
+            slopes[name] = relation.slope(values, name, self.domains[name])
+            variance = np.where(self.is_free[name][rows], self.errors[name][rows] ** 2, 0)
+            weights[name] = slopes[name] * variance
+        excess = relation.residual(values) / sum(weights[n] * slopes[n] for n in slopes)
+        for name, weight in weights.items():
+            domain, moved = self.domains[name], values[name] - weight * excess
+            moves = np.isfinite(moved) & (weight != 0)
+            self._set(name, rows[moves], np.clip(moved[moves], domain.low, domain.high), i)
+
+    def _fix(self, name: str, rows: np.ndarray) -> None:
+        """Inequalities bind more than the other gaps' ranges, and those more than its own range."""
+        domain = self.domains[name]
+        estimates = np.clip(self.values[name][rows], domain.low, domain.high)
+        lower, upper = np.full(len(rows), -np.inf), np.full(len(rows), np.inf)
+        involved = [i for i, relation in enumerate(self.relations) if name in relation.columns]
+        for i in sorted(involved, key=lambda i: i not in self.equations):
+            relation, gaps = self.relations[i], self._gaps(i)[rows]
+            at = np.flatnonzero(gaps > 1 if relation.is_equation else gaps == 1)
+            if not len(at):
+                continue
+            values = relation.at(self.values, rows[at]) | {name: estimates[at]}
+            if relation.is_equation:
+                low, high = self._room(relation, values, name, rows[at])
+            else:
+                low, high = bounds(relation, values, name, domain)
+                lower[at], upper[at] = np.maximum(lower[at], low), np.minimum(upper[at], high)
+            # Rounding too may cross a bound, so the nearest value of the domain is tested.
+            nearest = domain.held(estimates[at])
+            self.causes[name][rows[at[(nearest < low) | (nearest > high)]]] = i
+            estimates[at] = np.clip(estimates[at], low, high)
+        self.values[name][rows] = domain.held(estimates, lower, upper)
+        self.is_free[name][rows] = False
+
+    def _room(
+        self, relation: Relation, values: Values, name: str, rows: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The interval in which a cell leaves the equation's other gaps within their ranges."""
+        corners: list[dict[str, np.ndarray]] = [dict(values), dict(values)]
+        for other in (other for other in relation.columns if other != name):
+            domain, is_free = self.domains[other], self.is_free[other][rows]
+            rises = relation.slope(values, other, domain) > 0
+            for corner, is_high in zip(corners, (rises, ~rises), strict=True):
+                end = np.where(is_high, domain.high, domain.low)
+                corner[other] = np.where(is_free, end, values[other])
+        low, high = np.sort([relation.solve(c, name, self.domains[name]) for c in corners], axis=0)
+        is_known = np.isfinite(low) & np.isfinite(high)
+        return np.where(is_known, low, -np.inf), np.where(is_known, high, np.inf)
