@@ -44,8 +44,12 @@ class BoostedTrees:
         rounds: int,
         rate: float,
         seed: int,
+        **overrides: Any,
     ) -> "BoostedTrees":
-        """Grow at most so many rounds of trees, with early stopping on `validation`."""
+        """Grow at most so many rounds of trees, with early stopping on `validation`.
+
+        `overrides` are LightGBM's own settings.
+        """
         import lightgbm
 
         rows, classes = train.start.shape
@@ -65,6 +69,7 @@ class BoostedTrees:
             "deterministic": True,
             "feature_pre_filter": False,
             "verbosity": -1,
+            **overrides,
         }
 
         def dataset(examples: Examples, reference: Any = None) -> Any:
