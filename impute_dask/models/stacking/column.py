@@ -155,7 +155,7 @@ def best_weights(members: list[np.ndarray], outcome: np.ndarray) -> np.ndarray:
     products += np.diag(np.diag(products)) / len(outcome) + 1e-12 * np.eye(len(members))
     # The w >= 0 that minimizes w'Pw - 2 sum(w) is a multiple of the constrained minimum of w'Pw.
     lower = np.linalg.cholesky(products)
-    weights = _nnls(lower.T, np.linalg.solve(lower, np.ones(len(members))))
+    weights = nnls(lower.T, np.linalg.solve(lower, np.ones(len(members))))
     return (weights / weights.sum()).round(6)
 
 
@@ -218,7 +218,7 @@ class ColumnFit:
         guesses, uncertainty = model.combine(base := base.take(at))
         if model.is_number:
             terms, errors = model.error_terms(base, guesses), np.abs(guesses - outcome[at])
-            slopes = _nnls(terms, errors) * (len(at) >= _MIN_FOR_ERROR_MODEL)
+            slopes = nnls(terms, errors) * (len(at) >= _MIN_FOR_ERROR_MODEL)
             slopes[0] += errors.mean() * (0.1 if slopes.any() else 1)
             model, uncertainty = replace(model, error_slopes=slopes), terms @ slopes
         return FittedColumn(model, at, guesses, uncertainty)
@@ -288,7 +288,7 @@ class ColumnFit:
         return bool(after.sum() < before.sum() * (1 - min_gain))
 
 
-def _nnls(inputs: np.ndarray, outcome: np.ndarray) -> np.ndarray:
+def nnls(inputs: np.ndarray, outcome: np.ndarray) -> np.ndarray:
     """Non-negative least squares (Lawson and Hanson, 1974)."""
     from scipy.optimize import nnls  # slow to import
 
