@@ -18,6 +18,7 @@ class Interpolate(Series):
     """
 
     name = "interpolate"
+    averages = True
 
     def reach(self) -> tuple[int, int]:
         return 1, 1

@@ -9,4 +9,5 @@ class Mean(Statistical):
     """
 
     name = "mean"
+    averages = True
     statistic = aggregates.Mean()

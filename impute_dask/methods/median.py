@@ -9,4 +9,5 @@ class Median(Statistical):
     """
 
     name = "median"
+    averages = True
     statistic = median.Median()

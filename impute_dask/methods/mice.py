@@ -85,6 +85,9 @@ class IteratedRegression(Estimator):
         identities = named(model.identities, model.linear.features)
         return model.linear.convergence(self.tolerance) | {"identities": identities}
 
+    def is_parametric(self) -> bool:
+        return True
+
     def max_passes(self) -> int:
         return MAX_PASSES
 

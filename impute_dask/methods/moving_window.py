@@ -18,6 +18,7 @@ class MovingWindow(Series):
     """
 
     name = "moving_window"
+    averages = True
 
     window: int = Field(5, ge=2, le=10_000, description="Its rows, counting the gap's own.")
     statistic: Literal["mean", "median"] = Field("mean", description="What numbers are given.")

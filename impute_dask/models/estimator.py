@@ -49,6 +49,10 @@ class Estimator(ABC):
         """The second model of `learn_and_validate`. It may take hyperparameters from the first."""
         return self.learn(data)
 
+    def is_parametric(self) -> bool:
+        """Whether it fits regressions with normal errors, which a skewed column would mislead."""
+        return False
+
     def max_passes(self) -> int:
         """How often `learn` may read all rows, beyond the pass that every run makes."""
         return 0
@@ -75,6 +79,9 @@ class SampledEstimator(Estimator):
     """Learns from a seeded sample, so that its cost does not grow with the dataset."""
 
     sample: SampleSize
+
+    def is_parametric(self) -> bool:
+        return True
 
     def max_passes(self) -> int:
         return 3  # for samples that are larger than the first pass's

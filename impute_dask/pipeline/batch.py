@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +11,7 @@ from impute_dask.models.constraints.stage import Constrained
 from impute_dask.pipeline.cells import AuditLog, Cells, TallyKey
 from impute_dask.pipeline.model import BoundModel
 from impute_dask.recipe.validation import indicator_name
+from impute_dask.stats.encodings import Circle, Encoding, LogScale, Ranks, decode, encode
 from impute_dask.stats.structural import StructuralGaps
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import (
@@ -18,6 +19,7 @@ from impute_dask.table.edits import (
     AddedRows,
     AuditRecords,
     Changes,
+    Edits,
     Fill,
     PendingGaps,
     ReasonPrefix,
@@ -56,7 +58,23 @@ class BatchImputer:
         self.raw.load(step.inputs)
         context = self._bound.contexts.get(step.number, {}).get(self.raw.first)
         batch = replace(cells.batch(), gaps=gaps, seed=seed_of(self._model.seed, step.number))
-        edits = self._method.apply(step.fitted_model, batch, context)
+        method, encodings = self._method, step_encodings(self._bound, step.number)
+
+        def apply(rows: Batch) -> Edits:
+            edits = method.apply(step.fitted_model, encode(encodings, rows), context)
+            edits.fills = [replace(fill, is_average=method.averages) for fill in edits.fills]
+            return decode(encodings, edits, len(rows)) if encodings else edits
+
+        edits = apply(batch)
+        if filled := self._model.filled_by(step):
+            related = method.related_columns()
+            readable = (
+                None if related is None else frozenset([*related, *filled] if related else ())
+            )
+            kept = self._bound.constraints.enforce(
+                edits.fills, batch, lambda rows: apply(rows).fills, readable
+            )
+            edits.fills, edits.unfilled = kept.fills, edits.unfilled + kept.unfilled
         for fill in (fill for fill in edits.fills if len(fill.rows)):
             self._fill(fill, cells.from_batch(fill.rows))
         for gap in edits.unfilled:
@@ -101,7 +119,7 @@ class BatchImputer:
 
     def _fill(self, fill: Fill, rows: np.ndarray) -> None:
         name, structural = fill.column, self._structural_gaps(fill.column)
-        constrained = self._constrain(name, rows, fill.values, fill.is_draw)
+        constrained = self._constrain(fill, rows)
         values, beyond_range, beyond_bounds, impossible = constrained
         records = replace(
             self._records(Action.FILLED, rows, name, fill.reason),
@@ -130,7 +148,7 @@ class BatchImputer:
 
     def _add(self, added: AddedRows, rows: np.ndarray) -> None:
         parents = [rows + self.raw.first, *([] if added.partners is None else [added.partners])]
-        cells = {name: self._constrain(name, rows, v).values for name, v in added.values.items()}
+        cells = {n: self._constrain(Fill(n, rows, v), rows).values for n, v in added.values.items()}
         records = replace(self._records(Action.ADDED_ROW, rows), cells=cells)
         donors, row_index = np.column_stack(parents), self._bound.row_index
         self.audit_log.enter(replace(records, donors=donors, row_index=row_index))
@@ -140,10 +158,23 @@ class BatchImputer:
     ) -> AuditRecords:
         return AuditRecords(action, rows, name, self._step.number + 1, self._method.name, reason)
 
-    def _constrain(
-        self, name: str, rows: np.ndarray, values: pa.Array | np.ndarray, is_draw: bool = False
-    ) -> Constrained:
-        def read(other: str) -> pa.Array:
-            return self.cells.column(other).take(rows)
+    def _constrain(self, fill: Fill, rows: np.ndarray) -> Constrained:
+        return self._bound.constraints.apply(fill, lambda name: self.cells.column(name).take(rows))
 
-        return self._bound.constraints.apply(name, values, is_draw, read)
+
+def step_encodings(bound_model: BoundModel, number: int) -> dict[str, Encoding]:
+    """The columns that a step's method sees on another scale."""
+    model, encodings = bound_model.model, dict[str, Encoding]()
+    method = model.recipe.steps[number]
+    if not method.averages:
+        return encodings
+    for name in model.found.skewed if method.uses_log_scale() else ():
+        line = bound_model.constraints.line(name)
+        encodings[name] = LogScale(model.columns[name], line.mean, line.domain.low)
+    for name, rule in model.recipe.columns.items():
+        if rule.levels:
+            encodings[name] = Ranks(model.columns[name])
+        elif rule.period:
+            wrap = partial(bound_model.constraints.line(name).domain.wrapped, rule.period)
+            encodings[name] = Circle(model.columns[name], rule.period, wrap)
+    return encodings

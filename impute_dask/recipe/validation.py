@@ -141,10 +141,10 @@ def _rule_problems(name: str, rule: ColumnRule, columns: Types) -> Problems:
         yield ("columns", name, "kind"), f"{name!r} holds {type_}, not numbers. Cast it first."
     if rule.period and not is_number(type_):
         yield ("columns", name, "period"), f"{name!r} holds {type_}; only numbers take a period."
-    for i, text in enumerate(rule.levels):
-        yield from _literal_problems(("columns", name, "levels", i), text, name, columns)
-        if text in rule.levels[:i]:
-            yield ("columns", name, "levels", i), f"{text!r} is listed twice. Keep one."
+    for i, level in enumerate(rule.levels):
+        yield from _literal_problems(("columns", name, "levels", i), level, name, columns)
+        if level in rule.levels[:i]:
+            yield ("columns", name, "levels", i), f"{level!r} is listed twice. Keep one."
     fixed = []
     for end, text in (("min", rule.min), ("max", rule.max)):
         path = ("columns", name, end)

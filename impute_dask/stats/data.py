@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from impute_dask.stats.encodings import Encoding
 from impute_dask.stats.summary import Summary
 from impute_dask.table.batch import Batch, Column
 from impute_dask.table.stored import LazyArtifact
@@ -35,6 +36,8 @@ class Data(ABC):
     """The columns that this step fills, in the table's order."""
     predictors: Sequence[str]
     """The columns that a model may learn from."""
+    encodings: Mapping[str, Encoding]
+    """By the column that each one stands for."""
     seed: int
     key: Sequence[str]
     target: str | None

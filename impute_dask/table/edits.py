@@ -31,6 +31,8 @@ class Fill:
     """For each row, the standard error of a number or the probability of a class."""
     is_draw: bool = False
     """Draws are not kept within the observed range, which would bias them."""
+    is_average: bool = False
+    """Arrow values that were computed, and must yet become whole numbers, cents or codes."""
 
     def subset(self, mask: np.ndarray) -> "Fill":
         return self if mask.all() else replace(self, **_per_row_fields(self, np.flatnonzero(mask)))

@@ -29,6 +29,8 @@ class Method(BaseModel, ABC):
     """False for a method that removes data instead: it may be given columns of any kind."""
     needs_observed: ClassVar[bool] = True
     """Whether a column must have an observed value for the method to fill it."""
+    averages: ClassVar[bool] = False
+    """Whether it computes with values. It then sees ordinals as ranks, and angles on a circle."""
     changes_rows: ClassVar[bool] = False
     selects_rows: ClassVar[bool] = False
     """Whether it drops rows for their gaps, so that the report should show the selection bias."""
@@ -73,6 +75,14 @@ class Method(BaseModel, ABC):
     def choose_predictors(self, default: list[str], label: str | None) -> list[str]:
         """The columns to learn from. `label` is the recipe's target, which `default` lacks."""
         return default
+
+    def uses_log_scale(self) -> bool:
+        """Whether it should see skewed positive numbers as their logarithms."""
+        return False
+
+    def related_columns(self) -> list[str] | None:
+        """The columns whose found relations may change its fills. None for all."""
+        return None if self.needs_observed else []
 
     def has_work(self, gaps: Mapping[str, Any]) -> bool:
         """Whether `apply` is called on a batch with these gaps."""

@@ -15,6 +15,7 @@ from impute_dask.models.estimator import Estimator, target_features
 from impute_dask.models.validation import Calibration, HeldOut
 from impute_dask.stats.aggregates import Mean
 from impute_dask.stats.data import Data
+from impute_dask.stats.encodings import LogScale
 from impute_dask.table import numbers
 from impute_dask.table.arrays import factorize
 from impute_dask.table.batch import Batch
@@ -85,6 +86,8 @@ class GroupModels:
 class Composed(Grouped):
     """Wraps an estimator with what every model needs: groups, fallbacks and calibrated errors."""
 
+    averages = True
+
     predictors: Names | None = Field(
         None, description="The columns to predict from. Default: all that are safe to."
     )
@@ -104,7 +107,12 @@ class Composed(Grouped):
             name = feature.name
             parts = [cells[name] for _, cells in by_group.values() if name in cells]
             if parts or name in held_out:
-                scores[name] = HeldOut.join(parts or [held_out[name]]).score(feature)
+                cells, encoding = HeldOut.join(parts or [held_out[name]]), data.encodings.get(name)
+                if isinstance(encoding, LogScale):  # users read the error in the column's units
+                    guesses, errors = encoding.natural(cells.guesses, cells.uncertainty)
+                    cells = HeldOut(np.exp(cells.truth), guesses, errors)
+                    feature = replace(feature, center=encoding.mean, scale=encoding.mean)
+                scores[name] = cells.score(feature)
         numeric = [name for name in data.targets if data.columns[name].is_numeric]
         models = {group: model for group, (model, _) in by_group.items()}
         return GroupModels(overall, models, statistics, numeric, scores)
@@ -134,6 +142,12 @@ class Composed(Grouped):
 
     def references(self) -> dict[str, list[str]]:
         return super().references() | {"predictors": self.predictors or []}
+
+    def uses_log_scale(self) -> bool:
+        return self.estimator().is_parametric()
+
+    def related_columns(self) -> list[str] | None:
+        return self.predictors
 
     def choose_predictors(self, default: list[str], label: str | None) -> list[str]:
         if self.predictors is not None:

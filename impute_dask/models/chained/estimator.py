@@ -11,7 +11,12 @@ from typing import Any
 import numpy as np
 
 from impute_dask.models.chained.chain import MAX_CLASSES, Chain, Equation, standardized
-from impute_dask.models.chained.samplers import Sampler, bootstrap_noise, uniform_by_ordinal
+from impute_dask.models.chained.samplers import (
+    Matching,
+    Sampler,
+    bootstrap_noise,
+    uniform_by_ordinal,
+)
 from impute_dask.models.estimator import (
     VALIDATION_ROWS,
     SampledEstimator,
@@ -78,6 +83,10 @@ class ChainedEquations(SampledEstimator):
         is_spare = ~np.isin(larger.ordinals, data.sample(rows, []).ordinals)
         test = larger.take(np.flatnonzero(is_spare), columns)
         return model, predict_hidden(partial(self.predict, model), data, test, columns)
+
+    def is_parametric(self) -> bool:
+        """A matched donor's value must come back exactly, and needs no other scale."""
+        return not (self.draw and isinstance(self.sampler, Matching))
 
     def max_passes(self) -> int:
         return super().max_passes() + (self.sampler.max_passes if self.sampler else 0)

@@ -1,1 +1,1 @@
-"""What makes a fill a possible value: its column's domain and its declared bounds."""
+"""What makes a fill a possible value: its column's domain, and the relations of its row."""

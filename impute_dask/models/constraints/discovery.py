@@ -14,13 +14,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from impute_dask.models.constraints.domain import Domain, Grid
+from impute_dask.models.constraints.domain import Domain, Grid, NumberLine
 from impute_dask.models.constraints.relations import Lookup, Relation, Values
 from impute_dask.stats.data import Data
 from impute_dask.stats.summary import Summary
-from impute_dask.table import numbers
 from impute_dask.table.arrays import contiguous, decoded, is_present, working_type
-from impute_dask.table.batch import Batch, Column
+from impute_dask.table.batch import Batch, Column, Kind
 from impute_dask.table.expressions import quote
 from impute_dask.table.hashing import hash_rows
 from impute_dask.table.stored import stored
@@ -38,15 +37,19 @@ _MIN_GAIN = 0.05
 """The share of the residual variance that one more term must explain."""
 _MAX_RESIDUAL = 0.03
 """In standard deviations. Rounding that is any coarser leaves no identity to speak of."""
+_SPAN, _MIN_SKEWNESS = 30, 2
 _MIN_ROWS_PER_NUMBER = 5
 """A number with fewer rows for each value would link single people's values as a lookup's key."""
 
 
-@stored("found-constraints", "grids relations lookups")
+@stored("found-constraints", "grids relations lookups nonnegative skewed")
 class FoundConstraints:
     grids: dict[str, Grid] = field(default_factory=dict)
     relations: list[Relation] = field(default_factory=list)
     lookups: list[Lookup] = field(default_factory=list)
+    nonnegative: list[str] = field(default_factory=list)
+    skewed: list[str] = field(default_factory=list)
+    """The positive numbers that models should see as logarithms."""
 
 
 def find_constraints(
@@ -63,14 +66,16 @@ def find_constraints(
     }
     varying = [n for n, s in summaries.items() if s.levels is None or len(s.levels.counts) > 1]
     varying = sorted(sorted(varying), key=lambda name: name not in filled)[:MAX_COLUMNS]
-    domains = {
-        name: domain
-        for name in columns
-        if name in varying
-        and (domain := domain_of(columns[name], summaries[name], grids.get(name)))
+    lines = {
+        name: line
+        for name, column in columns.items()
+        if name in varying and (column.is_numeric or types.is_boolean(working_type(column.type)))
+        if (line := NumberLine.of(column, summaries[name], grids.get(name)))
     }
-    values = {name: as_numbers(sample[name]) for name in domains}
-    relations = [*_one_hot_groups(values), *_equations(values, domains)]
+    domains = {name: line.domain for name, line in lines.items()}
+    values = {name: line.numbers(sample[name]) for name, line in lines.items()}
+    with np.errstate(all="ignore"):
+        relations = [*_one_hot_groups(values), *_equations(values, domains)]
     relations += _inequalities(values, domains, [r for r in relations if r.is_equation])
     relations = [r for r in relations if any(name in filled for name in r.columns)]
     dependencies = {
@@ -78,31 +83,39 @@ def find_constraints(
         for key, dependents in _dependencies(sample, varying, columns, summaries)
         if any(name in filled for name in (key, *dependents))
     }
-    check = partial(_check, relations, domains, dependencies)
+    check = partial(_check, relations, lines, dependencies)
     read = [name for r in relations for name in r.columns]
     read += [name for key, dependents in dependencies.items() for name in (key, *dependents)]
     is_whole = len(sample) == data.rows or not read
     is_broken, tables = check(sample) if is_whole else data.reduce(check, _merge_checks, read)
+    relations = [
+        relation for relation, broken in zip(relations, is_broken, strict=True) if not broken
+    ]
+    lookups = [_lookup(key, table) for key, table in tables.items() if table.num_columns > 2]
+    amounts = [name for name in lines if columns[name].kind == Kind.NUMBER]
+    # A model finds the terms of a sum only on their own scale.
+    summed = {name for r in relations if r.is_equation and r.is_sum for name in r.columns}
     return FoundConstraints(
         grids,
-        [relation for relation, broken in zip(relations, is_broken, strict=True) if not broken],
-        [_lookup(key, table) for key, table in tables.items() if table.num_columns > 2],
+        relations,
+        sorted(lookups, key=lambda lookup: -len(lookup.keys)),
+        [name for name in amounts if domains[name].low >= 0],
+        [n for n in amounts if n not in summed and domains[n].low > 0 and _is_skewed(values[n])],
     )
 
 
-def domain_of(column: Column, summary: Summary, grid: Grid | None) -> Domain | None:
-    """For a column that takes part in arithmetic: a number, a time or a boolean."""
-    if types.is_boolean(working_type(column.type)):
-        return Domain(pa.int8(), 0, 1, pa.array([0, 1], pa.int8()), Grid(1, 0, 0, *[True] * 3))
-    return Domain.of(summary, column.type, grid) if column.is_numeric else None
-
-
-def as_numbers(array: pa.Array) -> np.ndarray:
-    """Natural units, with NaN for a gap or an infinity."""
-    array = decoded(array)
-    values = numbers.floats(array.cast(pa.int8()) if types.is_boolean(array.type) else array)
-    values[np.isinf(values)] = np.nan
-    return values
+def _is_skewed(values: np.ndarray) -> bool:
+    """Whether positive values span orders of magnitude, and their logarithms are more symmetric."""
+    values = values[:: max(len(values) // _LOOKUP_ROWS, 1)]
+    if (
+        len(values := values[~np.isnan(values)]) < 2 * _MIN_ROWS
+        or values.max() < _SPAN * values.min()
+    ):
+        return False
+    low, high = np.quantile(values, [0.05, 0.95])
+    centred = (part - part.mean() for part in (values / values.max(), np.log(values)))
+    plain, logged = (np.mean(part**3) / np.mean(part**2) ** 1.5 for part in centred)
+    return bool(high > _SPAN * low and plain > max(_MIN_SKEWNESS, 3 * abs(logged)))
 
 
 def _is_plain_number(type_: pa.DataType) -> bool:
@@ -148,7 +161,6 @@ def _heads(values: Values) -> Values:
     return {name: cells[:_SCREENING_ROWS] for name, cells in values.items()}
 
 
-@np.errstate(all="ignore")
 def _equations(values: Values, domains: Mapping[str, Domain]) -> Iterator[Relation]:
     """Sums, and on the logarithms products and ratios, that hold up to rounding."""
     names, tried = list(values), set[tuple[bool, frozenset[int]]]()
@@ -160,9 +172,8 @@ def _equations(values: Values, domains: Mapping[str, Domain]) -> Iterator[Relati
                 continue
             rows = ~np.isnan(scaled[:, members]).any(axis=1)
             terms = {names[j]: matrix[rows, j] for j in members}
-            relation = _equation(terms, scaled[np.ix_(rows, members)], is_product)
-            for is_exact in (True, False) if relation else ():
-                relation = replace(relation, is_exact=is_exact)
+            exact = _equation(terms, scaled[rows][:, members], is_product)
+            for relation in (exact, replace(exact, is_exact=False)) if exact else ():
                 if not relation.violations(values, domains).any():
                     tried.add((is_product, key))
                     yield relation
@@ -326,7 +337,7 @@ def _dependencies(
         a, b = (at[:: max(len(at) // _SCREENING_ROWS, 1)] for at in (first, second))
         differs = ((hashes[a] != hashes[b]) & present[a] & present[b]).any(axis=0)
         dependents = []
-        for j in (j for j in np.flatnonzero(~differs) if j != k):
+        for j in (j for j in np.flatnonzero(~differs).tolist() if j != k):
             known = order[present[order, j]]
             repeats = np.flatnonzero(hashes[known[1:], k] == hashes[known[:-1], k])
             cells = hashes[known[repeats], j]
@@ -345,12 +356,12 @@ depend on them as far as these rows tell."""
 
 def _check(
     relations: Sequence[Relation],
-    domains: Mapping[str, Domain],
+    lines: Mapping[str, NumberLine],
     dependencies: Mapping[str, list[str]],
     batch: Batch,
 ) -> Checked:
-    values = {name: as_numbers(batch[name]) for name in {n for r in relations for n in r.columns}}
-    tables = {}
+    values = {n: lines[n].numbers(batch[n]) for n in {n for r in relations for n in r.columns}}
+    domains, tables = {name: line.domain for name, line in lines.items()}, {}
     for key, dependents in dependencies.items():
         cells = [decoded(batch[key]), np.ones(len(batch), np.int64)]
         cells += [decoded(batch[name]) for name in dependents]

@@ -1,15 +1,17 @@
 """The values that one column can take: its type, its grid or codes, and its observed range."""
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import types
 
 from impute_dask.stats.summary import Summary
 from impute_dask.table import numbers
-from impute_dask.table.arrays import value_type, working_type
+from impute_dask.table.arrays import codes, decoded, value_type, working_type
+from impute_dask.table.batch import Column
 from impute_dask.table.stored import stored
 
 # These are rules of thumb.
@@ -88,8 +90,26 @@ class Domain:
         return 0.0 if types.is_floating(self.type) else float(numbers.raw_unit(self.type))
 
     @property
+    def spread(self) -> float:
+        return float(np.nan_to_num(self.high - self.low, posinf=0)) or 1.0
+
+    @property
     def has_codes(self) -> bool:
         return self.grid is not None and self.grid.has_codes
+
+    def widened(self, times: float = 1, keeps_sign: bool = True) -> "Domain":
+        """For draws, which the observed range must not clamp."""
+        low, high = self.low - times * self.spread, self.high + times * self.spread
+        return replace(self, low=max(low, 0) if keeps_sign and self.low >= 0 else low, high=high)
+
+    def wrapped(self, period: float, values: np.ndarray) -> pa.Array:
+        """Periodic values in the column's own turn: from 0, up to the period, or about 0."""
+        start = -period / 2 if self.low < 0 else period * (self.low // period)
+        domain = (self.for_averages() or replace(self, grid=None)).lattice()
+        values = domain.held((values - start) % period + start)
+        is_up_to = self.low > start and self.high >= start + period
+        end, other = (start, start + period) if is_up_to else (start + period, start)
+        return domain.project(np.where(np.abs(values - end) < 1e-9 * period, other, values))
 
     def for_averages(self) -> "Domain | None":
         """What a mean, a median or an interpolation must keep to, if anything."""
@@ -121,10 +141,10 @@ class Domain:
         snapped = self.levels.take(np.clip(np.clip(nearest, first, last), 0, len(levels) - 1))
         # Snapping a value beyond the levels would clamp it, and bias draws.
         is_beyond = (estimates < levels[0]) | (estimates > levels[-1]) | (first > last)
-        if self.has_codes or not is_beyond.any():
+        if self.grid is None or self.has_codes or not is_beyond.any():
             return snapped
         free = self.lattice().project(estimates, lower, upper)
-        return pa.compute.if_else(is_beyond, free, snapped.cast(free.type, safe=False))
+        return pc.if_else(is_beyond, free, snapped.cast(free.type, safe=False))
 
     def held(
         self,
@@ -151,6 +171,58 @@ class Domain:
         return (values.round(self.grid.decimals) if self.grid else values) + 0.0
 
 
+@dataclass(frozen=True)
+class NumberLine:
+    """A column as relations see it: a number, a time, a boolean or the rank of an ordered level."""
+
+    domain: Domain
+    mean: float = 0.0
+    levels: pa.Array | None = None
+    """Of a boolean or an ordered category."""
+
+    @classmethod
+    def of(cls, column: Column, summary: Summary | None, grid: Grid | None) -> "NumberLine | None":
+        type_, levels = working_type(column.type), column.levels
+        if types.is_boolean(type_) and levels is None:
+            levels = pa.array([False, True])
+        if levels is not None:
+            ranks = pa.array(np.arange(len(levels)))
+            domain = Domain(ranks.type, 0, len(levels) - 1, ranks, Grid(1, 0, 0, True, True, False))
+            counted = summary.levels if summary and summary.observed else None
+            mean = (
+                np.average(codes(counted.values, levels), weights=counted.counts) if counted else 0
+            )
+            return cls(domain, float(mean), levels)
+        if not numbers.is_quantity(type_):
+            return None
+        if summary is None or not summary.observed:
+            return cls(Domain(type_, -np.inf, np.inf, None))
+        mean = summary.total / summary.observed * numbers.raw_unit(type_)
+        return cls(Domain.of(summary, column.type, grid), float(mean))
+
+    @property
+    def is_number(self) -> bool:
+        return self.levels is None
+
+    @property
+    def is_boolean(self) -> bool:
+        return self.levels is not None and types.is_boolean(self.levels.type)
+
+    def numbers(self, cells: pa.Array) -> np.ndarray:
+        """With NaN for a gap or an infinity."""
+        if self.levels is not None:
+            ranks = codes(cells, self.levels.cast(value_type(cells.type)))
+            return np.where(ranks < 0, np.nan, ranks)
+        values = numbers.floats(decoded(cells))
+        values[np.isinf(values)] = np.nan
+        return values
+
+    def cells(self, values: np.ndarray) -> pa.Array:
+        if self.levels is None:
+            return numbers.from_floats(values, self.domain.type)
+        return self.levels.take(np.clip(values, 0, len(self.levels) - 1).astype(np.int64))
+
+
 def _lattice(values: np.ndarray, type_: pa.DataType) -> tuple[float, float, int]:
     """The step, origin and decimals of the coarsest evenly spaced grid that has all the values."""
     precision = np.finfo(type_.to_pandas_dtype()).eps if types.is_floating(type_) else 2.0**-52
@@ -164,7 +236,7 @@ def _lattice(values: np.ndarray, type_: pa.DataType) -> tuple[float, float, int]
         if all(np.abs(part - np.rint(part)).max() <= slack for part in scaled):
             units = np.rint(values * 10**decimals).astype(np.int64)
             multiple = int(np.gcd.reduce(units[:256] - units[0]))
-            if multiple > 1:
+            if multiple != 1:
                 multiple = int(np.gcd.reduce(units - units[0]))
             if multiple != 1 and len(np.unique(units)) < _MIN_VALUES_FOR_MULTIPLES:
                 multiple = 1

@@ -8,13 +8,14 @@ import pyarrow as pa
 from pyarrow import types
 
 from impute_dask.models.constraints.domain import Domain
-from impute_dask.table.expressions import Comparison, columns_of, evaluate, parse_comparisons
+from impute_dask.table.expressions import Call, Comparison, columns_of, evaluate, parse_comparisons
 from impute_dask.table.stored import stored
 
 Values = Mapping[str, np.ndarray]
 """Some rows in natural units, by column. NaN is a gap."""
 
 _SECANT_STEPS = 40
+_MIN_STEPS = 200
 
 
 @stored("relation", "text is_found is_exact is_one_hot derives part")
@@ -43,6 +44,13 @@ class Relation:
     @property
     def is_equation(self) -> bool:
         return self.comparison.sign == "=="
+
+    @property
+    def is_sum(self) -> bool:
+        """Whether a side adds or subtracts."""
+        difference = self.comparison.difference
+        sides = difference.arguments if isinstance(difference, Call) else ()
+        return any(isinstance(s, Call) and s.function in (np.add, np.subtract) for s in sides)
 
     def at(self, values: Values, rows: np.ndarray) -> dict[str, np.ndarray]:
         return {name: values[name][rows] for name in self.columns}
@@ -77,7 +85,7 @@ class Relation:
             now = now + move
             if not (is_moving := np.abs(move) > 1e-13 * np.abs(now)).any():
                 break
-        is_root = np.abs(move) <= 1e-9 * (np.abs(now) + _spread(domain))
+        is_root = np.abs(move) <= 1e-9 * (np.abs(now) + domain.spread)
         return np.where(is_root, now, np.nan)
 
     @np.errstate(all="ignore")
@@ -90,12 +98,19 @@ class Relation:
         is_broken = excess > 0
         suspects, slack = self.at(values, is_broken), 0.0
         for name in self.columns if is_broken.any() else ():
-            domain = domains[name]
-            precision = 2e-7 if types.is_float32(domain.type) else 1e-13
-            error = precision * np.abs(suspects[name]) + (0 if self.is_exact else domain.step)
-            slack = slack + np.nan_to_num(np.abs(self.slope(suspects, name, domain))) * error
+            slope = np.nan_to_num(self.slope(suspects, name, domains[name]))
+            slack = slack + np.abs(slope) * self._rounding(suspects[name], domains[name])
         is_broken[is_broken] = excess[is_broken] > slack
         return is_broken
+
+    def _rounding(self, values: np.ndarray, domain: Domain) -> np.ndarray:
+        """How far a column's values may lie from those that would keep the relation exactly."""
+        # Doubles that are not exact have often been single floats on their way.
+        is_single = types.is_floating(domain.type) and not self.is_exact
+        error = np.abs(values) * (2e-7 if is_single or types.is_float32(domain.type) else 1e-13)
+        # Any trend would pass for an equation up to the rounding of a count or a month.
+        is_coarse = self.is_found and domain.step * _MIN_STEPS > domain.spread
+        return error if self.is_exact or is_coarse else error + domain.step
 
 
 @stored("lookup", "key keys values")
@@ -117,9 +132,5 @@ class Lookup:
         return f"{self.key} -> {', '.join(self.values)}"
 
 
-def _spread(domain: Domain) -> float:
-    return float(np.nan_to_num(domain.high - domain.low, posinf=0)) or 1.0
-
-
 def _small_step(values: np.ndarray, domain: Domain) -> np.ndarray:
-    return 1e-6 * (np.abs(values) + _spread(domain))
+    return 1e-6 * (np.abs(values) + domain.spread)

@@ -4,7 +4,7 @@
 2. Data reconciliation: the other fills move onto the equations by weighted least squares, each in
    proportion to its variance. For normal draws this gives the conditional distribution.
 3. One column after another takes the nearest value of its domain that leaves the rest a solution,
-   and whatever then follows is derived. Coarse columns go first, so that fine ones take up the rest.
+   and whatever then follows is derived. Coarse columns go first, and fine ones take up the rest.
 4. Rows that still break a relation start again from nearby estimates.
 """
 
@@ -25,6 +25,8 @@ class Solution(NamedTuple):
     values: dict[str, np.ndarray]
     causes: dict[str, np.ndarray]
     """For each cell, the position of the relation that last moved it, or -1."""
+    is_certain: dict[str, np.ndarray]
+    """Whether a cell follows from observed cells alone."""
     broken: np.ndarray
     """A mask of relations x rows."""
 
@@ -64,7 +66,10 @@ def bounds(
     margin = 0.0 if domain.step else 4e-16 * np.abs(limit)
     is_outside = relation.residual({**values, name: limit}) > 0
     if relation.comparison.sign == "<":
-        margin, is_outside = domain.step / 4 or 1e-6 * np.abs(limit) + 1e-30, np.True_
+        margin, is_outside = (
+            domain.step / 4 or 1e-6 * np.abs(limit) + 1e-30,
+            np.ones(len(limit), bool),
+        )
     limit = limit - np.sign(slope) * margin * is_outside
     has_limit = np.isfinite(limit)
     lower = np.where(has_limit & (slope < 0), limit, -np.inf)
@@ -91,6 +96,7 @@ class _Solver:
     def run(self) -> Solution:
         is_checked = [self._gaps(i) > 0 for i in range(len(self.relations))]
         self._propagate()
+        is_certain = {name: ~is_free for name, is_free in self.is_free.items()}
         for i, relation in enumerate(self.relations):
             if relation.is_found and not relation.is_equation:
                 # A value that follows from observed cells is the true one, and refutes the rule.
@@ -108,8 +114,10 @@ class _Solver:
         broken = np.zeros((len(self.relations), len(self.binds[0])), bool)
         for i, relation in enumerate(self.relations):
             rows = np.flatnonzero(is_checked[i])
-            broken[i, rows] = relation.violations(relation.at(self.values, rows), self.domains)
-        return Solution(self.values, self.causes, broken)
+            values = relation.at(self.values, rows)
+            broken[i, rows] = relation.violations(values, self.domains)
+            broken[i, rows] |= bool(relation.derives) & np.isnan(relation.residual(values))
+        return Solution(self.values, self.causes, is_certain, broken)
 
     def _gaps(self, i: int) -> np.ndarray:
         """How many of a relation's cells are still free, in the rows in which it binds."""
@@ -119,8 +127,7 @@ class _Solver:
         )
 
     def _coarseness(self, name: str) -> float:
-        domain = self.domains[name]
-        return domain.step / (np.nan_to_num(domain.high - domain.low) or 1)
+        return self.domains[name].step / self.domains[name].spread
 
     def _set(self, name: str, rows: np.ndarray, values: np.ndarray, cause: int) -> None:
         self.values[name][rows], self.causes[name][rows] = values, cause

@@ -13,13 +13,16 @@ from impute_dask.errors import InputError, quoted_list
 from impute_dask.io.location import Location
 from impute_dask.io.schemas import is_compatible
 from impute_dask.methods.protocol import Method
-from impute_dask.pipeline.batch import BatchImputer
+from impute_dask.models.constraints.discovery import find_constraints
+from impute_dask.pipeline.batch import BatchImputer, step_encodings
 from impute_dask.pipeline.fit import kinds
 from impute_dask.pipeline.fit.view import DatasetView, StatisticsCache
 from impute_dask.pipeline.model import BoundModel, FittedStep, Model
 from impute_dask.progress import ProgressCallback
 from impute_dask.recipe.document import Origin, ValidationErrors
 from impute_dask.recipe.validation import check, indicator_name
+from impute_dask.stats.data import default_sample_rows
+from impute_dask.stats.encodings import source_names
 from impute_dask.stats.summary import Counts
 from impute_dask.table import numbers
 from impute_dask.table.arrays import codes
@@ -32,16 +35,38 @@ _SHIFT_SAMPLE_CELLS = 500_000
 
 def fit(view: DatasetView, callback: ProgressCallback, origin: Origin) -> BoundModel:
     """Fit each step on what the earlier ones leave. `view` comes from `survey`."""
+    view = _with_found_constraints(view)
     for number, method in enumerate(view.bound_model.model.recipe.steps):
         name = f"Fit step {number + 1}: {method.name}"
         view = callback.stage(name, partial(_fit_step, view, number, origin))
     return view.bound_model
 
 
+def _with_found_constraints(view: DatasetView) -> DatasetView:
+    model = view.bound_model.model
+    recipe, steps = (
+        model.recipe,
+        [step for step in model.recipe.steps if step.related_columns() != []],
+    )
+    if not (recipe.infer and steps):
+        return view
+    safe = [name for name in model.summaries if name not in model.unsafe]
+    filled = {name for step in steps for name in step.columns or safe}
+    names = [
+        name
+        for name in model.summaries
+        if kinds.is_predictor(model.columns[name], recipe) and not recipe.rule(name).period
+    ]
+    sample = view.sample(default_sample_rows(len(model.summaries)), names)
+    found = find_constraints(replace(view, label="Finding relations"), sample, names, filled)
+    return replace(view, bound_model=replace(view.bound_model, model=replace(model, found=found)))
+
+
 def _fit_step(view: DatasetView, number: int, origin: Origin) -> DatasetView:
     method = view.bound_model.model.recipe.steps[number]
     data = for_step(view, number, origin)
-    fitted_model = method.fit(data)
+    encoded = _encoded(data, number)
+    fitted_model = method.fit(encoded)
     indicated = []
     if method.indicator:
         summaries = data.summaries(data.targets)
@@ -54,7 +79,7 @@ def _fit_step(view: DatasetView, number: int, origin: Origin) -> DatasetView:
     if not view.columns.keys() - {*dropped, *view.source.layout.keys}:
         errors.add(("steps", number), "this would drop every column. Raise `max_missing`.")
     errors.raise_any()
-    inputs = list(dict.fromkeys(method.inputs(data)))
+    inputs = source_names(encoded.encodings, method.inputs(encoded))
     step = FittedStep(number, list(data.targets), inputs, indicated, dropped, fitted_model)
     if method.selects_rows:
         step = replace(step, shifts=_selection_shifts(data, step))
@@ -86,6 +111,11 @@ def for_step(view: DatasetView, number: int, origin: Origin) -> DatasetView:
     return _at_step(view, number, "Fitting", targets=targets, predictors=predictors)
 
 
+def _encoded(view: DatasetView, number: int) -> DatasetView:
+    encodings = step_encodings(view.bound_model, number)
+    return view.encoded({name: own for name, own in encodings.items() if name in view.columns})
+
+
 def _at_step(view: DatasetView, number: int, activity: str, **columns: Any) -> DatasetView:
     model = view.bound_model.model
     recipe, seed = model.recipe, seed_of(model.seed, number)
@@ -104,13 +134,14 @@ def _is_default_target(
             remedy = "Change the value, or name the columns to fill with `columns`"
             errors.add(("steps", number), f"column {name!r}: {objection}. {remedy}.")
         return False
-    return bool(summary.observed) or not method.needs_observed
+    return bool(summary.observed or model.recipe.rule(name).derive) or not method.needs_observed
 
 
 def _advance(data: DatasetView, step: FittedStep) -> DatasetView:
     """The view after one more fitted step."""
     bound_model, method = data.bound_model, data.bound_model.model.recipe.steps[step.number]
-    prepared = method.prepare(step.fitted_model, data) if bound_model.applies(method) else {}
+    encoded = _encoded(data, step.number)
+    prepared = method.prepare(step.fitted_model, encoded) if bound_model.applies(method) else {}
     contexts = {**bound_model.contexts, step.number: prepared}
     model = replace(bound_model.model, steps=[*bound_model.model.steps, step])
     columns = with_columns_of(data.columns, step)
@@ -160,7 +191,11 @@ def bind(view: DatasetView, model: Model) -> BoundModel:
 
 def needed_columns(model: Model) -> list[str]:
     """The columns without which the model would fill differently."""
-    names = [*model.recipe.key, *(name for gaps in model.structural_gaps for name in gaps.by)]
+    names = [
+        *model.recipe.key,
+        *model.recipe.rule_columns(),
+        *(name for gaps in model.structural_gaps for name in gaps.by),
+    ]
     for step, method in ((step, model.recipe.steps[step.number]) for step in model.steps):
         if method.applies_to_new_data():
             names += step.inputs + model.filled_by(step)

@@ -19,6 +19,7 @@ from impute_dask.pipeline.cells import Cells
 from impute_dask.pipeline.fit.shuffle import SHARE_BYTES, shuffle
 from impute_dask.pipeline.model import BoundModel
 from impute_dask.stats.data import ArtifactStore, Data
+from impute_dask.stats.encodings import Encoding, encode, encoded_names, source_names
 from impute_dask.stats.summary import SamplingPass, SummariesAndSample, Summary, subsample
 from impute_dask.table.arrays import contiguous, decoded, find, is_present, working_type
 from impute_dask.table.batch import Batch, Column
@@ -48,6 +49,7 @@ class Scan:
     columns: Sequence[str]
     head: int | None = None
     """To read the first batch alone: how many rows are enough."""
+    encodings: Mapping[str, Encoding] = field(default_factory=dict)
 
     def keyed(self, task: Any) -> Iterator[tuple[int, Batch]]:
         """Each batch, under the ordinal of its first row."""
@@ -72,7 +74,8 @@ class Scan:
 
     def streamed(self, task: Any) -> Iterator[Batch]:
         """Like `joined`, for a reader that asks for each column once, and keeps none."""
-        if len(task) != 1 or self.bound_model.steps or self.filters or _is_shards(task):
+        is_edited = self.bound_model.steps or self.filters or self.encodings
+        if len(task) != 1 or is_edited or _is_shards(task):
             yield from self.joined(task)
             return
         raw = None
@@ -88,16 +91,17 @@ class Scan:
             return
         for raw in self.reader.batches(task):
             raw = raw.head(self.head) if self.head else raw
-            raw.load(self.columns)
-            yield raw.first, BatchImputer(raw, self.bound_model).batch()
+            raw.load(source_names(self.encodings, self.columns))
+            yield raw.first, encode(self.encodings, BatchImputer(raw, self.bound_model).batch())
 
     def _as_read(self, source: Callable[[str], Any], name: str) -> pa.Array:
         return Cells(source(name), self.bound_model).as_read(name)
 
     def _empty(self) -> Batch:
-        types = {name: self.bound_model.types.get(name, pa.bool_()) for name in self.columns}
-        arrays = {name: pa.nulls(0, working_type(type_)) for name, type_ in types.items()}
-        return Batch.of(arrays, np.zeros(0, np.int64))
+        def read(name: str) -> pa.Array:
+            return pa.nulls(0, working_type(self.bound_model.types.get(name, pa.bool_())))
+
+        return encode(self.encodings, Batch(read, np.zeros(0, np.int64)))
 
 
 @dataclass
@@ -140,6 +144,7 @@ class DatasetView(Data):
     columns: Mapping[str, Column] = field(default_factory=dict)
     targets: Sequence[str] = ()
     predictors: Sequence[str] = ()
+    encodings: Mapping[str, Encoding] = field(default_factory=dict)
     seed: int = 0
     key: Sequence[str] = ()
     target: str | None = None
@@ -263,6 +268,27 @@ class DatasetView(Data):
         cache = StatisticsCache(len(batch))
         return replace(self, engine=engine, cache=cache, staging=None, filters=(), subset=[[shard]])
 
+    def encoded(self, encodings: Mapping[str, Encoding]) -> Self:
+        """With some columns on another scale, among the targets and the predictors too."""
+        if not encodings:
+            return self
+        cache, columns = self.cache.without(encodings), dict(self.columns)
+        for name, encoding in encodings.items():
+            columns |= encoding.columns
+            sample = self.cache.sample
+            if sample is not None and name in self.cache.sampled & self.cache.summaries.keys():
+                cache.sampled |= set(encoding.names)
+                if summary := encoding.summary(
+                    self.cache.summaries[name], partial(sample.read, name)
+                ):
+                    cache.summaries[name] = summary
+        if cache.sample is not None:
+            sample, names = encode(encodings, cache.sample), cache.sampled
+            cache.sample = Batch.of({name: sample[name] for name in names}, sample.ordinals)
+        targets, predictors = (encoded_names(encodings, n) for n in (self.targets, self.predictors))
+        view = replace(self, columns=columns, targets=targets, predictors=predictors)
+        return replace(view, encodings=encodings, cache=cache)
+
     def parts(self) -> Iterator[Self]:
         start, end = 0, 2
         while start < len(self._tasks):
@@ -276,11 +302,15 @@ class DatasetView(Data):
     def _scan(self, columns: Sequence[str]) -> Scan:
         """Leaves out the last steps if they change nothing that is read."""
         columns, model = list(dict.fromkeys(columns)), self.bound_model.model
-        read = {*columns, *(name for _, tested in self.filters for name in tested)}
+        read = {
+            *source_names(self.encodings, columns),
+            *(name for _, tested in self.filters for name in tested),
+        }
         steps = len(model.steps)
         while steps and not model.affects(model.steps[steps - 1], read):
             steps -= 1
-        return Scan(self.source.layout, self.bound_model.up_to(steps), self.filters, columns)
+        bound_model = self.bound_model.up_to(steps)
+        return Scan(self.source.layout, bound_model, self.filters, columns, None, self.encodings)
 
     def _reduce(
         self,
