@@ -143,9 +143,11 @@ class SpanReader:
         table = self._buffered.read_row_groups(span.groups, leaves, threads.allowed.get() > 1)
         if len(table) != span.rows:
             raise pa.ArrowInvalid("a column has another number of rows than its row group")
-        for column in (c for c in table.columns if pa.types.is_dictionary(c.type)):
-            column.validate(full=True)  # pyarrow does not check the indices of a corrupt page
-        return dict(zip(table.column_names, map(contiguous, table.columns), strict=True))
+        columns = dict(zip(table.column_names, map(contiguous, table.columns), strict=True))
+        for array in (a for a in columns.values() if pa.types.is_dictionary(a.type)):
+            # The reader does not check the indices of a corrupt page, and this does.
+            pa.DictionaryArray.from_arrays(array.indices, array.dictionary)
+        return columns
 
     def decode(self, span: Span, name: str) -> None:
         """Decode a column and discard it. Streaming keeps a long one in the CPU cache."""

@@ -72,14 +72,14 @@ def test_files_of_other_writers(run, path, steps, tmp_path):
 )
 def test_every_column_of_other_writers_survives_being_encoded_again(path, tmp_path, monkeypatch):
     # Most of these files have no gap, so the first row is dropped regardless.
-    monkeypatch.setattr(DropRows, "rebalances", True)
+    monkeypatch.setattr(DropRows, "has_work", lambda *_: True)
     monkeypatch.setattr(
         DropRows,
         "apply",
         lambda _, __, batch, ___: Edits(dropped_rows=np.flatnonzero(batch.ordinals == 0)),
     )
     before = READERS["pyarrow"](path)
-    imp.run(path, tmp_path / "out", method="drop_rows", target=before.column_names[0])
+    imp.run(path, tmp_path / "out", method="drop_rows")
     after = READERS["pyarrow"](tmp_path / "out/data" / path.name)
     assert after.schema.equals(before.schema, check_metadata=True)
     assert [cells(column) for column in after.columns] == [

@@ -82,7 +82,7 @@ def test_fit_reprocess_and_imputations_come_back_as_they_do_without_prefect(laun
 def test_only_transient_errors_are_retried(
     launch, monkeypatch, tmp_path, error, failures, attempts, succeeds
 ):
-    tried, discover = [], ModelBinder.draft
+    tried, discover = [], ModelBinder.open_files
 
     def flaky(*arguments):
         tried.append(arguments)

@@ -70,7 +70,7 @@ def test_a_user_finds_the_failed_night_and_releases_its_partition(prefect, night
         assert page.get_by_alt_text("Missing share by run").evaluate("image => image.naturalWidth")
 
     page.goto(f"{prefect.ui}/deployments/deployment/{outage['deployment_id']}/run")
-    expect(page.get_by_text("Partitions to publish although they fail a check.")).to_be_visible()
+    expect(page.get_by_text("A partition to publish although it fails a check.")).to_be_visible()
     page.get_by_role("button", name="Add item").first.click()
     page.locator("textarea").nth(2).fill("day=5")
     with page.expect_response("**/create_flow_run") as submitted:

@@ -14,7 +14,7 @@ def columns_with_ties(draw):
     rows, columns = draw(st.integers(0, 40)), []
     for dtype in draw(st.lists(st.sampled_from("bBhiIqQfd"), min_size=1, max_size=4)):
         values = draw(arrays(dtype, 4, elements=from_dtype(np.dtype(dtype), allow_nan=False)))
-        column = values[draw(arrays(int, rows, elements=st.integers(0, 3), fill=st.empty()))]
+        column = values[draw(arrays(int, rows, elements=st.integers(0, 3), fill=st.nothing()))]
         columns.append(np.sort(column) if draw(st.booleans()) else column)
     return columns
 
