@@ -171,8 +171,11 @@ def _equations(values: Values, domains: Mapping[str, Domain]) -> Iterator[Relati
             if not tried.isdisjoint({(is_product, key := frozenset(members)), (False, key)}):
                 continue
             rows = ~np.isnan(scaled[:, members]).any(axis=1)
-            terms = {names[j]: matrix[rows, j] for j in members}
-            exact = _equation(terms, scaled[rows][:, members], is_product)
+            forms = (
+                _equation({names[j]: matrix[rows, j] for j in at}, scaled[rows][:, at], is_product)
+                for at in ([members, members[::-1]] if len(members) == 2 else [members])
+            )
+            exact = min(filter(None, forms), key=lambda form: len(form.text), default=None)
             for relation in (exact, replace(exact, is_exact=False)) if exact else ():
                 if not relation.violations(values, domains).any():
                     tried.add((is_product, key))

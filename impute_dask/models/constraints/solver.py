@@ -126,6 +126,11 @@ class _Solver:
             * self.binds[i]
         )
 
+    def _is_shared(self, i: int) -> np.ndarray:
+        """Where several gaps share an equation. A derived column would take it on alone."""
+        derives = self.relations[i].derives
+        return (self._gaps(i) > 1) & (~self.is_free[derives] if derives else True)
+
     def _coarseness(self, name: str) -> float:
         return self.domains[name].step / self.domains[name].spread
 
@@ -164,9 +169,7 @@ class _Solver:
 
     @np.errstate(all="ignore")
     def _reconcile(self, i: int) -> None:
-        relation, rows = self.relations[i], np.flatnonzero(self._gaps(i) > 1)
-        if relation.derives:  # where that column is a gap, it takes up all of the difference
-            rows = rows[~self.is_free[relation.derives][rows]]
+        relation, rows = self.relations[i], np.flatnonzero(self._is_shared(i))
         if not len(rows):
             return
         values, slopes, weights = relation.at(self.values, rows), {}, {}
@@ -187,8 +190,9 @@ class _Solver:
         lower, upper = np.full(len(rows), -np.inf), np.full(len(rows), np.inf)
         involved = [i for i, relation in enumerate(self.relations) if name in relation.columns]
         for i in sorted(involved, key=lambda i: i not in self.equations):
-            relation, gaps = self.relations[i], self._gaps(i)[rows]
-            at = np.flatnonzero(gaps > 1 if relation.is_equation else gaps == 1)
+            relation = self.relations[i]
+            applies = self._is_shared(i) if relation.is_equation else self._gaps(i) == 1
+            at = np.flatnonzero(applies[rows])
             if not len(at):
                 continue
             values = relation.at(self.values, rows[at]) | {name: estimates[at]}

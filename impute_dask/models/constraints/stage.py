@@ -93,7 +93,7 @@ class Constraints:
     ) -> Edits:
         """One step's fills, so that their rows keep every relation. Found relations count only
         among the `readable` columns, if those are given."""
-        names = frozenset(self._types) if readable is None else readable & self._types.keys()
+        names = frozenset(self._types if readable is None else readable & self._types.keys())
         filled = frozenset(batch.gaps)
         lookups = [
             replace(lookup, values={n: v for n, v in lookup.values.items() if n in names})
