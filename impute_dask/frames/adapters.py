@@ -6,6 +6,7 @@ A revision is applied to the original frame, so that untouched columns make no r
 from collections import Counter
 from collections.abc import Callable, Collection, Container
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,13 +59,19 @@ def as_frame(given: Any, wanted: Collection[str]) -> tuple[Any, ConvertBack]:
     if type(given).__name__ == "Series":
         frame, back = as_frame(given.to_frame(), wanted)
         return frame, lambda filled: _to_series(back(filled), given.name)
-    if library_of(given) != "pandas":
+    if (library := library_of(given)) not in ("pandas", "dask"):
         return given, lambda filled: filled
-    levels = [name for name in given.index.names if name in wanted and name not in given]
+    names = (given._meta if library == "dask" else given).index.names
+    levels = [name for name in names if name in wanted and name not in given.columns]
     if not levels:
         return given, lambda filled: filled
-    frame = given.assign(**{name: given.index.get_level_values(name) for name in levels})
+    add = partial(_with_levels, levels)
+    frame = given.map_partitions(add, meta=add(given._meta)) if library == "dask" else add(given)
     return frame, lambda filled: filled.drop(columns=levels, errors="ignore")
+
+
+def _with_levels(levels: list[str], frame: Any) -> Any:
+    return frame.assign(**{name: frame.index.get_level_values(name) for name in levels})
 
 
 def array_names(count: int) -> list[str]:

@@ -1,6 +1,7 @@
 """`Imputer`: any method or recipe as a scikit-learn transformer."""
 
 import logging
+import sys
 from dataclasses import replace
 from typing import Any, Self
 
@@ -86,6 +87,8 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
             if reset:
                 self._columns = [str(name) for name in getattr(X, "column_names", X.columns)]
             return X
+        if getattr(X, "dtype", None) == np.dtype(object) and (pd := sys.modules.get("pandas")):
+            X = np.where(pd.isna(X), np.nan, X)  # pd.NA cannot be converted to a float
         dtypes = [np.float64, np.float32]
         values = validate_data(self, X, reset=reset, dtype=dtypes, ensure_all_finite="allow-nan")
         if reset:

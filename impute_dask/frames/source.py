@@ -72,7 +72,8 @@ def open_input(
         return
     listing = list_input(locate(source))
     with open_engine(options, callback.progress) as engine:
-        dataset = Dataset.of(listing, inspect_files(listing, engine.map), aliases=recipe.aliases())
+        footers = inspect_files(listing, engine.map)
+        dataset = Dataset.of(listing, footers, aliases=recipe.aliases(), wanted=recipe.mentioned())
         check_recipe(dataset, parsed)
         engine.admit(*memory_need(dataset, recipe.model_copy(update={"steps": []})))
         yield survey(dataset, recipe, seed, engine, None)

@@ -22,9 +22,9 @@ from impute_dask.incremental.request import (
     partition_of,
 )
 from impute_dask.io.files import fingerprint
-from impute_dask.io.listing import natural_key
 from impute_dask.io.manifest import CheckResult, HeldFile, Hold, Release
 from impute_dask.recipe import Recipe
+from impute_dask.table.paths import sorted_paths
 
 _SETTINGS = {"outage": "outage", "sentinel": "outage", "volume": "volume"}
 _SETTINGS |= {"max_filled": "max_filled", "max_unfilled": "max_unfilled"}
@@ -134,7 +134,7 @@ def decide(
             hold["keeps"] += [] if hold["keeps"][-1:] == [path] else [path]
     holds |= {name: earlier[name] for name in earlier.keys() & deferred}
     rechecked = {name: hold for name, hold in valid.items() if name not in continued}
-    ordered = {name: holds[name] for name in sorted(holds, key=natural_key)}
+    ordered = {name: holds[name] for name in sorted_paths(holds)}
     return HoldPlan(ordered, blocked, frozenset(accepted), rechecked)
 
 

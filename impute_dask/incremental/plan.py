@@ -17,8 +17,9 @@ from impute_dask.incremental.request import (
     make_finding,
     partition_of,
 )
-from impute_dask.io.listing import Listing, natural_key
+from impute_dask.io.listing import Listing
 from impute_dask.io.manifest import CheckResult, FileEntry, Hold, Manifest, held_files
+from impute_dask.table.paths import sorted_paths
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,7 @@ def plan(
     sources |= new
     if not is_incremental and not hold_plan.blocked.old:
         sources = changes.arrivals | sources  # a model learns from outside the range too
-    sources = {path: sources[path] for path in sorted(sources, key=natural_key)}
+    sources = {path: sources[path] for path in sorted_paths(sources)}
 
     # Which model fills them.
     erases_from = fit = None
@@ -287,7 +288,7 @@ def _plan_erasure(
     keep = {path: entry for path, entry in entries.items() if path not in remove}
     sources = _kept_sources(keep, changes, _damaged_files(keep, scan.lost))
     sources |= {path: FileSource.published(entries[path]) for path in erasure.partly}
-    sources = {path: sources[path] for path in sorted(sources, key=natural_key)}
+    sources = {path: sources[path] for path in sorted_paths(sources)}
 
     since = [entries[path]["since"] for path in remove]
     if erasure.includes_removed and manifest["oldest_removed"] is not None:

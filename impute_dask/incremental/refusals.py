@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 
 from impute_dask.errors import CheckError, ImputeError, InputError, quoted_list, suggest
 from impute_dask.incremental.changes import FileChanges, Policy, Removal
+from impute_dask.incremental.remedies import shell_quote
 from impute_dask.incremental.request import (
     DELTA_CHANGE,
     OTHER_INPUT,
@@ -130,5 +131,5 @@ def _refuse_not_parquet(changes: FileChanges) -> None:
     if paths := sorted(changes.arrivals[path].path for path in changes.not_parquet):
         raise InputError(
             f"Empty, or not Parquet: {quoted_list(paths)}. Nothing was changed. Write it again as "
-            f"Parquet, or go on without it with --accept {partition_of(paths[0])}"
+            f"Parquet, or go on without it with --accept {shell_quote(partition_of(paths[0]))}"
         )

@@ -9,13 +9,22 @@ from typing import Any, Literal, NamedTuple
 from urllib.parse import unquote
 
 import numpy as np
+import pyarrow as pa
 from pyarrow import types
 
 from impute_dask.errors import InputError
-from impute_dask.io.listing import HIVE_NULLS, natural_key
 from impute_dask.io.manifest import CheckResult, FileEntry, Release, RowSample
 from impute_dask.io.schemas import key_type
 from impute_dask.recipe import Recipe
+from impute_dask.table import ordering
+from impute_dask.table.paths import (
+    HIVE_NULLS,
+    natural_key,
+    readings_of_names,
+    sorted_paths,
+    split_names,
+    without_extension,
+)
 
 Command = Literal["run", "incremental", "reprocess", "forget"]
 
@@ -173,7 +182,7 @@ def in_range(paths: Collection[str], start: str | None, end: str | None) -> set[
             orders = _compare_to_bound(paths, bound)
             chosen &= {path for path, order in orders.items() if order != -side}
     if paths and not chosen:
-        ordered = sorted(paths, key=natural_key)
+        ordered = sorted_paths(paths)
         raise InputError(
             f"No partition lies from {start or 'the first'} to {end or 'the last'}. "
             f"They run from {partition_of(ordered[0])} to {partition_of(ordered[-1])}."
@@ -186,18 +195,19 @@ def _compare_to_bound(paths: Collection[str], bound: str) -> dict[str, int]:
 
     A bound may name the upper folders only, and may leave out their keys: 2026/03.
     """
-    levels = {path: [_level(name) for name in _stem(path).split("/")] for path in paths}
+    levels = {path: [_level(name) for name in without_extension(path).split("/")] for path in paths}
     orders = dict.fromkeys(paths, 0)
-    for depth, name in enumerate(_stem(bound.strip()).strip("/").split("/")):
+    for depth, name in enumerate(without_extension(bound.strip()).strip("/").split("/")):
         key, text = _level(name)
         at_depth = {path: parts[depth] for path, parts in levels.items() if depth < len(parts)}
         try:
             if not at_depth or key not in {"", *(other for other, _ in at_depth.values())}:
                 raise ValueError(name)
-            parse = _parser({value for _, value in at_depth.values()} - set(HIVE_NULLS))
-            limit = parse(text)
+            sides = _sides({value for _, value in at_depth.values()} - set(HIVE_NULLS), text)
+        except InputError:
+            raise
         except ValueError as error:
-            example = partition_of(min(paths, key=natural_key, default=""))
+            example = partition_of(next(iter(sorted_paths(paths)), ""))
             raise InputError(
                 f"{bound!r} is not formatted like the partitions, such as {example!r}."
             ) from error
@@ -205,17 +215,44 @@ def _compare_to_bound(paths: Collection[str], bound: str) -> dict[str, int]:
             if orders.get(path) == 0 and value in HIVE_NULLS:
                 del orders[path]
             elif orders.get(path) == 0:
-                orders[path] = (parse(value) > limit) - (parse(value) < limit)
+                orders[path] = sides[value]
     return orders
-
-
-def _stem(path: str) -> str:
-    return re.sub(r"(\.\w+)?\.(parquet|parq|pq)$", "", path, flags=re.IGNORECASE)
 
 
 def _level(name: str) -> tuple[str, str]:
     key, _, value = name.rpartition("=")
     return unquote(key).strip().casefold(), unquote(value).strip()
+
+
+def _sides(values: set[str], bound: str) -> dict[str, int]:
+    """Whether each value lies before (-1), at (0) or after (1) the bound."""
+    split = split_names(values)
+    spelled = tuple(split[value][1] for value in values)
+    try:
+        is_text = types.is_string(key_type(values))
+        readings = readings_of_names(spelled) if is_text and bound else [ordering.TEXT]
+    except ordering.Misfit as error:
+        raise InputError(f"The partitions have no order: {error}. Rename it.") from error
+    if readings == [ordering.TEXT]:
+        parse = _parser(values)
+        limit = parse(bound)
+        return {value: (parse(value) > limit) - (parse(value) < limit) for value in values}
+    # The bound may leave out the words that all the names share.
+    with_bound = split_names([*values, bound])
+    text = pa.array([with_bound[bound][1] if with_bound.items() >= split.items() else bound])
+    # A month is no bound for days, nor a day for hours: it would stand for its first moment.
+    if ordering.is_time(readings[0]) and _fields(text[0].as_py()) not in map(_fields, spelled):
+        raise ValueError(bound)
+    texts, results = pa.array(spelled), []
+    for reading in ordering.readings_of(text, readings):
+        *keys, limit = ordering.read(pa.concat_arrays([texts, text]), reading).to_pylist()
+        results.append([-1 if key is None else (key > limit) - (key < limit) for key in keys])
+    if any(result != results[0] for result in results):
+        raise InputError(
+            f"Which partitions lie before {bound!r} is ambiguous: they may be "
+            f"{' or '.join(readings)}. Name them by numbers, or by dates such as 2024-01-31."
+        )
+    return dict(zip(values, results[0], strict=True))
 
 
 def _parser(values: set[str]) -> Callable[[str], Any]:
@@ -237,6 +274,10 @@ def _parser(values: set[str]) -> Callable[[str], Any]:
         return natural_key(text)[0]
 
     return number if types.is_integer(type_) else label
+
+
+def _fields(moment: str) -> int:
+    return len(re.findall(r"\d+|[A-Za-z]{3,}", moment))
 
 
 def _shape(text: str) -> str:

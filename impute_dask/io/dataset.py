@@ -1,7 +1,10 @@
 """An input dataset: its files' footers, validated, and their rows cut into splits and tasks."""
 
+import json
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain, groupby
@@ -15,12 +18,14 @@ from impute_dask.errors import InputError, quoted_list
 from impute_dask.io.listing import Listing, not_parquet
 from impute_dask.io.location import Location
 from impute_dask.io.schemas import deserialize, key_type, renamed, stored_form, unify
-from impute_dask.io.splits import DatasetLayout, InputFile, Split
+from impute_dask.io.splits import DatasetLayout, InputFile, RangeIndex, Split
 from impute_dask.parquet.encoding import CODECS
 from impute_dask.parquet.footer import Footer
 from impute_dask.parquet.format import ENCRYPTED_MAGIC, MAGIC, ColumnChunk
 from impute_dask.parquet.reader import Span, leaf_positions, open_reader, reading
+from impute_dask.table.arrays import working_type
 from impute_dask.table.literals import parse
+from impute_dask.table.paths import NULL_WORD
 from impute_dask.table.source import RowIndex
 from impute_dask.threads import Mapper, blocks, bundles
 
@@ -36,12 +41,17 @@ SPLIT_BYTES = 256 * 2**20
 TASK_BYTES = 32 * 2**20
 TASK_FILES = 200
 
+_OLD_DUCKDB = re.compile(r"DuckDB($| version v(0|1\.[0-4])\.)")
+
 
 @dataclass(frozen=True)
 class FileInfo:
     schema: bytes
     """The Arrow schema without its metadata, serialized so that equal ones can be shared."""
     spans: list[Span]
+    index: RangeIndex | None = None
+    spells_null: bool = False
+    """Whether its writer names the folder of a missing key NULL, as DuckDB 1 did."""
 
 
 def inspect(location: Location) -> FileInfo:
@@ -60,7 +70,12 @@ def inspect(location: Location) -> FileInfo:
             )
         _check_chunks(location, Footer.read(file), file.size())
         serialized = schema.remove_metadata().serialize().to_pybytes()
-        return FileInfo(serialized, _spans(metadata, schema))
+        return FileInfo(
+            serialized,
+            _spans(metadata, schema),
+            _range_index(schema, metadata.num_rows),
+            bool(_OLD_DUCKDB.match(metadata.created_by or "")),
+        )
 
 
 @dataclass(frozen=True)
@@ -77,9 +92,11 @@ class Dataset:
         hints: Mapping[str, pa.DataType] | None = None,
         known_keys: pa.Schema | None = None,
         aliases: Mapping[str, str] | None = None,
+        wanted: Collection[str] = (),
     ) -> "Dataset":
         """The schema is at least as wide as `known`, and the path keys as `known_keys`. `hints`
-        types the columns and keys whose files do not. `aliases` maps other names to columns."""
+        types the columns and keys whose files do not. `aliases` maps other names to columns.
+        A pandas RangeIndex counts as a column if it is `wanted` or has a hint."""
         paths, inspected = list(listing.files), list[FileInfo]()
         for item in (footers[path] for path in paths):
             if isinstance(item, InputError):
@@ -107,20 +124,29 @@ class Dataset:
         taken = {*schema.names, *keyed, *(aliases or {})}
         schema = pa.schema([*schema, *(f for f in declared if f.name not in taken)])
 
+        keys = fixed_keys | _key_types(map(listing.partition, paths), schema, hints)
+        key_types = keys | {key: schema.field(key).type for key in keyed if key in schema.names}
+        words = {key for key, type_ in key_types.items() if types.is_string(working_type(type_))}
         index, splits, first = {schema: i for i, schema in enumerate(examples)}, [], 0
         for path, item in zip(paths, inspected, strict=True):
             rows = sum(span.rows for span in item.spans)
             stamp, values = listing.files[path], listing.partition(path)
+            if NULL_WORD in values.values():
+                kept = () if item.spells_null else words
+                values = {k: v if v != NULL_WORD or k in kept else None for k, v in values.items()}
+            relocated = listing.relocated.get(path)
             file = InputFile(
-                path, stamp, index[item.schema], values, first, rows, listing.relocated.get(path)
+                path, stamp, index[item.schema], values, first, rows, relocated, item.index
             )
             runs = _group_spans(item.spans)
             splits += [Split(file, run, i, len(runs)) for i, run in enumerate(runs)]
             first += rows
-        keys = fixed_keys | _key_types([split.file for split in splits], schema, hints)
+        named_indexes = {item.index.name for item in inspected if item.index} & {*wanted, *hints}
+        indexes = sorted(named_indexes - {*schema.names, *keys})
         templates = _templates(schema, schemas, list(examples.values()))
         return cls(
-            DatasetLayout(listing.root, schemas, schema, keys, templates, aliases or {}), splits
+            DatasetLayout(listing.root, schemas, schema, keys, templates, aliases or {}, indexes),
+            splits,
         )
 
     @cached_property
@@ -167,6 +193,18 @@ def inspect_files(listing: Listing, mapper: Mapper) -> dict[str, FileInfo | Inpu
     tasks = [locations[part] for part in blocks(len(locations), TASK_FILES)]
     results = mapper(_inspect_all, tasks, "Reading footers")
     return dict(zip(listing.files, chain.from_iterable(results), strict=True))
+
+
+def _range_index(schema: pa.Schema, rows: int) -> RangeIndex | None:
+    """Like pyarrow, this ignores an index of another length, which was copied from elsewhere."""
+    pandas = (schema.metadata or {}).get(b"pandas", b"")
+    if b'"range"' in pandas and b'"range", "name": null' not in pandas:
+        with suppress(ValueError, KeyError, TypeError):
+            (index,) = json.loads(pandas)["index_columns"]
+            values = range(index["start"], index["stop"], index["step"])
+            if index["name"] is not None and len(values) == rows:
+                return RangeIndex(str(index["name"]), values)
+    return None
 
 
 def _check_ends(location: Location, file: pa.NativeFile) -> None:
@@ -259,12 +297,14 @@ def _group_spans(spans: list[Span]) -> list[list[Span]]:
 
 
 def _key_types(
-    files: Sequence[InputFile], schema: pa.Schema, hints: Mapping[str, pa.DataType]
+    partitions: Iterable[Mapping[str, str | None]],
+    schema: pa.Schema,
+    hints: Mapping[str, pa.DataType],
 ) -> dict[str, pa.DataType]:
     """The types of the keys that are only in paths. A column in the files takes precedence."""
     texts: dict[str, set[str | None]] = {}
-    for file in files:
-        for key, text in file.partition.items():
+    for partition in partitions:
+        for key, text in partition.items():
             texts.setdefault(key, set()).add(text)
     by_folded_name: dict[str, str] = {}
     for key in texts:
@@ -274,9 +314,11 @@ def _key_types(
             )
     keys = {k: hints.get(k) or key_type(v) for k, v in texts.items() if k not in schema.names}
     for key, type_ in keys.items():
-        for text in texts[key] - {None}:
+        spellings: dict[pa.Scalar, str] = {}
+        for text in sorted(text for text in texts[key] if text is not None and text != NULL_WORD):
             try:
-                parse(text, type_)
+                if (other := spellings.setdefault(parse(text, type_)[0], text)) != text:
+                    raise ValueError(f"it equals {key}={other} if the key is {type_}")
             except ValueError as error:
                 raise InputError(
                     f"Folder {key}={text}: {error}, as in the data that the model was fitted on. "

@@ -14,6 +14,7 @@ from impute_dask.errors import InputError, quoted_list
 from impute_dask.io.deltalake import Partitions, read_snapshot
 from impute_dask.io.location import Local, Location, Stamp
 from impute_dask.retry import retried
+from impute_dask.table.paths import HIVE_NULL, sorted_paths
 
 CONTROL_FOLDER = ".impute-dask"
 """The folder that marks an output as ours."""
@@ -21,7 +22,6 @@ CONTROL_FOLDER = ".impute-dask"
 _GLOB = re.compile(r"[*?\[]")
 _SURROGATE = re.compile("[\udc80-\udcff]")
 """How Python reads the bytes of a file's name that are not UTF-8."""
-_DIGITS = re.compile(r"([0-9]+)")
 _TEXT_TABLES = {"csv", "tsv", "psv", "json", "jsonl", "ndjson", "txt"}
 _OTHER_TABLES = _TEXT_TABLES - {"txt"} | {"avro", "gz", "orc", "xls", "xlsx", "zip"}
 _SIDE_FILES = _OTHER_TABLES | {
@@ -32,7 +32,6 @@ _SIDE_FILES = _OTHER_TABLES | {
 _TABLE_FORMATS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 _ICEBERG = re.compile(r"(^|/)metadata/[^/]*\.metadata\.json$")
 _HIDDEN = re.compile(r"/(\.|_[^/=]*/|_[^/]*$)")
-HIVE_NULLS = ("__HIVE_DEFAULT_PARTITION__", "NULL")
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class Listing:
     """INPUT as it was given."""
     root: Location
     files: dict[str, Stamp]
-    """By path relative to the root, in natural order."""
+    """By path relative to the root, in the order of `sorted_paths`."""
     skipped: dict[str, Stamp] = field(default_factory=dict)
     """The files that are empty, or not Parquet by their names."""
     partitions: Partitions | None = None
@@ -92,11 +91,6 @@ class Listing:
         return _keys_of(self.root.url, path.rpartition("/")[0])
 
 
-def natural_key(path: str) -> tuple[list[tuple[str | int, ...]], str]:
-    """A sort key that puts part-2 before part-10, and month=9 before month=10."""
-    return list(map(_words_and_numbers, path.split("/"))), path
-
-
 def list_input(source: Location, may_be_empty: bool = False) -> Listing:
     listing = retried(lambda: _list(source))
     if not may_be_empty:
@@ -137,19 +131,12 @@ def not_parquet(location: Location) -> InputError:
 
 
 @lru_cache(maxsize=1024)
-def _words_and_numbers(name: str) -> tuple[str | int, ...]:
-    parts = _DIGITS.split(name)
-    parts[1::2] = map(int, parts[1::2])
-    return tuple(parts)
-
-
-@lru_cache(maxsize=1024)
 def _keys_of(root: str, folder: str) -> dict[str, str | None]:
     """The files of a folder share the result, so it must not be changed."""
     above = re.search(r"(/[^/=]+=[^/]*)*$", root)
     names = f"{above[0] if above else ''}/{folder}".split("/")
     pairs = (name.partition("=") for name in names if "=" in name[1:])
-    return {unquote(k): None if v in HIVE_NULLS else unquote(v) for k, _, v in pairs}
+    return {unquote(k): None if v == HIVE_NULL else unquote(v) for k, _, v in pairs}
 
 
 def _list(source: Location) -> Listing:
@@ -157,7 +144,7 @@ def _list(source: Location) -> Listing:
         return Listing(source, source.parent, {source.name: stamp})
     if (source / "_delta_log").exists():
         stamps, partitions, schema = read_snapshot(source)
-        files = {path: stamps[path] for path in sorted(stamps, key=natural_key)}
+        files = {path: stamps[path] for path in sorted_paths(stamps)}
         return Listing(source, source, files, partitions=partitions, declared=schema)
     root, stamps = source, source.files()
     if not stamps and _GLOB.search(source.url):
@@ -171,14 +158,14 @@ def _list(source: Location) -> Listing:
         raise InputError(f"{source} is an output of impute-dask. Its table is {source / 'data'}.")
     _refuse_table_formats(root, list(stamps))
 
-    visible = sorted((path for path in stamps if not _is_hidden(path)), key=natural_key)
+    visible = sorted(path for path in stamps if not _is_hidden(path))
     files = {p: stamps[p] for p in visible if stamps[p].size and _extension(p) not in _SIDE_FILES}
     if undecodable := [path for path in files if not path.isascii() and _SURROGATE.search(path)]:
         shown = os.fsencode(undecodable[0]).decode(errors="backslashreplace")
         raise InputError(f"The name of {shown} in {root} is not UTF-8. Rename it.")
     skipped = {path: stamps[path] for path in visible if path not in files}
     links = _links(root, files) if isinstance(root, Local) else set()
-    files = {path: stamp for path, stamp in files.items() if path not in links}
+    files = {path: files[path] for path in sorted_paths(files.keys() - links)}
     return Listing(source, root, files, skipped, links=sorted(links))
 
 

@@ -28,6 +28,8 @@ CREDENTIALS_PATTERN = re.sub(
 )
 """Matches a URL with a password or token. It lists both cases, as JSON Schema has no flags."""
 _FETCH_WHOLE = 2 * REQUEST_BYTES
+_DOWNLOAD_LIMIT = 256 * 2**20
+"""Without range requests a file is held in memory, and downloaded again for each pass."""
 
 
 class Stamp(NamedTuple):
@@ -263,6 +265,8 @@ class Remote(Location):
             info = self._fs.info(self.url)
         except FileNotFoundError:
             return None
+        if info["type"] == "file" and info["size"] is None:  # a web server that streams it
+            info |= {"size": len(self.read())}
         return _remote_stamp(info) if info["type"] == "file" else None
 
     def exists(self) -> bool:
@@ -289,10 +293,16 @@ class Remote(Location):
 
     def open(self, fetch: bool = True) -> pa.NativeFile:
         file = self._fs.open(self.url, "rb", cache_type="none")
-        if file.size > _FETCH_WHOLE or not fetch:
+        is_small = fetch and (file.size or 0) <= _FETCH_WHOLE
+        if not is_small and (not self.url.startswith("http") or _serves_ranges(file)):
             return pa.PythonFile(file, "r")
-        with file:
-            return pa.BufferReader(file.read())
+        file.close()
+        if (file.size or 0) > _DOWNLOAD_LIMIT:
+            raise InputError(
+                f"The server of {self} does not answer range requests, and the file is over "
+                f"{_DOWNLOAD_LIMIT >> 20} MiB. Download it first."
+            )
+        return pa.BufferReader(self.read())
 
     def read(self) -> bytes:
         return bytes(self._fs.cat_file(self.url))
@@ -328,6 +338,16 @@ class Remote(Location):
         # Files are named one by one, because a recursive `rm` would read [ and * as a pattern.
         for location in [self / path for path in self.files()] or [self]:
             location.unlink()
+
+
+def _serves_ranges(file: Any) -> bool:
+    try:
+        file.seek(-1, os.SEEK_END)
+        file.read(1)
+    except ValueError:  # how fsspec reports that the server sent, or will send, the whole file
+        return False
+    file.seek(0)
+    return True
 
 
 def _local_stamp(status: os.stat_result) -> Stamp:

@@ -10,6 +10,7 @@ from pyarrow import types
 from impute_dask.errors import InputError
 from impute_dask.table.arrays import value_type, working_type
 from impute_dask.table.numbers import is_number
+from impute_dask.table.paths import NULL_WORD
 
 
 def stored_form(type_: pa.DataType) -> pa.DataType:
@@ -105,10 +106,11 @@ def widen(array: pa.Array, type_: pa.DataType, name: str, file: object) -> pa.Ar
 
 
 def key_type(texts: Iterable[str | None]) -> pa.DataType:
-    """Integers and dates are recognised; zip=00123 stays text, while month=01 is a number."""
-    distinct = {text for text in texts if text is not None}
+    """Integers and dates are recognised; zip=00123 stays text, while month=01 is a number,
+    unless month=1 is there too."""
+    distinct = {text for text in texts if text is not None and text != NULL_WORD}
     if distinct and all(re.fullmatch(r"0?[0-9]|-?[1-9][0-9]{0,17}", text) for text in distinct):
-        return pa.int64()
+        return pa.int64() if len(set(map(int, distinct))) == len(distinct) else pa.string()
     return pa.date32() if distinct and all(map(_is_date, distinct)) else pa.string()
 
 

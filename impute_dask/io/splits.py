@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -34,6 +35,13 @@ _DICTIONARY_SLACK = 2 * 2**20
 """A dictionary is small if its chunk has at most this, plus two bytes a row (a rule of thumb)."""
 
 
+class RangeIndex(NamedTuple):
+    """A named pandas index of evenly spaced integers, which is stored only in the metadata."""
+
+    name: str
+    values: range
+
+
 @dataclass(frozen=True)
 class InputFile:
     path: str
@@ -46,6 +54,7 @@ class InputFile:
     rows: int
     relocated: Location | None = None
     """Where it is read, if not at its path in the input."""
+    index: RangeIndex | None = None
 
 
 @dataclass(frozen=True)
@@ -75,10 +84,13 @@ class DatasetLayout:
     """For each column whose type differs among files, a footer that has its unified type."""
     aliases: Mapping[str, str]
     """The column name for each alias."""
+    indexes: Sequence[str] = ()
+    """The range indexes that are read like columns."""
 
     @cached_property
     def types(self) -> dict[str, pa.DataType]:
-        return dict(zip(self.schema.names, self.schema.types, strict=True)) | self.keys
+        columns = dict(zip(self.schema.names, self.schema.types, strict=True))
+        return columns | self.keys | dict.fromkeys(self.indexes, pa.int64())
 
     @cached_property
     def leaves(self) -> list[dict[str, range]]:
@@ -206,7 +218,10 @@ class ParquetBatch(RawBatch):
 
     def row_hashes(self) -> np.ndarray:
         positions = self.positions(np.arange(self.rows)).astype(np.uint64)
-        return positions + np.uint64(seed_of(self.source.split.file.path))
+        hashes = positions + np.uint64(seed_of(self.path))
+        # Rows that are served one at a time tend to come under one file name.
+        is_alone = self.source.split.file.rows == 1
+        return hashes ^ self.content_hashes(self.source.leaves) if is_alone else hashes
 
     def is_absent(self, name: str) -> bool:
         present = (self.source.leaves, self.source.aliases, self.source.split.file.partition)
@@ -232,6 +247,11 @@ class ParquetBatch(RawBatch):
         layout, type_ = self.source.layout, self.types[name]
         stored_name = self.source.aliases.get(name, name)
         if stored_name not in self.source.leaves:
+            if (index := self.source.split.file.index) and index.name == name:
+                values = index.values.start + index.values.step * self.positions(
+                    np.arange(self.rows)
+                )
+                return widen(pa.array(values), type_, name, self.source.location)
             value = layout.constant(self.source.split.file, name)
             return pa.nulls(self.rows, value.type) if value.null_count else repeat(value, self.rows)
         array = self.in_file_type(stored_name)

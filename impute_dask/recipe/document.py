@@ -4,8 +4,10 @@ Scalars stay text, because YAML's own guesses damage data: `no` would be false a
 number. What a scalar means is decided by its setting, or by its column's type.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, pairwise
 from typing import Any
 
 from impute_dask.errors import RecipeError
@@ -16,6 +18,8 @@ SettingPath = tuple[str | int, ...]
 MAX_BYTES = 2 * 2**20
 _MAX_SETTINGS = 200_000
 _MAX_DEPTH = 20
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},0\d\d(\.\d+)?")
+"""Unlike 99,999, this cannot be meant as a list."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,27 @@ def _format_path(path: SettingPath) -> str:
     return ".".join(part for part in path if isinstance(part, str)) or "top level"
 
 
+def _misreading(node: Any) -> str | None:
+    """How YAML would read a node otherwise than its writer meant."""
+    if node.tag.startswith("!"):
+        return f"YAML takes {node.tag!r} for a tag. Put the text in quotes."
+    if not getattr(node, "flow_style", False):
+        return None
+    items = chain.from_iterable(node.value) if node.id == "mapping" else node.value
+    for a, b in pairwise(items):
+        if a.id == b.id == "scalar" and not (a.style or b.style):
+            if a.value.count("(") > a.value.count(")") and b.value:
+                return f"the comma after {a.value!r} ends it. Put the whole text in quotes."
+            is_joined = b.start_mark.index == a.end_mark.index + 1
+            if (
+                node.id == "sequence"
+                and is_joined
+                and _THOUSANDS.fullmatch(number := f"{a.value},{b.value}")
+            ):
+                return f"{number} would be two values. Write no comma in a number."
+    return None
+
+
 def read_yaml(source: bytes | str, name: str) -> tuple[Any, Origin]:
     from ruamel.yaml import YAML, MappingNode, SequenceNode, YAMLError
 
@@ -73,10 +98,13 @@ def read_yaml(source: bytes | str, name: str) -> tuple[Any, Origin]:
         lines.setdefault(path, node.start_mark.line + 1)
         if len(path) > _MAX_DEPTH or len(lines) > _MAX_SETTINGS:
             raise too_large
+        if problem := _misreading(node):
+            raise RecipeError(f"{name}, line {node.start_mark.line + 1}: {problem}")
         if isinstance(node, SequenceNode):
             return [convert(item, (*path, i)) for i, item in enumerate(node.value)]
         if not isinstance(node, MappingNode):
-            return None if node.tag == "tag:yaml.org,2002:null" else node.value
+            is_word = node.value == "NULL" and not {"missing_values", "levels"}.isdisjoint(path)
+            return None if node.tag == "tag:yaml.org,2002:null" and not is_word else node.value
         settings: dict[str, Any] = {}
         merged: dict[str, Any] = {}
         for key, value in node.value:
@@ -86,7 +114,10 @@ def read_yaml(source: bytes | str, name: str) -> tuple[Any, Origin]:
             if key.value in settings:
                 raise RecipeError(f"{name}, line {line}: {key.value!r} is set twice. Keep one.")
             has_no_colon = value.start_mark.index == value.end_mark.index == key.end_mark.index
-            if node.flow_style and has_no_colon and (":" in key.value or "where" not in path[-1:]):
+            may_be_bare = (
+                "where" in path[-1:] and ":" not in key.value and not any(settings.values())
+            )
+            if node.flow_style and has_no_colon and not may_be_bare:
                 raise RecipeError(
                     f"{name}, line {line}: {key.value!r} has no value. Inside braces, put a space "
                     "after each colon, a list in [brackets], and no comma in a number."
@@ -109,6 +140,7 @@ def read_yaml(source: bytes | str, name: str) -> tuple[Any, Origin]:
             raise RecipeError(f"{name} is not UTF-8 text. Save it as UTF-8.") from error
         raise RecipeError(
             f"{name}, line {mark.line + 1}: this is not valid YAML ({problem}). Indent with "
-            "spaces, close each bracket, and quote text that holds : # , [ ] { } or ?."
+            "spaces, close each bracket, and quote the whole of a text that holds "
+            ": # , [ ] { } ? or `."
         ) from error
     return None if root is None else convert(root, ()), Origin(name, lines)

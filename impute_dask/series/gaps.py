@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
+from impute_dask.series.order import ColumnOrder
 from impute_dask.series.segments import Extents, Halo, Points, Reach, Segment
 from impute_dask.stats.sorting import Groups, has_sort_key
 from impute_dask.table import numbers
@@ -16,6 +17,7 @@ from impute_dask.table.batch import Batch
 from impute_dask.table.stored import stored
 from impute_dask.threads import blocks
 
+_KEY_PREFIX = "\0order of "
 _NEIGHBOURS_AT_ONCE = 2_000_000
 
 
@@ -254,15 +256,27 @@ class SeriesQuery:
     order_by: Sequence[str]
     reach: Reach
     fill: Callable[[SeriesGaps], SeriesFills]
+    orders: Sequence[ColumnOrder] = ()
+
+    @property
+    def keys(self) -> list[str]:
+        """The columns of a `keyed` batch that sort its rows."""
+        converted = {order.column for order in self.orders}
+        return [_KEY_PREFIX * (name in converted) + name for name in self.order_by]
+
+    def keyed(self, batch: Batch) -> Batch:
+        """The batch with its `keys`. The columns that they come from stay as they are."""
+        keys = {_KEY_PREFIX + o.column: o.keys(batch[o.column]) for o in self.orders}
+        return replace(batch, read=lambda name: keys[name] if name in keys else batch[name])
 
     def has_order_key(self, batch: Batch) -> np.ndarray:
-        return has_sort_key([batch[name] for name in self.order_by], len(batch))
+        return has_sort_key([batch[name] for name in self.keys], len(batch))
 
     def groups(self, batch: Batch) -> Groups:
         return Groups.by([batch[name] for name in self.by], len(batch))
 
     def segment(self, batch: Batch) -> Segment:
-        return Segment.from_batch(batch, self.groups(batch), self.order_by)
+        return Segment.from_batch(batch, self.groups(batch), self.keys)
 
     def fills(self, segment: Segment, column: str, rows: np.ndarray, halo: Halo) -> SeriesFills:
         gaps = SeriesGaps.at(segment, column, segment.positions.take(rows), halo)

@@ -97,7 +97,7 @@ def prepare(query: SeriesQuery, data: Data, columns: Sequence[str]) -> Mapping[i
 def fills_of(
     query: SeriesQuery, batch: Batch, gaps: Mapping[str, np.ndarray], context: Context
 ) -> dict[str, SeriesFills]:
-    """The fills of these gaps, whose rows must have a sort key."""
+    """The fills of these gaps, whose rows must have a sort key. The batch is `keyed`."""
     if not isinstance(context, Halo):
         return _read_blocks(context, batch, gaps)
     segment = query.segment(batch)
@@ -109,7 +109,7 @@ def _scan(
 ) -> _BatchScan | None:
     if not len(batch):
         return None
-    segment, reach, boundaries = query.segment(batch), query.reach, None
+    segment, reach, boundaries = query.segment(query.keyed(batch)), query.reach, None
     runs = np.arange(len(segment.starts))
     points = min(len(runs) * (reach.before + reach.after), len(batch)) * len(columns)
     if len(runs) == 1 or points <= points_per_row * len(batch):
@@ -122,10 +122,10 @@ def _fill_by_shuffle(
     query: SeriesQuery, data: Data, columns: Sequence[str], firsts: np.ndarray
 ) -> list[list[ShuffleBlock]]:
     """The shuffle blocks for each of the ranges of ordinals that begin at `firsts`."""
-    names = list(dict.fromkeys([*query.order_by, *columns]))
+    names = list(dict.fromkeys([*query.keys, *columns]))
     chunk = partial(_records, query, names, _splitters(query, data, len(names) + 2))
     finish = partial(_sort_partitions, query, names, columns, data.keep)
-    shares = data.shuffle(chunk, finish, [*names, *query.by]).get("series", [])
+    shares = data.shuffle(chunk, finish, [*query.order_by, *columns, *query.by]).get("series", [])
     boundaries = dict(sorted((i, e) for share in shares for i, _, e in share))
     exchanged = exchange_halos(list(boundaries.values()), query.reach) or []
     halos = dict(zip(boundaries, exchanged, strict=True))
@@ -137,7 +137,7 @@ def _fill_by_shuffle(
 def _splitters(query: SeriesQuery, data: Data, width: int) -> pa.Table:
     partitions = -(-data.rows * width // PARTITION_CELLS)
     sample = data.sample(_SAMPLED_PER_PARTITION * partitions, [*query.by, *query.order_by])
-    sort_keys = _sort_keys(query, _with_sort_key(query, sample, query.order_by))
+    sort_keys = _sort_keys(query, _with_sort_key(query, sample, query.keys))
     step = max(-(-len(sort_keys) // partitions), 1)
     return sort_keys.take(_order(sort_keys)[step::step])
 
@@ -168,7 +168,7 @@ def _sort_partitions(
     cells = dict(zip(names, map(contiguous, records.columns[3:]), strict=True))
     order, results = stable_order(partitions), []
     for rows in np.split(order, run_starts(partitions.take(order))[1:]):
-        keys = [cells[name].take(rows) for name in query.order_by]
+        keys = [cells[name].take(rows) for name in query.keys]
         rows = rows.take(sort_order(groups.take(rows), keys))
         heads = run_starts(hashes := groups.take(rows))
         sorted_cells = {name: array.take(rows) for name, array in cells.items()}
@@ -176,7 +176,7 @@ def _sort_partitions(
         partition = SortedRange(ordinals.take(rows), sorted_cells, hashes[heads], lengths)
         # Only the series at its two ends can go on in another partition.
         ends = np.unique([0, len(heads) - 1])
-        boundaries = Boundaries.of(partition.segment(query.order_by), ends, columns, query.reach)
+        boundaries = Boundaries.of(partition.segment(query.keys), ends, columns, query.reach)
         results.append((int(partitions[rows[0]]), _spill(keep, partition), boundaries))
     return results
 
@@ -190,7 +190,7 @@ def _fill_partitions(
 ) -> dict[int, ShuffleBlock]:
     parts = defaultdict[str, list[ColumnFills]](list)
     for artifact, halo in share:
-        segment = artifact.load().segment(query.order_by)
+        segment = artifact.load().segment(query.keys)
         artifact.release()
         for column in columns:
             if len(rows := np.flatnonzero(~is_present(segment.batch[column]))):
@@ -231,6 +231,7 @@ def _spill(keep: ArtifactStore, value: object) -> LazyArtifact[Any]:
 
 
 def _with_sort_key(query: SeriesQuery, batch: Batch, names: Sequence[str]) -> Batch:
+    batch = query.keyed(batch)
     has_key = query.has_order_key(batch)
     return batch if has_key.all() else batch.take(np.flatnonzero(has_key), [*names, *query.by])
 
@@ -238,7 +239,7 @@ def _with_sort_key(query: SeriesQuery, batch: Batch, names: Sequence[str]) -> Ba
 def _sort_keys(query: SeriesQuery, batch: Batch) -> pa.Table:
     """The sort keys of the rows. Ordinals break ties, which keeps the stored order."""
     hashes, codes = query.groups(batch)
-    keys = [decoded(batch[name]) for name in query.order_by]
+    keys = [decoded(batch[name]) for name in query.keys]
     columns = [hashes.take(codes), *keys, batch.ordinals]
     return pa.table(columns, [f"key {i}" for i in range(len(columns))])
 

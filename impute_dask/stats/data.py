@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from impute_dask.stats.summary import Summary
 from impute_dask.table.batch import Batch, Column
+from impute_dask.table.source import RowIndex
 from impute_dask.table.stored import LazyArtifact
 
 T = TypeVar("T")
@@ -43,6 +44,11 @@ class Data(ABC):
     @property
     @abstractmethod
     def rows(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def row_index(self) -> RowIndex:
+        """The files that the rows come from."""
 
     @abstractmethod
     def summaries(self, columns: Iterable[str]) -> dict[str, Summary]:

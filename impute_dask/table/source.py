@@ -11,7 +11,9 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
-from impute_dask.table.arrays import contiguous, working
+from impute_dask.table.arrays import contiguous, set_null, working, working_type
+from impute_dask.table.hashing import hash_rows, mix
+from impute_dask.table.numbers import raw
 from impute_dask.table.stored import stored
 from impute_dask.threads import blocks
 
@@ -45,8 +47,14 @@ class RawBatch(ABC):
         return self
 
     def row_hashes(self) -> np.ndarray:
-        """An identifier for each row that is unique in the dataset."""
-        return np.arange(self.first, self.first + self.rows, dtype=np.uint64)
+        """An identifier for each row. Positions alone would repeat from one frame to the next."""
+        positions = np.arange(self.first, self.first + self.rows, dtype=np.uint64)
+        return mix(positions) ^ self.content_hashes(self.types)
+
+    def content_hashes(self, names: Iterable[str]) -> np.ndarray:
+        """A hash of each row's flat cells. NaN counts as null, as pandas has only one of them."""
+        flat = (n for n in sorted(self.types.keys() & set(names)) if _is_hashable(self.types[n]))
+        return hash_rows([_without_nan(self[name]) for name in flat], self.rows)
 
     def is_absent(self, name: str) -> bool:
         """Whether the rows' file lacks the column altogether."""
@@ -59,6 +67,14 @@ class RawBatch(ABC):
     def null_count(self, name: str) -> int | None:
         """None if it is unknown without reading the column."""
         return self[name].null_count
+
+
+def _without_nan(array: pa.Array) -> pa.Array:
+    return set_null(array, np.isnan(raw(array))) if pa.types.is_floating(array.type) else array
+
+
+def _is_hashable(type_: pa.DataType) -> bool:
+    return not (pa.types.is_nested(type_ := working_type(type_)) or pa.types.is_interval(type_))
 
 
 class BatchReader(Protocol):

@@ -174,3 +174,15 @@ def test_imputer_in_a_search_and_with_set_output():
     filled = imputer.fit_transform(holed)
     assert list(filled) == ["x0", "x1", "x2", "x0_missing", "x1_missing", "x2_missing"]
     np.testing.assert_allclose(filled["x0"][np.isnan(holed[:, 0])], np.nanmean(holed[:, 0]))
+
+
+def test_an_imputer_takes_the_array_of_nullable_columns():
+    array = pd.DataFrame({"a": [1, None, 3], "b": [1.5, 2.5, None]}).convert_dtypes().to_numpy()
+    assert imp.Imputer("mean").fit_transform(array).tolist() == [[1, 1.5], [2, 2.5], [3, 2]]
+
+
+def test_rows_drawn_one_at_a_time_have_noise_of_their_own():
+    imputer = imp.Imputer("random").fit(np.arange(2000.0).reshape(-1, 2))
+    drawn = [imputer.transform([[x, np.nan]])[0, 1] for x in [*range(10), 0]]
+    assert len(set(drawn)) >= 8
+    assert drawn[0] == drawn[-1]

@@ -3,6 +3,7 @@ import pytest
 
 import impute_dask as imp
 from impute_dask import recipe
+from impute_dask.recipe.reading import from_yaml
 
 COLUMNS = {"income": [1, None, 3], "code": ["x", None, "x"], "tags": [[1], None, []]}
 
@@ -170,3 +171,22 @@ def test_a_method_may_bring_its_options():
 def test_a_setting_without_a_value_in_braces_is_refused(text):
     with pytest.raises(imp.RecipeError, match=r"line 1: .* has no value"):
         recipe.from_yaml(text, "r.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("missing_values: {a: [1,000]}", "1,000 would be two values"),
+        ("rules: [a <= max(b, c)]", "the comma after 'a <= max.b' ends it"),
+        ("columns: {a: {where: {g: x, y}}}", "'y' has no value"),
+        ("columns: {a: {where: {g: !x }}}", "for a tag"),
+    ],
+)
+def test_what_yaml_would_misread_is_refused(text, message):
+    with pytest.raises(imp.RecipeError, match=message):
+        from_yaml(text, "recipe.yaml")
+
+
+def test_the_word_null_can_be_a_sentinel():
+    recipe, _ = from_yaml("missing_values: {a: [NULL, null, 99,999]}", "recipe.yaml")
+    assert recipe.missing_values == {"a": ["NULL", "99", "999"]}

@@ -3,11 +3,13 @@
 import re
 from abc import abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from string import ascii_lowercase
 from typing import Annotated, Any
 
 import numpy as np
+import pyarrow as pa
 from pyarrow import types
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -23,12 +25,14 @@ from impute_dask.series.gaps import (
     SkipReason,
     Truncated,
 )
+from impute_dask.series.order import ColumnOrder, check_file_order
 from impute_dask.series.segments import Reach
 from impute_dask.stats.data import Data
 from impute_dask.table.arrays import working_type
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Edits, Fill, PendingGaps, Unfilled
 from impute_dask.table.literals import Names, as_literal
+from impute_dask.table.stored import stored
 
 _SECONDS = {"ms": 1e-3, "s": 1, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _SPAN = re.compile(rf"[1-9]\d*|\d+(\.\d+)? ?({'|'.join(_SECONDS)})")
@@ -58,6 +62,13 @@ def _span_length(span: str, gaps: SeriesGaps) -> float:
     return round(float(amount) * _SECONDS[span[len(amount) :]] / (gaps.segment.time_unit or 1), 6)
 
 
+@stored("fitted-series", "numeric orders")
+class SeriesModel:
+    numeric: list[str]
+    """The targets that can be averaged."""
+    orders: list[ColumnOrder]
+
+
 class Series(Grouped):
     """Sorts the series and exchanges halos between files, so that a subclass only computes."""
 
@@ -85,28 +96,44 @@ class Series(Grouped):
     def spans(self) -> dict[str, str | None]:
         return {"max_gap": self.max_gap}
 
-    def fit(self, data: Data) -> list[str]:
+    def fit(self, data: Data) -> SeriesModel:
+        orders = [order for name in self.order_by if (order := ColumnOrder.fit(data, name))]
         clocks = [types.is_temporal(working_type(data.columns[n].type)) for n in self.order_by]
+        is_timed = len(clocks) == 1 and (orders[0].is_time if orders else clocks[0])
         for option, span in self.spans().items():
-            if _is_time(span) and clocks != [True]:
+            if _is_time(span) and not is_timed:
                 raise InputError(
                     f"{option}: {span} is a time, so `order_by` must name one column of dates or "
                     "times. Set it, or give a number of rows."
                 )
-        return [name for name in data.targets if data.columns[name].is_numeric]
+            if _is_time(span) and orders and len(readings := orders[0].readings) > 1:
+                raise InputError(
+                    f"{option}: {span} is a time, but {orders[0].column!r} may be "
+                    f"{' or '.join(readings)}. Write dates as 2024-01-31, or give a number of rows."
+                )
+        return SeriesModel([name for name in data.targets if data.columns[name].is_numeric], orders)
 
-    def prepare(self, model: list[str], data: Data) -> Mapping[int, Any]:
+    def prepare(self, model: SeriesModel | list[str], data: Data) -> Mapping[int, Any]:
         incomplete = [name for name, s in data.summaries(data.targets).items() if s.missing]
-        return passes.prepare(self._query(model), data, incomplete) if incomplete else {}
+        if not incomplete:
+            return {}
+        if isinstance(model, list):  # format version 1: the numeric columns, and text by alphabet
+            model = SeriesModel(model, [])
+        elif all(data.columns[name].is_partition for name in self.order_by):
+            check_file_order(data, [*self.by, *self.order_by])
+        model = replace(model, orders=[order.narrowed(data) for order in model.orders])
+        contexts = passes.prepare(self._query(model), data, incomplete)
+        return {key: (model, context) for key, context in contexts.items()}
 
-    def apply(self, model: list[str], batch: Batch, context: passes.Context) -> Edits:
-        query, edits, gaps = self._query(model), Edits(), batch.gaps
+    def apply(self, model: Any, batch: Batch, context: tuple[SeriesModel, passes.Context]) -> Edits:
+        query, edits, gaps = self._query(context[0]), Edits(), batch.gaps
+        batch = query.keyed(batch)
         if not (placed := query.has_order_key(batch)).all():
             reason = "its `order_by` value is missing"
             edits.unfilled += [Unfilled(c, rows[~placed[rows]], reason) for c, rows in gaps.items()]
             gaps = {c: keyed for c, rows in gaps.items() if len(keyed := rows[placed[rows]])}
         truncated = np.zeros(len(batch), np.int8)
-        for column, answers in passes.fills_of(query, batch, gaps, context).items():
+        for column, answers in passes.fills_of(query, batch, gaps, context[1]).items():
             rows, donors = gaps[column], answers.donors if answers.donors.size else None
             fill = Fill(column, rows, answers.values, donors=donors)
             edits.fills.append(fill.subset(answers.skip_reasons == SkipReason.NONE))
@@ -123,6 +150,12 @@ class Series(Grouped):
         )
         return edits
 
+    def order_key(self, model: SeriesModel | list[str], array: pa.Array) -> pa.Array:
+        """What the one `order_by` column is sorted by, if that is the same for all data."""
+        for order in model.orders if isinstance(model, SeriesModel) else []:
+            return order.keys(array) if order.is_decided else pa.nulls(len(array))
+        return array
+
     def references(self) -> dict[str, list[str]]:
         return super().references() | {"order_by": self.order_by}
 
@@ -134,10 +167,9 @@ class Series(Grouped):
         before, after = self.reach()
         return Reach(max(before, 1), max(after, 1), True) if self.max_gap else Reach(before, after)
 
-    def _query(self, numeric: list[str]) -> SeriesQuery:
-        return SeriesQuery(
-            self.by, self.order_by, self.full_reach(), partial(self._answer, numeric)
-        )
+    def _query(self, model: SeriesModel) -> SeriesQuery:
+        answer = partial(self._answer, model.numeric)
+        return SeriesQuery(self.by, self.order_by, self.full_reach(), answer, model.orders)
 
     def _answer(self, numeric: list[str], gaps: SeriesGaps) -> SeriesFills:
         answers = self.answer(gaps, gaps.column in numeric)
