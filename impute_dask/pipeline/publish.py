@@ -8,7 +8,6 @@ from impute_dask.incremental import history
 from impute_dask.incremental.plan import RunPlan
 from impute_dask.incremental.refusals import refuse_loss
 from impute_dask.incremental.request import DELTA_CHANGE, OTHER_INPUT, folder_of, partition_of
-from impute_dask.io.listing import natural_key
 from impute_dask.io.manifest import (
     REPORT,
     Acceptance,
@@ -28,6 +27,7 @@ from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.sources import Sources
 from impute_dask.pipeline.stage import StagedRun
 from impute_dask.report.page import report
+from impute_dask.table.paths import sorted_paths
 
 
 def publish(session: Session, staged: StagedRun, sources: Sources) -> Manifest:
@@ -82,7 +82,7 @@ def _commit(session: Session, plan: RunPlan, manifest: Manifest, files: Mapping)
 def _numbered(entries: Mapping[str, FileEntry], staged: StagedRun) -> list[FileEntry]:
     """The entries in file order, each with its number in the key index."""
     ids, ordered = staged.index.ids if staged.index else {}, []
-    for path in sorted(entries, key=natural_key):
+    for path in sorted_paths(entries):
         ordered.append(entry := entries[path].copy())
         entry.pop("key_id", None)
         if path in ids:
@@ -231,7 +231,7 @@ def _run_record(
             if column["missing"]
         },
         "written": list(dict.fromkeys(map(partition_of, written))),
-        "removed": sorted(set(map(partition_of, gone)), key=natural_key),
+        "removed": sorted_paths(set(map(partition_of, gone))),
         "held": list(dict.fromkeys(filter(None, failed))),
         "accepted": [record["partition"] for record in acceptances],
         "rows_removed": rows_removed,

@@ -92,7 +92,8 @@ class Sources:
         settings, listing = self._session.settings, self.listing(sources)
         hints = {name: column.type for name, column in model.columns.items()} if model else {}
         aliases = settings.recipe.aliases()
-        dataset = Dataset.of(listing, self.footers(listing), known, hints, known_keys, aliases)
+        footers, wanted = self.footers(listing), self._session.recipe.mentioned()
+        dataset = Dataset.of(listing, footers, known, hints, known_keys, aliases, wanted)
         if model and (self._restores or all(s.place != "output" for s in sources.values())):
             steps.check_model(model, dataset.layout)
         if model is None or aliases:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from impute_dask.io.listing import natural_key
+from impute_dask.table.paths import sorted_paths
 
 FILLABLE = ["x", "y", "z", "count", "big", "price", "colour", "flag"]
 NEVER_INVENTED = ["customer_id", "note", "seen", "tags"]
@@ -67,9 +67,7 @@ def write(table: pa.Table, folder: Path, cut_seed: int | None = None, cuts: int 
 
 def files(folder: Path | str) -> dict[str, pa.Table]:
     paths = (path.relative_to(folder).as_posix() for path in Path(folder).rglob("*.parquet"))
-    return {
-        path: pq.ParquetFile(Path(folder, path)).read() for path in sorted(paths, key=natural_key)
-    }
+    return {path: pq.ParquetFile(Path(folder, path)).read() for path in sorted_paths(paths)}
 
 
 def read(folder: Path | str) -> pa.Table:

@@ -71,7 +71,10 @@ def check_keys(
     live = np.array(list(ids.values()), np.uint32)
     added = [path for path in plan.sources if path in plan.keep and path not in ids] + plan.arrivals
     ids |= {path: state["next_id"] + i for i, path in enumerate(added)}
-    reader, folder = RowReader(key_types, session.recipe.aliases()), session.staging / FOLDER
+    reader, folder = (
+        RowReader(key_types, session.recipe.aliases(), key=session.recipe.key),
+        session.staging / FOLDER,
+    )
 
     def files(paths: Sequence[str]) -> list[Listing]:
         return sources.listing({path: plan.sources[path] for path in paths}, key).per_file()

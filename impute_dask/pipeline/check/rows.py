@@ -46,15 +46,18 @@ class RowReader:
     aliases: Mapping[str, str]
     known: pa.Schema | None = None
     """If given, columns are widened to it."""
+    key: Sequence[str] = ()
 
     @classmethod
     def of(cls, session: Session) -> "RowReader":
         key_types = {key.name: key.type for key in session.partition_keys}
-        return cls(key_types, session.recipe.aliases())
+        return cls(key_types, session.recipe.aliases(), key=session.recipe.key)
 
     def batches(self, file: Listing) -> Iterator[ParquetBatch]:
         footers = {path: inspect(file.location(path)) for path in file.files}
-        dataset = Dataset.of(file, footers, self.known, self.key_types, aliases=self.aliases)
+        dataset = Dataset.of(
+            file, footers, self.known, self.key_types, aliases=self.aliases, wanted=self.key
+        )
         return dataset.layout.batches(dataset.splits)
 
 

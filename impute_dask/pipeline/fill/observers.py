@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,7 @@ import xxhash
 from impute_dask.io.manifest import SeriesEntry
 from impute_dask.io.schemas import is_compatible
 from impute_dask.io.splits import ParquetBatch
+from impute_dask.methods.protocol.series import Series
 from impute_dask.pipeline.batch import BatchImputer
 from impute_dask.pipeline.drift import BinCounts, Reference, empty_counts
 from impute_dask.pipeline.model import BoundModel, Model
@@ -71,6 +73,11 @@ class SeriesDigest:
         self._digest = xxhash.xxh3_64()
         order = [name for m in methods.values() for name in m.references().get("order_by", [])]
         self._time_column = order[0] if len(order) == 1 else None
+        self._order_keys = [
+            partial(method.order_key, step.fitted_model)
+            for step, method in bound_model.series_steps
+            if isinstance(method, Series) and method.order_by
+        ]
         self._times: list[float] = []
         self._waiting: set[int] = set()
         self.lacks_past = False
@@ -90,6 +97,8 @@ class SeriesDigest:
             self.lacks_past |= pending.lacks_past
             self._waiting.update(pending.waiting[: MAX_WAITING + 1].tolist())
         column = imputer.cells.column(self._time_column) if self._time_column else None
+        if column is not None and self._order_keys:
+            column = self._order_keys[0](column)
         if column is not None and numbers.is_quantity(column.type):
             times = numbers.floats(column)
             self._times += [np.fmin.reduce(times), np.fmax.reduce(times)]

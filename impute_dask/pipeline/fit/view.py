@@ -23,7 +23,7 @@ from impute_dask.stats.summary import SamplingPass, SummariesAndSample, Summary,
 from impute_dask.table.arrays import contiguous, decoded, find, is_present, working_type
 from impute_dask.table.batch import Batch, Column
 from impute_dask.table.hashing import mix
-from impute_dask.table.source import BatchReader, Source
+from impute_dask.table.source import BatchReader, RowIndex, Source
 from impute_dask.table.stored import LazyArtifact
 from impute_dask.table.where import matches
 
@@ -149,6 +149,10 @@ class DatasetView(Data):
         if self.cache.rows is None:
             self.cache.rows = self.reduce(len, _sum, [])
         return self.cache.rows
+
+    @property
+    def row_index(self) -> RowIndex:
+        return self.source.row_index
 
     @property
     def keep(self) -> ArtifactStore:

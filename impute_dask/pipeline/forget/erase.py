@@ -16,7 +16,7 @@ from impute_dask.errors import InputError
 from impute_dask.incremental.changes import FileSource
 from impute_dask.incremental.plan import RunPlan
 from impute_dask.incremental.request import Erasure, ScanResults, partition_of
-from impute_dask.io.listing import Listing, natural_key
+from impute_dask.io.listing import Listing
 from impute_dask.io.location import Location, Place, locate
 from impute_dask.io.manifest import Manifest, read_manifest
 from impute_dask.io.output import Output
@@ -31,6 +31,7 @@ from impute_dask.progress import ProgressCallback
 from impute_dask.stats.summary import Counts
 from impute_dask.table.arrays import codes, concat, decoded, working_type
 from impute_dask.table.edits import Action, ReasonPrefix
+from impute_dask.table.paths import sorted_paths
 
 _AUDIT_COLUMNS = [
     "column",
@@ -124,11 +125,11 @@ def _forget(session: Session, selector: Selector, dry_run: bool) -> Forgotten:
         dry_run=dry_run,
         changed=is_due,
         rows=erasure.count_rows(session.entries),
-        partitions=sorted(set(map(partition_of, plan.remove)), key=natural_key),
+        partitions=sorted_paths(set(map(partition_of, plan.remove))),
         held_files=sorted(erasure.held),
         refitted=plan.fit is not None,
         models=[] if since is None else [m for m in models if models[m]["commit"] >= since],
-        refilled=sorted(refilled, key=natural_key),
+        refilled=sorted_paths(refilled),
         delta=manifest["delta"] and since is not None,
     )
 

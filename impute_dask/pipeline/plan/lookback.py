@@ -5,15 +5,13 @@ grow with the history. The window has the old files with gaps pending on the new
 while a gap in it lacks earlier values. In any other case the run reads all files.
 """
 
-from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain, pairwise
+from itertools import accumulate, chain, pairwise
 
 import numpy as np
 
 from impute_dask.incremental.plan import RunPlan
 from impute_dask.io.dataset import Dataset
-from impute_dask.io.listing import natural_key
 from impute_dask.io.manifest import SeriesEntry
 from impute_dask.io.splits import Split
 from impute_dask.methods.protocol.series import Series
@@ -21,6 +19,7 @@ from impute_dask.pipeline.batch import BatchImputer
 from impute_dask.pipeline.fill.observers import SeriesDigest, series_name
 from impute_dask.pipeline.model import BoundModel
 from impute_dask.pipeline.session import Session
+from impute_dask.table.paths import sorted_paths
 
 _FIRST_LOOK_BACK = 3
 _WIDENING = 8
@@ -72,8 +71,11 @@ class _SeriesHistory:
         ]
         changed = [i for i, path in enumerate(self.paths) if path in plan.write]
         # A file that is removed counts as an earlier version of the one that follows it.
+        merged = sorted_paths({*self.paths, *plan.remove}) if plan.remove else []
+        before = accumulate((path in plan.sources for path in merged), initial=0)
+        positions = dict(zip(merged, before, strict=False))
         for path in plan.remove:
-            position = bisect_left(self.paths, natural_key(path), key=natural_key)
+            position = positions[path]
             changed.append(min(position, len(self.paths) - 1))
             self._entries[changed[-1]] += session.entries[path].get("series", [])
         step, *others = self._steps
