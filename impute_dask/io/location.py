@@ -1,12 +1,13 @@
 """A file or folder, on this machine or in any store that fsspec reaches."""
 
+import errno
 import glob
 import os
 import re
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self, TypeVar
@@ -164,13 +165,15 @@ class Local(Location):
         return os.path.exists(self.url)
 
     def files(self) -> dict[str, Stamp]:
-        return dict(_walk(self.url, "", ()))
+        with self._refusing_loops():
+            return dict(_walk(self.url, "", ()))
 
     def matches(self) -> dict[str, Stamp | None]:
         return {url.rstrip("/"): Local(url).stamp() for url in glob.glob(self.url, recursive=True)}
 
     def open(self, fetch: bool = True) -> pa.NativeFile:
-        return pa.OSFile(self.url)
+        with self._refusing_loops():
+            return pa.OSFile(self.url)
 
     def read(self) -> bytes:
         return Path(self.url).read_bytes()
@@ -228,6 +231,15 @@ class Local(Location):
             while len(folder.url) > len(until.url):
                 os.rmdir(folder.url)
                 folder = folder.parent
+
+    @contextmanager
+    def _refusing_loops(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno != errno.ELOOP:
+                raise
+            raise InputError(f"{self} is a loop of symbolic links. Remove it.") from error
 
     def _with_folder(self, create: Callable[[], T]) -> T:
         try:

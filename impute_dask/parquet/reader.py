@@ -144,7 +144,8 @@ class SpanReader:
         if len(table) != span.rows:
             raise pa.ArrowInvalid("a column has another number of rows than its row group")
         for column in (c for c in table.columns if pa.types.is_dictionary(c.type)):
-            column.validate(full=True)  # pyarrow does not check the indices of a corrupt page
+            for chunk in column.chunks:  # pyarrow does not check the indices of a corrupt page
+                pa.DictionaryArray.from_arrays(chunk.indices, chunk.dictionary, safe=True)
         return dict(zip(table.column_names, map(contiguous, table.columns), strict=True))
 
     def decode(self, span: Span, name: str) -> None:

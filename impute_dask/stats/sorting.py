@@ -45,6 +45,8 @@ class Groups(NamedTuple):
 
 def ranks(array: pa.Array) -> np.ndarray:
     """Numbers that sort as the cells do, within this array. Arbitrary under nulls."""
+    if types.is_null(array.type):
+        return np.zeros(len(array), np.uint8)
     if types.is_dictionary(array.type):
         levels = ranks(array.dictionary)
         return levels.take(numbers.raw(array.indices), mode="clip") if len(levels) else levels

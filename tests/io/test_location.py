@@ -56,3 +56,12 @@ def test_a_web_server_without_range_requests_is_downloaded_from(tmp_path, tells_
         imp.run(url, tmp_path / "out", method="mean")
         server.shutdown()
     assert imp.audit(tmp_path / "out")["value_float"].to_pylist() == [2]
+
+
+@pytest.mark.parametrize("source", ["in", "in/a"])
+def test_links_that_lead_to_each_other_are_refused(tmp_path, source):
+    write(tmp_path / "in/x.parquet", {"x": [1, None]})
+    (tmp_path / "in/a").symlink_to("b")
+    (tmp_path / "in/b").symlink_to("a")
+    with pytest.raises(imp.InputError, match="loop of symbolic links"):
+        imp.run(tmp_path / source, tmp_path / "out", method="mean")

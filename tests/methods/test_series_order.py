@@ -119,3 +119,7 @@ def test_an_index_can_be_named_in_a_file_and_in_a_dask_frame(run, tmp_path):
     assert imp.verify(ran.output).ok
     lazy = imp.impute(dd.from_pandas(frame, 2, sort=False), "locf", order_by="year").compute()
     assert lazy.to_dict() == {"v": {2003: 1, 2002: 3, 2001: 3}}
+
+
+def test_a_column_without_a_type_places_no_row():
+    assert filled(pa.nulls(3), [1, _, 3]) == [1, _, 3]
