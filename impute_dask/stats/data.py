@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from impute_dask.stats.encodings import Encoding
 from impute_dask.stats.summary import Summary
 from impute_dask.table.batch import Batch, Column
+from impute_dask.table.source import RowIndex
 from impute_dask.table.stored import LazyArtifact
 
 T = TypeVar("T")
@@ -35,6 +37,8 @@ class Data(ABC):
     """The columns that this step fills, in the table's order."""
     predictors: Sequence[str]
     """The columns that a model may learn from."""
+    encodings: Mapping[str, Encoding]
+    """By the column that each one stands for."""
     seed: int
     key: Sequence[str]
     target: str | None
@@ -43,6 +47,11 @@ class Data(ABC):
     @property
     @abstractmethod
     def rows(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def row_index(self) -> RowIndex:
+        """The files that the rows come from."""
 
     @abstractmethod
     def summaries(self, columns: Iterable[str]) -> dict[str, Summary]:
