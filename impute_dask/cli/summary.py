@@ -135,6 +135,11 @@ def _steps(manifest: Manifest) -> Iterator[list[RenderableType]]:
         for step in manifest["steps"]
         if (columns := step.get("convergence"))
     ]
+    yield [
+        f"{step_title(step)} used context: {step['context']['summary']}."
+        for step in manifest["steps"]
+        if "context" in step
+    ]
     tables = summary.held_out(manifest), summary.shifts(manifest, _MAX_SHIFTS)
     for headings, rows, numbers in tables:
         if rows:

@@ -23,7 +23,8 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
 
     A data frame may have columns of any type and comes back as the same kind of frame; an array
     comes back as an array of floats. Rows are never dropped or added. The next estimator may not
-    take NaN, so a `method` also fills the groups that never observe a column.
+    take NaN, so a `method` also fills the groups that never observe a column. `auto` fills row by
+    row, unless it is given an `entity` or a `time`.
     """
 
     def __init__(
@@ -53,10 +54,15 @@ class Imputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31)
         spec = MethodSpec(self.method, self._options, self.recipe, seed=int(seed))
-        if changing := [step.name for step in spec.parse_recipe()[0].steps if step.changes_rows]:
+        recipe, errors = spec.parse_recipe()
+        errors.raise_any()
+        if changing := [step.name for step in recipe.steps if step.changes_rows]:
             raise InputError(
                 f"{changing[0]} changes rows, which a transformer may not. Use `impute` for it."
             )
+        # A test row must not depend on the rows that it is transformed with, unless that is asked.
+        steps = [step.row_by_row() for step in recipe.steps]
+        spec = MethodSpec(recipe=recipe.model_copy(update={"steps": steps}), seed=spec.seed)
         model = impute.fit(self._checked(X, reset=True), spec)
         self.model_ = replace(model, structural_gaps=[]) if self.recipe is None else model
         summaries = model.summaries.items()

@@ -37,10 +37,7 @@ from impute_dask.table.stored import stored
 
 logger = logging.getLogger(__name__)
 
-_LARGE = 500_000
-"""Beyond so many rows, filling takes longer than fitting, so a slow model must gain more."""
 _BUDGET = Budget(donors=12_000, rounds=400, min_gain=0.004)
-_LARGE_MIN_GAIN = 0.01
 _FALLBACK_ROUNDS = 40
 """For a column that context settles. The row model then fills only the rows that have none."""
 _CONTEXT_BYTES = 450 * 2**20
@@ -98,6 +95,9 @@ class Auto(Composed):
     def may_use_context(self) -> bool:
         return not (self.by or self.draw) and (self.entity != [] or self.time is not None)
 
+    def row_by_row(self) -> Self:
+        return self if self.entity or self.time else self.model_copy(update={"entity": []})
+
     def estimator(self, settled: Collection[str] = ()) -> Estimator:
         if self.draw:
             return Mice(draw=True, donors=self.donors, max_rows=self.max_rows).estimator()
@@ -113,6 +113,7 @@ class Auto(Composed):
         request, trees = Request(self.entity, self.time, self.past_only), "trees" in self.models
         if not (found := fit_context(data, request, may_use, self._fit_rows, trees, self.max_rows)):
             return super().fit(data)
+        logger.info("auto uses context: %s", found.panel.index)
         features = {feature.name: feature for feature in found.panel.encoder.features.members}
         scores = {n: stated_error(data, features[n], cells) for n, cells in found.held_out.items()}
         gaps = sum(summary.missing for summary in data.summaries(found.blends).values())
@@ -166,8 +167,13 @@ class Auto(Composed):
         for j, column in panel.columns.items():
             name = panel.encoder.features[j].name
             is_copied = j in panel.encoder.constants
-            chosen[name] = model.blends[name].describe(chosen.get(name, "mean"), is_copied, bool(column))
-        return facts | {"held_out": facts["held_out"] | model.held_out, "context": panel.index.describe()}
+            chosen[name] = model.blends[name].describe(
+                chosen.get(name, "mean"), is_copied, bool(column)
+            )
+        return facts | {
+            "held_out": facts["held_out"] | model.held_out,
+            "context": panel.index.describe(),
+        }
 
     def passes(self, data_rows: int) -> tuple[int, int]:
         fewest, most = super().passes(data_rows)
@@ -177,10 +183,13 @@ class Auto(Composed):
         context = min(_CONTEXT_BYTES, 600 * data_rows * columns) * self.may_use_context()
         return max(super().memory(data_rows, columns), context)
 
-    def _budget(self, settled: Collection[str], rows: int, column: str) -> Budget:
+    def _budget(self, settled: Collection[str], column: str) -> Budget:
         donors, rounds = (0, _FALLBACK_ROUNDS) if column in settled else _BUDGET[:2]
-        gain = _BUDGET.min_gain if rows <= _LARGE else _LARGE_MIN_GAIN
-        return Budget(donors * ("neighbours" in self.models), rounds * ("trees" in self.models), gain)
+        return Budget(
+            donors * ("neighbours" in self.models),
+            rounds * ("trees" in self.models),
+            _BUDGET.min_gain,
+        )
 
     def _fit_rows(self, data: Data, settled: Collection[str]) -> RowModel:
         model = self.fit_with(self.estimator(settled), data)
@@ -192,7 +201,8 @@ class Auto(Composed):
             return fills
         tied = {stack.linear.features[j].name for one in stack.identities for j in one.domains}
         estimates = [
-            replace(fill, values=_floats(fill.values)) if fill.column in tied else fill for fill in fills
+            replace(fill, values=_floats(fill.values)) if fill.column in tied else fill
+            for fill in fills
         ]
         return enforce_identities(stack.identities, stack.linear.features, batch, estimates)
 

@@ -4,6 +4,7 @@ A `Masking` chooses the cells. Like `Features.matrix`, its masks have a row for 
 column for each row of the table. The sizes and thresholds here are empirical.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
@@ -172,7 +173,9 @@ class LikeGaps:
         outages = gaps[is_out].sum() / gaps.sum()
         is_single = is_gap & ~is_out[self.moments]
         sources, targets = _copy_runs(is_single, is_gap, is_first, share * (1 - outages), rng)
-        origins, copies = _copy_runs(is_out, is_out, np.arange(len(sizes)) == 0, share * outages, rng)
+        origins, copies = _copy_runs(
+            is_out, is_out, np.arange(len(sizes)) == 0, share * outages, rng
+        )
         example, origin = np.zeros(len(sizes), int), np.full(len(sizes), -1)
         example[self.moments[is_gap]] = np.flatnonzero(is_gap)
         origin[copies] = example[origins]
@@ -197,7 +200,10 @@ def _copy_runs(
     tries = int(min(2 * wanted / real.length.mean() / (1 - is_gap.mean()) ** 3, len(is_gap))) + 20
     runs = real.take(rng.integers(len(real.start), size=tries))
     size = sizes[entity[runs.start]]
-    leads, trails = is_first[runs.start], runs.start + runs.length == firsts[entity[runs.start]] + size
+    leads, trails = (
+        is_first[runs.start],
+        runs.start + runs.length == firsts[entity[runs.start]] + size,
+    )
 
     # The copy goes to an entity of about the same size.
     by_size = np.argsort(sizes, kind="stable")
@@ -363,6 +369,20 @@ def split(sample: Batch, held: int, columns: Sequence[str], seed: int) -> tuple[
     return sample.take(np.sort(order[held:]), columns), sample.take(order[:held], columns)
 
 
+def answers_of(fills: Sequence[Fill], features: Features, rows: int) -> dict[str, np.ndarray]:
+    """By column, a row of guesses and a row of their uncertainties. NaN where there is no fill."""
+    answers = defaultdict[str, np.ndarray](lambda: np.full((2, rows), np.nan))
+    by_name = dict(zip(features.names, features.members, strict=True))
+    for fill in fills:
+        values = fill.values
+        if not isinstance(values, np.ndarray):
+            by_name[fill.column].encode(fill.values, values := np.empty(len(fill.rows)))
+        answers[fill.column][0, fill.rows] = values
+        if fill.uncertainty is not None:
+            answers[fill.column][1, fill.rows] = fill.uncertainty
+    return answers
+
+
 def probe(
     predict: Callable[[Batch], list[Fill]],
     unseen: Batch,
@@ -395,15 +415,8 @@ def probe(
     masks = {name: mask for name, mask in zip(targets.names, hidden, strict=True) if mask.any()}
     arrays = {n: set_null(batch[n], masks[n]) if n in masks else batch[n] for n in columns}
 
-    answers = {name: np.full((2, len(batch)), np.nan) for name in gaps}
-    features = dict(zip(targets.names, targets.members, strict=True))
-    for fill in predict(replace(Batch.of(arrays, batch.ordinals), gaps=gaps, seed=seed)):
-        values = fill.values
-        if not isinstance(values, np.ndarray):
-            features[fill.column].encode(fill.values, values := np.empty(len(fill.rows)))
-        answers[fill.column][0, fill.rows] = values
-        if fill.uncertainty is not None:
-            answers[fill.column][1, fill.rows] = fill.uncertainty
+    fills = predict(replace(Batch.of(arrays, batch.ordinals), gaps=gaps, seed=seed))
+    answers = answers_of(fills, targets, len(batch))
     return {
         name: HeldOut(truth[j, gaps[name]], *answers[name][:, gaps[name]])
         for j, name in enumerate(targets.names)

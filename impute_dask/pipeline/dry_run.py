@@ -62,6 +62,7 @@ def plan(job: Job, callback: ProgressCallback) -> DryRun:
     fixed = 1 + bool(model.recipe.key) + (saved is None)
     reading = model.recipe.series_steps().values() if saved else methods
     passes = [method.passes(dataset.rows) for method in reading]
+    passes += [(1, 2)] if saved and model.context_columns else []
     passes += [] if saved else [(0, 1)]  # structural gaps that a sample suggests are confirmed
     steps: dict[str, list[str]] = {name: [] for name in dataset.layout.types}
     for step in model.steps:

@@ -79,6 +79,12 @@ class Model:
         """The columns that some step tries to fill."""
         return {name for step in self.steps for name in self.filled_by(step)}
 
+    @cached_property
+    def context_columns(self) -> set[str]:
+        """The keys by which some step finds the other rows that inform a fill."""
+        methods = self.recipe.steps
+        return {n for s in self.steps for n in methods[s.number].context_columns(s.fitted_model)}
+
     def filled_by(self, step: FittedStep) -> list[str]:
         return step.targets if self.recipe.steps[step.number].fills else []
 
@@ -97,7 +103,9 @@ class Model:
 
     def without_private_values(self) -> "Model":
         """Of identifiers and free text that no step fills or reads, only the counts are kept."""
-        used = self.filled_columns | {name for step in self.steps for name in step.inputs}
+        inputs = {name for step in self.steps for name in step.inputs}
+        keys = {n for n in self.context_columns if not self.recipe.rule(n).predictor}
+        used = self.filled_columns | (inputs - keys)
         summaries = {
             name: Summary(summary.rows, summary.missing, summary.infinite)
             for name, summary in self.summaries.items()

@@ -229,7 +229,7 @@ class _Stager:
         if (plan.arrivals, plan.remove) == (old.arrivals, old.remove):
             refilled = plan.with_refills(old.write)
             return replace(bound, plan=refilled) if plan.fit == old.fit else None
-        has_series = self._request.recipe.series_steps()
+        has_series = self._request.recipe.series_steps() or bound.saved.model.context_columns
         if has_series or old.fit is not None or plan.fit is not None or plan.write - old.write:
             return None
         planned = self._binder.open_files(plan)

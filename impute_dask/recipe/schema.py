@@ -11,6 +11,8 @@ from pydantic import (
     Field,
     PlainSerializer,
     PlainValidator,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 
@@ -159,6 +161,14 @@ Steps = Annotated[list[Step], BeforeValidator(as_list, json_schema_input_type=li
 class Recipe(StrictModel):
     key: Names = Field([], description="Unique columns that name each row in the audit.")
     target: str | None = Field(None, description="The label: never filled, and no predictor.")
+    entity: Names | None = Field(
+        None,
+        description="The columns that name one thing, such as a patient; [] for none. It is a "
+        "series' `by`, unless the step says otherwise. Default: `auto` finds it.",
+    )
+    time: str | None = Field(
+        None, description="The column that orders an entity's rows, and a series' `order_by`."
+    )
     missing_values: dict[str, LiteralTexts] = Field(
         {}, description="For each column, the values that mean missing besides null and NaN."
     )
@@ -169,6 +179,7 @@ class Recipe(StrictModel):
     )
     steps: Steps = Field(
         default_factory=lambda: [_step(methods.DEFAULT)],
+        validate_default=True,
         min_length=1,
         max_length=500,
         description="In order; each sees what the earlier ones did.",
@@ -176,6 +187,22 @@ class Recipe(StrictModel):
     checks: Checks = Field(
         Checks.model_construct(), description="What stops a run from publishing."
     )
+
+    @field_validator("steps")
+    @classmethod
+    def _inherit(cls, steps: list[Method], info: ValidationInfo) -> list[Method]:
+        def completed(step: Method) -> Method:
+            defaults = step.inherited(info.data.get("entity"), info.data.get("time"))
+            new = {
+                k: v
+                for k, v in defaults.items()
+                if v is not None and k not in step.model_fields_set
+            }
+            return step.model_copy(update=new) if new else step
+
+        if info.data.get("time") in (info.data.get("entity") or []):
+            raise ValueError("one column cannot be both in `entity` and the `time`. Keep one")
+        return list(map(completed, steps))
 
     def rule(self, column: str) -> ColumnRule:
         return self.columns.get(column) or _NO_RULE
@@ -205,6 +232,7 @@ class Recipe(StrictModel):
     def mentioned(self) -> set[str]:
         """Every text that may name a column. A bound is a column's name or a value."""
         names = {*self.key, self.target, *self.missing_values, *self.columns, *self.rule_columns()}
+        names |= {*(self.entity or []), self.time}
         for rule in self.columns.values():
             names |= {*rule.where, rule.min, rule.max}
         for step in self.steps:
@@ -214,6 +242,12 @@ class Recipe(StrictModel):
     def document(self) -> dict[str, Any]:
         """The recipe as JSON values, without what is left at its default."""
         steps = [_step_document(step) for step in self.steps]
+        for step, options in zip(self.steps, steps, strict=True):
+            for option, inherited in step.inherited(self.entity, self.time).items():
+                if inherited is not None:  # it is this recipe's default
+                    options[option] = getattr(step, option)
+                    if options[option] == inherited:
+                        del options[option]
         settings = self.model_dump(mode="json", exclude_defaults=True, exclude={"steps"})
         return settings | {"steps": steps}
 

@@ -36,6 +36,9 @@ def _problems(
 ) -> Problems:
     for i, name in enumerate(recipe.key):
         yield from _column_problems(("key", i), name, columns)
+    keys: dict[SettingPath, str] = {("entity", i): n for i, n in enumerate(recipe.entity or [])}
+    for path, name in (keys | ({("time",): recipe.time} if recipe.time else {})).items():
+        yield from _column_problems(path, name, columns)
     if recipe.target is not None:
         yield from _column_problems(("target",), recipe.target, columns, flat=False)
     for name, texts in recipe.missing_values.items():
@@ -70,7 +73,8 @@ def _problems(
         for option, names in step.references().items():
             for i, name in enumerate(names if option != "where" else []):
                 flat = step.fills or option != "columns"
-                yield from _column_problems(("steps", number, option, i), name, columns, flat)
+                if name not in (*(recipe.entity or []), recipe.time):  # those were checked above
+                    yield from _column_problems(("steps", number, option, i), name, columns, flat)
                 if name == recipe.target and option != "columns" and step.fills:
                     message = f"{name!r} is the target, which no fill may use."
                     yield ("steps", number, option, i), message

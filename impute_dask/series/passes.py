@@ -8,27 +8,26 @@ to their batches in shuffle blocks.
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from impute_dask.series import blocks
+from impute_dask.series.blocks import ColumnFills, ShuffleBlock
 from impute_dask.series.gaps import SeriesFills, SeriesQuery
 from impute_dask.series.segments import Boundaries, Halo, Segment, exchange_halos
 from impute_dask.stats.data import ArtifactStore, Data
 from impute_dask.stats.sorting import Groups, sort_order, stable_order
-from impute_dask.table.arrays import contiguous, decoded, find, is_present, run_starts, within
+from impute_dask.table.arrays import contiguous, decoded, find, is_present, run_starts
 from impute_dask.table.batch import Batch
 from impute_dask.table.stored import LazyArtifact, stored
 
 MAX_POINTS = 2_000_000
 """The most halo points that pass through the driver. Series that need more are shuffled."""
-BLOCK_GAPS = 2_000_000
 PARTITION_CELLS = 500_000
 """Much smaller than a shuffle partition, so that those come out about even."""
 _SAMPLED_PER_PARTITION = 64
-_CACHED_BLOCK_BYTES = 140 * 2**20
-"""Caches the shuffle blocks of two ranges, which the next batches are likely to need again."""
 
 
 @stored("series-partition", "ordinals columns groups lengths")
@@ -47,25 +46,6 @@ class SortedRange:
         return Segment(batch, Groups(self.groups, codes), order_by, np.arange(len(codes)))
 
 
-@stored("series-solved", "ordinals answers")
-class ColumnFills:
-    """One column's fills, and the ordinals of their gaps."""
-
-    ordinals: np.ndarray
-    fills: SeriesFills
-
-    @classmethod
-    def join(cls, parts: Sequence["ColumnFills"]) -> "ColumnFills":
-        ordinals = np.concatenate([part.ordinals for part in parts])
-        order = stable_order(ordinals)
-        return cls(ordinals.take(order), SeriesFills.join([p.fills for p in parts]).take(order))
-
-    def between(self, first: int, end: int) -> "ColumnFills":
-        at = within(self.ordinals, slice(first, end))
-        return ColumnFills(self.ordinals[at], self.fills.take(at))
-
-
-ShuffleBlock = LazyArtifact[dict[str, ColumnFills]]
 Context = Halo | list[ShuffleBlock]
 
 
@@ -87,7 +67,7 @@ def prepare(query: SeriesQuery, data: Data, columns: Sequence[str]) -> Mapping[i
         return dict(zip(scans, halos, strict=True))
     # Fills come back in shuffle blocks, each for the batches of one range of ordinals.
     gaps = np.array([part.gaps for part in scans.values()])
-    heads = run_starts((np.cumsum(gaps) - gaps) // BLOCK_GAPS)
+    heads = run_starts((np.cumsum(gaps) - gaps) // blocks.BLOCK_GAPS)
     firsts = np.array([part.first for part in scans.values()])
     shuffle_blocks = _fill_by_shuffle(query, data, columns, firsts[heads])
     ranges = np.searchsorted(firsts[heads], firsts, "right") - 1
@@ -131,7 +111,7 @@ def _fill_by_shuffle(
     halos = dict(zip(boundaries, exchanged, strict=True))
     work = [[(artifact, halos[i]) for i, artifact, _ in share] for share in shares]
     packed = data.spread(partial(_fill_partitions, query, columns, firsts, data.keep), work)
-    return [[blocks[i] for blocks in packed if i in blocks] for i in range(len(firsts))]
+    return [[share[i] for share in packed if i in share] for i in range(len(firsts))]
 
 
 def _splitters(query: SeriesQuery, data: Data, width: int) -> pa.Table:
@@ -177,7 +157,7 @@ def _sort_partitions(
         # Only the series at its two ends can go on in another partition.
         ends = np.unique([0, len(heads) - 1])
         boundaries = Boundaries.of(partition.segment(query.keys), ends, columns, query.reach)
-        results.append((int(partitions[rows[0]]), _spill(keep, partition), boundaries))
+        results.append((int(partitions[rows[0]]), blocks.spill(keep, partition), boundaries))
     return results
 
 
@@ -196,38 +176,19 @@ def _fill_partitions(
             if len(rows := np.flatnonzero(~is_present(segment.batch[column]))):
                 fills = query.fills(segment, column, rows, halo)
                 parts[column].append(ColumnFills(segment.batch.ordinals[rows], fills))
-    joined = {column: ColumnFills.join(fills) for column, fills in parts.items()}
-    shuffle_blocks = {}
-    for i, (first, end) in enumerate(zip(firsts, [*firsts[1:], 2**62], strict=True)):
-        cuts = ((column, fills.between(first, end)) for column, fills in joined.items())
-        if block := {column: cut for column, cut in cuts if len(cut.ordinals)}:
-            shuffle_blocks[i] = _spill(keep, block)
-    return shuffle_blocks
+    return blocks.write_blocks(parts, firsts, keep)
 
 
 def _read_blocks(
     shuffle_blocks: Sequence[ShuffleBlock], batch: Batch, gaps: Mapping[str, np.ndarray]
 ) -> dict[str, SeriesFills]:
-    parts: dict[str, list[ColumnFills]] = {column: [] for column in gaps}
-    for block in shuffle_blocks:
-        loaded = block.load()
-        for column in loaded.keys() & parts.keys():
-            parts[column].append(loaded[column].between(batch.ordinals[0], batch.ordinals[-1] + 1))
-        block.release(_CACHED_BLOCK_BYTES)
+    found = blocks.read_blocks(shuffle_blocks, batch.ordinals[0], batch.ordinals[-1] + 1, gaps)
     fills = {}
     for column, rows in gaps.items():
-        joined = ColumnFills.join(parts[column])
-        fills[column] = joined.fills
-        if len(rows) < len(joined.ordinals):
-            fills[column] = joined.fills.take(find(joined.ordinals, batch.ordinals[rows]))
+        fills[column] = found[column].fills
+        if len(rows) < len(found[column].ordinals):
+            fills[column] = fills[column].take(find(found[column].ordinals, batch.ordinals[rows]))
     return fills
-
-
-def _spill(keep: ArtifactStore, value: object) -> LazyArtifact[Any]:
-    """Save and evict, or a worker's cache would fill with all the data that passes through it."""
-    artifact = keep(value)
-    artifact.release()
-    return artifact
 
 
 def _with_sort_key(query: SeriesQuery, batch: Batch, names: Sequence[str]) -> Batch:

@@ -37,6 +37,8 @@ class Data(ABC):
     """The columns that this step fills, in the table's order."""
     predictors: Sequence[str]
     """The columns that a model may learn from."""
+    identifiers: Sequence[str]
+    """Columns that are no predictors, but may tell which rows belong together."""
     encodings: Mapping[str, Encoding]
     """By the column that each one stands for."""
     seed: int

@@ -99,6 +99,7 @@ class ReasonPrefix(StrEnum):
     FALLBACK = "fallback"
     EXTRAPOLATED = "extrapolated"
     CLIPPED = "clipped"
+    CONTEXT = "context"
 
     def is_in(self, reason: str | None) -> bool:
         """Whether the reason, or a remark that was appended to it, has this prefix."""

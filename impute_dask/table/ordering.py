@@ -179,6 +179,11 @@ def read(array: pa.Array, reading: str) -> pa.Array:
     return values.take(encoded.indices)
 
 
+def misfits(values: pa.Array, reading: str) -> np.ndarray:
+    """A mask of the values that a reading cannot read."""
+    return ~is_present(_READERS[reading](_cleaned(values.cast(pa.string()))))
+
+
 def by_levels(array: pa.Array, levels: pa.Array) -> pa.Array:
     """The position of each value among the levels. Any other value raises ValueError."""
     at, present = codes(array, levels).astype(np.int64), is_present(array)

@@ -79,7 +79,7 @@ def assert_as_in_pandas(table, filled, answer):
 def shuffles(monkeypatch):
     """Small data is cut into many partitions and parcels. Gives a list of the shuffles made."""
     monkeypatch.setattr(passes, "PARTITION_CELLS", 600)
-    monkeypatch.setattr(passes, "BLOCK_GAPS", 400)
+    monkeypatch.setattr("impute_dask.series.blocks.BLOCK_GAPS", 400)
     made, shuffle = [], DatasetView.shuffle
     monkeypatch.setattr(DatasetView, "shuffle", lambda *given: made.append(1) or shuffle(*given))
     return made

@@ -93,6 +93,22 @@ class Method(BaseModel, ABC):
         named = self.references()
         return [name for option in named if option != "columns" for name in named[option]]
 
+    def inherited(self, entity: list[str] | None, time: str | None) -> dict[str, Any]:
+        """The options for which the recipe's `entity` and `time` are the defaults."""
+        return {}
+
+    def may_use_context(self) -> bool:
+        """Whether `fit` looks for an entity and a time, so that fills may come from other rows."""
+        return False
+
+    def row_by_row(self) -> Self:
+        """The step without any context that it was not told of."""
+        return self
+
+    def context_columns(self, model: Any) -> list[str]:
+        """The keys by which a fitted model finds those rows. Empty if it fills row by row."""
+        return []
+
     def objection(self, column: Column) -> str | None:
         """Why these options cannot fill the column, if they cannot."""
         return None

@@ -12,6 +12,7 @@ from impute_dask.methods.protocol.method import Grouped
 from impute_dask.methods.protocol.statistical import ColumnStatistic, column_statistics
 from impute_dask.models.constraints.domain import Domain
 from impute_dask.models.estimator import Estimator, target_features
+from impute_dask.models.features import Feature
 from impute_dask.models.validation import Calibration, HeldOut
 from impute_dask.stats.aggregates import Mean
 from impute_dask.stats.data import Data
@@ -96,23 +97,24 @@ class Composed(Grouped):
     def estimator(self) -> Estimator:
         """The estimator that the options ask for."""
 
-    def fit(self, data: Data) -> GroupModels:
+    def fit(self, data: Data) -> Any:
+        return self.fit_with(self.estimator(), data)
+
+    def fit_with(self, estimator: Estimator, data: Data) -> GroupModels:
         statistics = column_statistics(data, Mean())
         columns = list(dict.fromkeys([*data.targets, *self.inputs(data)]))
         groups = data.split(self.by, self._group_sizes(data), columns) if self.by else {}
-        by_group = {group: self._calibrated(part, columns) for group, part in groups.items()}
-        overall, held_out = self._calibrated(data, columns)
+        by_group = {
+            group: self._calibrated(estimator, part, columns) for group, part in groups.items()
+        }
+        overall, held_out = self._calibrated(estimator, data, columns)
         scores = {}
         for feature in target_features(data).members:
             name = feature.name
             parts = [cells[name] for _, cells in by_group.values() if name in cells]
             if parts or name in held_out:
-                cells, encoding = HeldOut.join(parts or [held_out[name]]), data.encodings.get(name)
-                if isinstance(encoding, LogScale):  # users read the error in the column's units
-                    guesses, errors = encoding.natural(cells.guesses, cells.uncertainty)
-                    cells = HeldOut(np.exp(cells.truth), guesses, errors)
-                    feature = replace(feature, center=encoding.mean, scale=encoding.mean)
-                scores[name] = cells.score(feature)
+                cells = HeldOut.join(parts or [held_out[name]])
+                scores[name] = stated_error(data, feature, cells)
         numeric = [name for name in data.targets if data.columns[name].is_numeric]
         models = {group: model for group, (model, _) in by_group.items()}
         return GroupModels(overall, models, statistics, numeric, scores)
@@ -172,9 +174,9 @@ class Composed(Grouped):
         return self.estimator().working_memory(data_rows, columns)
 
     def _calibrated(
-        self, data: Data, columns: list[str]
+        self, estimator: Estimator, data: Data, columns: list[str]
     ) -> tuple[CalibratedModel, dict[str, HeldOut]]:
-        model, held_out = self.estimator().learn_and_validate(data, columns)
+        model, held_out = estimator.learn_and_validate(data, columns)
         summaries, calibrations = data.summaries(held_out), {}
         for feature in (f for f in target_features(data).members if f.name in held_out):
             name = feature.name
@@ -211,6 +213,15 @@ class Modelled(Composed, Estimator):
 
     def describe(self, model: Any) -> dict[str, Any]:
         return {}
+
+
+def stated_error(data: Data, feature: Feature, cells: HeldOut) -> dict[str, Any]:
+    mapping = data.encodings.get(feature.name)
+    if isinstance(mapping, LogScale):  # users read the error in the column's units
+        guesses, errors = mapping.natural(cells.guesses, cells.uncertainty)
+        cells = HeldOut(np.exp(cells.truth), guesses, errors)
+        feature = replace(feature, center=mapping.mean, scale=mapping.mean)
+    return cells.score(feature)
 
 
 def _remaining_gaps(batch: Batch, fills: list[Fill]) -> dict[str, np.ndarray]:

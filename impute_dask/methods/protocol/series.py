@@ -93,6 +93,9 @@ class Series(Grouped):
     @abstractmethod
     def answer(self, gaps: SeriesGaps, is_numeric: bool) -> SeriesFills: ...
 
+    def inherited(self, entity: list[str] | None, time: str | None) -> dict[str, Any]:
+        return {"by": entity, "order_by": [time] if time else None}
+
     def spans(self) -> dict[str, str | None]:
         return {"max_gap": self.max_gap}
 

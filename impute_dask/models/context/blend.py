@@ -37,6 +37,11 @@ class Blend:
     def weight(self, estimates: Estimates) -> np.ndarray:
         return np.where(np.isnan(estimates.values), np.nan, self.weights[_sorts(estimates.kinds)])
 
+    def describe(self, row_model: str, is_copied: bool, is_modelled: bool) -> str:
+        weight = self.weights[_LINE] * is_modelled
+        mixed = "context" if weight == 1 else f"{weight:.0%} context + row model"
+        return "constant in related rows, or " * is_copied + (mixed if weight else row_model)
+
     def combine(self, feature: Feature, estimates: Estimates, by_row: np.ndarray) -> np.ndarray:
         """Guesses and their uncertainties. `by_row` has the row model's, where they count."""
         weight, sorts = self.weight(estimates), _sorts(estimates.kinds)
@@ -48,7 +53,9 @@ class Blend:
             own = np.where(weight * own[1] < (1 - weight) * by_row[1], by_row, own)
         for sort, calibration in enumerate(self.calibrations):
             if calibration and len(at := np.flatnonzero(sorts == sort)):
-                own[1, at] = calibration.of(Fill("", at, own[0, at], uncertainty=own[1, at])).uncertainty
+                own[1, at] = calibration.of(
+                    Fill("", at, own[0, at], uncertainty=own[1, at])
+                ).uncertainty
         return np.where(np.isnan(weight), by_row, own)
 
 
@@ -74,7 +81,9 @@ def compare(feature: Feature, trials: Sequence[Trial], by_row: np.ndarray) -> Co
         return Blend(weights, []).combine(feature, estimates, by_row)
 
     options = np.array([0, 0.5, 1]) if is_class else np.linspace(0, 1, 11)
-    totals = np.array([np.bincount(sorts + 1, losses(combined(np.full(3, w))[0]), 4)[1:] for w in options])
+    totals = np.array(
+        [np.bincount(sorts + 1, losses(combined(np.full(3, w))[0]), 4)[1:] for w in options]
+    )
     counts = np.bincount(sorts + 1, minlength=4)[1:]
     # Little evidence moves little: an end gives way only to a gain beyond two cells' loss.
     totals[:-1] *= 1 + np.maximum(_MIN_BLEND_GAIN, 2 / np.maximum(counts, 1))

@@ -31,10 +31,13 @@ class Clock:
             return cls(column.name, is_calendar=not numbers.is_number(cells.type))
         values = pc.unique(decoded(cells)).drop_null()
         if pa.types.is_integer(cells.type):
-            is_dates = column.kind == Kind.TIME and not _misfits(values, "dates").any()
+            is_dates = column.kind == Kind.TIME and not ordering.misfits(values, "dates").any()
             return cls(column.name, "dates" if is_dates else None, None, is_dates)
         if (reading := ordering.readings_of(values)[0]) in _UNSPACED:
-            return cls(column.name, levels=values.take(pc.array_sort_indices(ordering.read(values, reading))))
+            return cls(
+                column.name,
+                levels=values.take(pc.array_sort_indices(ordering.read(values, reading))),
+            )
         return cls(column.name, reading, is_calendar=ordering.is_time(reading))
 
     def times(self, cells: pa.Array) -> np.ndarray:
@@ -47,9 +50,5 @@ class Clock:
             return numbers.floats(ordering.read(cells, self.reading))
         except ordering.Misfit:
             values = pc.unique(decoded(cells)).drop_null()
-            values = values.filter(~_misfits(values, self.reading))
+            values = values.filter(~ordering.misfits(values, self.reading))
             return np.append(self.times(values), np.nan)[codes(cells, values)]
-
-
-def _misfits(values: pa.Array, reading: str) -> np.ndarray:
-    return ordering.misfits(values, reading)

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from impute_dask.models.context.history import GAP_KINDS
 from impute_dask.models.context.inputs import CELLS_AT_ONCE, ERROR_INPUTS, Inputs, NumberInputs
 from impute_dask.models.context.ridge import FOLDS, Design, fit_ridges, predict_ridges
-from impute_dask.models.context.scale import Scale
 from impute_dask.models.learners.base import is_better
 from impute_dask.models.learners.boosting import BoostedTrees, Examples
 from impute_dask.models.stacking.column import nnls
+from impute_dask.table.hashing import mix
 from impute_dask.table.stored import stored
 from impute_dask.threads import blocks
 
@@ -20,7 +20,15 @@ _RATE = 0.12
 _HUBER = 1.0
 """In root mean square errors. Beyond it an error counts by its size, not its square."""
 _MIN_CELLS_FOR_TREES = 300
+_MIN_UNSEEN_CELLS = 10
 _FOLD_ROWS = 256
+_SETTINGS: dict[str, Any] = {
+    "max_bin": 63,
+    "feature_fraction": 0.3,
+    "min_data_in_leaf": 20,
+    "bin_construct_sample_cnt": 5_000,
+    "enable_bundle": False,
+}
 
 
 class Cases(NamedTuple):
@@ -29,90 +37,88 @@ class Cases(NamedTuple):
     inputs: Inputs
     rows: np.ndarray
     truth: np.ndarray
-    """In standard deviations, or level codes."""
+    """On the modelled scale, or level codes."""
 
     def folds(self) -> np.ndarray:
+        """By a hash of the entity, or of the stretch of a long one."""
         start = self.inputs.panel.start[self.rows]
         block = start + (self.rows - start) // _FOLD_ROWS * _FOLD_ROWS
-        return (block * 2654435761 >> 16) % FOLDS
+        return (mix(block) % np.uint64(FOLDS)).astype(np.int64)
 
 
-class _Numbers(NamedTuple):
-    """Gaps of a number, after the regression. The last axis of each array runs over them."""
+class _Regressed(NamedTuple):
+    """Gaps of a number, after the regression."""
 
     guesses: np.ndarray
-    slopes: np.ndarray
-    """The trees and the errors are in units of these, which grow with a skewed number."""
     kinds: np.ndarray
     inputs: np.ndarray
+    """Of the trees, with a row for each gap."""
+
+    def examples(self, truth: np.ndarray, unit: float) -> Examples:
+        return Examples(self.inputs, (truth - self.guesses) / unit, np.zeros((len(truth), 1)))
 
 
-@stored("context-number", "coefficients trees unit error_slopes")
+@stored("context-number", "coefficients floor trees unit error_slopes")
 class NumberModel:
     """A ridge regression for each kind of gap, and boosted trees of its residuals."""
 
     coefficients: np.ndarray
+    floor: float
+    """The least value. Errors often grow with the distance from it."""
     trees: BoostedTrees | None = None
     unit: float = 1.0
+    """Of the trees' scores."""
     error_slopes: np.ndarray | None = None
 
     @classmethod
     def fit(
         cls, j: int, train: Sequence[Cases], test: Cases, rounds: int, seed: int
     ) -> "NumberModel":
-        scale, truth = test.inputs.encoder.scales[j], np.concatenate([c.truth for c in train])
+        truth = np.concatenate([cases.truth for cases in train])
         inputs = NumberInputs.join(part for c in train for part in c.inputs.of_number(j, c.rows))
-        model = cls(fit_ridges(regression_design(j, train, inputs.terms)))
-        seen = model._regress(scale, inputs)
+        model = cls(fit_ridges(regression_design(j, train, inputs.terms)), float(truth.min()))
+        seen = model._regress(inputs)
         del inputs
-        unseen = model._regress(scale, NumberInputs.join(test.inputs.of_number(j, test.rows)))
-        if rounds and len(truth) >= _MIN_CELLS_FOR_TREES and len(test.rows) > FOLDS:
-            model = model._with_trees(seen, truth, unseen, test.truth, rounds, seed)
+        unseen = model._regress(NumberInputs.join(test.inputs.of_number(j, test.rows)))
+        if rounds and len(truth) >= _MIN_CELLS_FOR_TREES and len(test.rows) >= _MIN_UNSEEN_CELLS:
+            unit = float(np.std(truth - seen.guesses)) + 1e-12
+            examples, validation = seen.examples(truth, unit), unseen.examples(test.truth, unit)
+            settings = _SETTINGS | {
+                "objective": "huber",
+                "alpha": _HUBER,
+                "num_leaves": _leaves(examples),
+            }
+            trees = BoostedTrees.fit(examples, validation, [], rounds, _RATE, seed, **settings)
+            scores = trees.scores(validation.inputs, validation.start)
+            if is_better(scores, validation.start, validation.outcome, 1):
+                model = replace(model, trees=trees, unit=unit)
         if len(test.rows) >= _MIN_CELLS_FOR_TREES:
             seen, truth = unseen, test.truth
-        change = model._change(seen)
-        errors = np.abs((truth - seen.guesses) / seen.slopes - change)
-        error_slopes = nnls(_error_terms(seen, change), errors)
-        error_slopes[0] += 0.1 * errors.mean() + 1e-9
-        return replace(model, error_slopes=error_slopes)
+        guesses, terms = model._boost(seen)
+        errors = np.abs(truth - guesses)
+        slopes = nnls(terms, errors)
+        slopes[0] += 0.1 * errors.mean() + 1e-9
+        return replace(model, error_slopes=slopes)
 
     def predict(self, inputs: Inputs, j: int, rows: np.ndarray) -> np.ndarray:
-        """A row of guesses and a row of their errors, in standard deviations."""
-        answers = []
-        for part in inputs.of_number(j, rows):
-            change = self._change(gaps := self._regress(inputs.encoder.scales[j], part))
-            errors = _error_terms(gaps, change) @ self.error_slopes
-            answers.append([gaps.guesses + gaps.slopes * change, gaps.slopes * errors])
-        return np.hstack(answers)
+        """A row of guesses and a row of their errors, on the modelled scale."""
+        parts = (self._boost(self._regress(part)) for part in inputs.of_number(j, rows))
+        return np.hstack([[guesses, terms @ self.error_slopes] for guesses, terms in parts])
 
-    def _regress(self, scale: Scale, gaps: NumberInputs) -> _Numbers:
+    def _regress(self, gaps: NumberInputs) -> _Regressed:
         change = predict_ridges(self.coefficients, gaps.terms, gaps.kinds)
         inputs = np.vstack([gaps.inputs, gaps.guesses - change, change, gaps.line + change])
-        return _Numbers(*scale.back(gaps.line + change), gaps.kinds, inputs)
+        return _Regressed(gaps.line + change, gaps.kinds, np.ascontiguousarray(inputs.T))
 
-    def _change(self, gaps: _Numbers) -> np.ndarray:
-        start = np.zeros((len(gaps.kinds), 1))
-        if self.trees is None or not len(start):
-            return start[:, 0]
-        return self.unit * self.trees.scores(np.ascontiguousarray(gaps.inputs.T), start)[:, 0]
-
-    def _with_trees(
-        self, seen: _Numbers, truth: np.ndarray, unseen: _Numbers, unseen_truth: np.ndarray, rounds: int, seed: int
-    ) -> "NumberModel":
-        unit = float(np.sqrt(np.average(((truth - seen.guesses) / seen.slopes) ** 2, weights=seen.slopes))) + 1e-12
-
-        def examples(gaps: _Numbers, truth: np.ndarray) -> Examples:
-            outcome = (truth - gaps.guesses) / gaps.slopes / unit
-            weights = influence(gaps.slopes)
-            return Examples(gaps.inputs.T, outcome, np.zeros((len(truth), 1)), weights)
-
-        train, test = examples(seen, truth), examples(unseen, unseen_truth)
-        trees = BoostedTrees.fit(
-            train, test, [], rounds, _RATE, seed, objective="huber", alpha=_HUBER, **_settings(train)
-        )
-        model = replace(self, trees=trees, unit=unit)
-        before, after = np.zeros(len(test.outcome)), model._change(unseen) / unit
-        return model if is_better(after[:, None], before[:, None], test.outcome, 1) else self
+    def _boost(self, gaps: _Regressed) -> tuple[np.ndarray, np.ndarray]:
+        """The guesses, and the predictors of their absolute errors."""
+        change = np.zeros((len(gaps.kinds), 1))
+        if self.trees and len(change):
+            change = self.unit * self.trees.scores(gaps.inputs, change)
+        guesses = gaps.guesses + change[:, 0]
+        height, kinds = np.abs(guesses - self.floor), gaps.kinds[:, None] == np.arange(GAP_KINDS)
+        terms = [np.ones(len(change)), kinds, gaps.inputs[:, :ERROR_INPUTS], np.abs(change)]
+        return guesses, np.column_stack([*terms, height, np.sqrt(height)])
 
 
 @stored("context-class", "trees")
@@ -122,26 +128,34 @@ class ClassModel:
     trees: BoostedTrees
 
     @classmethod
-    def fit(cls, j: int, train: Sequence[Cases], test: Cases, rounds: int, seed: int) -> "ClassModel":
-        def examples(cases: Sequence[Cases]) -> Examples:
+    def fit(
+        cls, j: int, train: Sequence[Cases], test: Cases, rounds: int, seed: int
+    ) -> "ClassModel":
+        def examples(parts: Sequence[Cases]) -> Examples:
             inputs, labels = [], []
-            for case in cases:
-                asked, candidates = case.inputs.of_class(j, case.rows)
-                inputs.append(candidates.T)
-                labels.append((asked == case.truth)[asked >= 0])
+            for cases in parts:
+                asked, candidates = cases.inputs.of_class(j, cases.rows)
+                inputs.append(candidates)
+                labels.append((asked == cases.truth)[asked >= 0])
             outcome = np.concatenate(labels).astype(np.float32)
             return Examples(np.vstack(inputs), outcome, np.zeros((len(outcome), 2)))
 
         seen = examples(train)
-        settings = _settings(seen) | {"lambda_l2": 1.0}
-        return cls(BoostedTrees.fit(seen, examples([test]), [], rounds, 2 * _RATE, seed, **settings))
+        unseen = examples([test]) if len(test.rows) >= _MIN_UNSEEN_CELLS else seen
+        settings = _SETTINGS | {
+            "num_leaves": _leaves(seen),
+            "lambda_l2": 1.0,
+            "feature_fraction": 0.5,
+            "min_data_in_leaf": 5,
+        }
+        return cls(BoostedTrees.fit(seen, unseen, [], rounds, 2 * _RATE, seed, **settings))
 
     def predict(self, inputs: Inputs, j: int, rows: np.ndarray) -> np.ndarray:
         """A row of the likeliest classes and a row of their probabilities."""
         answers = np.empty((2, len(rows)))
         for part in blocks(len(rows), 4 * CELLS_AT_ONCE):
             asked, candidates = inputs.of_class(j, rows[part])
-            scores = self.trees.scores(np.ascontiguousarray(candidates.T), np.zeros((candidates.shape[1], 2)))
+            scores = self.trees.scores(candidates, np.zeros((len(candidates), 2)))
             shares = np.zeros(asked.shape)
             shares[asked >= 0] = 1 / (1 + np.exp(-scores[:, 1]))
             best = np.take_along_axis(asked, shares.argmax(axis=0)[None], axis=0)[0]
@@ -151,25 +165,12 @@ class ClassModel:
 
 def regression_design(j: int, cases: Sequence[Cases], terms: np.ndarray) -> Design:
     """The regression of the cases' distance from their line."""
-    scale = cases[0].inputs.encoder.scales[j]
-    line = np.concatenate([c.inputs.histories[j].line[c.rows] for c in cases])
+    outcome = np.concatenate([c.truth - c.inputs.histories[j].line[c.rows] for c in cases])
     kinds = np.concatenate([c.inputs.histories[j].anchors.kind[c.rows] for c in cases])
-    outcome = scale.forward(np.concatenate([c.truth for c in cases])) - line
-    folds = np.concatenate([c.folds() for c in cases])
-    weights = influence(scale.back(line)[1])
-    return Design(terms, outcome, weights, kinds.astype(np.int64), folds)
+    return Design(
+        terms, outcome, kinds.astype(np.int64), np.concatenate([c.folds() for c in cases])
+    )
 
 
-def influence(slopes: np.ndarray) -> np.ndarray:
-    """On a logarithmic scale, an error at a large value matters more."""
-    return np.minimum(slopes / slopes.mean(), 20).astype(np.float32)
-
-
-def _settings(train: Examples) -> dict[str, float]:
-    leaves = int(np.clip(len(train.outcome) // 400, 4, 40))
-    return {"num_leaves": leaves, "max_bin": 63, "feature_fraction": 0.4, "min_data_in_leaf": 20}
-
-
-def _error_terms(gaps: _Numbers, change: np.ndarray) -> np.ndarray:
-    kinds = gaps.kinds == np.arange(GAP_KINDS)[:, None]
-    return np.vstack([np.ones(len(change)), kinds, gaps.inputs[:ERROR_INPUTS], np.abs(change)]).T
+def _leaves(train: Examples) -> int:
+    return int(np.clip(len(train.outcome) // 400, 4, 40))

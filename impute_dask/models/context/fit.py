@@ -46,12 +46,16 @@ class FittedContext(NamedTuple):
     held_out: dict[str, HeldOut]
 
 
-def propose(data: Data, request: Request, may_use: Collection[str]) -> tuple[Proposal, Features, Batch] | None:
+def propose(
+    data: Data, request: Request, may_use: Collection[str]
+) -> tuple[Proposal, Features, Batch] | None:
     """From the first pass's sample. `may_use` are the columns that may be keys."""
     summaries = data.summaries(data.targets)
     by_gaps = sorted(data.targets, key=lambda name: (-summaries[name].missing, name))
     names = list(dict.fromkeys([*by_gaps, *sorted(data.predictors)]))[:_MAX_FEATURES]
-    keys = list(dict.fromkeys([*(request.entity or []), *filter(None, [request.time]), *sorted(may_use)]))
+    keys = list(
+        dict.fromkeys([*(request.entity or []), *filter(None, [request.time]), *sorted(may_use)])
+    )
     rows = default_sample_rows(len(data.columns))
     features = Features.sampled(data, rows, names)[0]
     targets = [n for n in by_gaps if summaries[n].missing] or by_gaps
@@ -59,7 +63,14 @@ def propose(data: Data, request: Request, may_use: Collection[str]) -> tuple[Pro
         return None
     columns = list(dict.fromkeys([*features.names, *keys]))
     sample = data.sample(rows, columns)
-    search = Search(sample, len(sample) / data.rows, {n: data.columns[n] for n in keys}, features, targets, data.seed)
+    search = Search(
+        sample,
+        len(sample) / data.rows,
+        {n: data.columns[n] for n in keys},
+        features,
+        targets,
+        data.seed,
+    )
     if proposal := search.propose(request):
         return proposal, features, sample
     if len(sample) > data.rows / 20 or not search.has_clock:
@@ -91,7 +102,13 @@ def fit_context(
     if not (proposed := propose(data, request, may_use)):
         return None
     (index, settled), features, scattered = proposed
-    features = Features([f for f in features.members if f.name not in index.entity or _is_few(f.levels, data, f.name)])
+    features = Features(
+        [
+            f
+            for f in features.members
+            if f.name not in index.entity or _is_few(f.levels, data, f.name)
+        ]
+    )
     columns = list(dict.fromkeys([*data.targets, *data.predictors, *index.columns]))
     size = max_rows or tiles.tile_rows(max(len(features), len(columns) // 4))
     sample = tiles.sample_panel(index, data, columns, size, scattered)
@@ -110,7 +127,9 @@ def fit_context(
 
     trials: dict[int, list[tuple[Trial, np.ndarray]]] = {}
     fitted, gapped = [], [j for j in targets if sample[features[j].name].null_count]
-    for number in range(int(np.clip(_TRIAL_CELLS // (len(sample) * len(features)), 1, _MAX_TRIALS))):
+    for number in range(
+        int(np.clip(_TRIAL_CELLS // (len(sample) * len(features)), 1, _MAX_TRIALS))
+    ):
         ((model, found, masks),) = data.spread(fit_once, [seed_of(data.seed, number)])
         arrays = {n: set_null(sample[n], masks[n]) if n in masks else sample[n] for n in columns}
         masked = Batch.of(arrays, sample.ordinals)
@@ -125,12 +144,17 @@ def fit_context(
 
     (model, rows), compared = fitted[0], dict[int, Comparison]()
     for j in model.columns:
-        compared[j] = compare(features[j], [t for t, _ in trials[j]], np.hstack([a for _, a in trials[j]]))
+        compared[j] = compare(
+            features[j], [t for t, _ in trials[j]], np.hstack([a for _, a in trials[j]])
+        )
 
     def is_needed(j: int) -> bool:
         """Where gaps lie together, the row model's own validation on scattered cells misleads."""
         stated = rows.held_out.get(features[j].name, {}).get("error", np.inf)
-        is_misstated = _are_stretches([t for t, _ in trials[j]]) and compared[j].row_error > _MISSTATED * stated
+        is_misstated = (
+            _are_stretches([t for t, _ in trials[j]])
+            and compared[j].row_error > _MISSTATED * stated
+        )
         return compared[j].gains or is_misstated
 
     if not any(is_needed(j) for j in compared if j in gapped or not gapped):
@@ -138,7 +162,9 @@ def fit_context(
     kept = [j for j, c in compared.items() if is_needed(j) or np.nanmax(c.blend.weights[1:]) > 0]
     model = replace(model, columns={j: model.columns[j] for j in kept})
     blends = {features[j].name: compared[j].blend for j in kept}
-    return FittedContext(rows.model, model, blends, {features[j].name: compared[j].held_out for j in kept})
+    return FittedContext(
+        rows.model, model, blends, {features[j].name: compared[j].held_out for j in kept}
+    )
 
 
 def _is_few(levels: Any, data: Data, name: str) -> bool:

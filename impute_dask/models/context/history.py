@@ -95,7 +95,9 @@ class History:
         self.levels += [windows.mean(values)[0] for windows in panel.keyed[1:]]
         if panel.index.has_peers:
             self.references[:1] = self._peers(panel, self.references[0])
-        self.references += [typical + others.mean(values - level, 0.5)[0] for others in panel.seasons]
+        self.references += [
+            typical + others.mean(values - level, 0.5)[0] for others in panel.seasons
+        ]
 
     def terms(self, at: np.ndarray | slice) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """The regressors of the cells' distance from their line: first those that are guesses of
@@ -112,7 +114,12 @@ class History:
         guesses = [np.where(is_early, early, late), np.where(is_early, late, early)]
         guesses += [level[at] - line for level in self.levels]
         guesses += [surprise[at] for surprise in self.surprises]
-        others = [np.ones_like(line), line, np.where(is_early, rise, fall), np.where(is_early, fall, rise)]
+        others = [
+            np.ones_like(line),
+            line,
+            np.where(is_early, rise, fall),
+            np.where(is_early, fall, rise),
+        ]
         for reference in self.references:
             guesses += [anchors.departure(reference), reference[at] - line]
         return guesses, others
@@ -149,7 +156,9 @@ class History:
         peers = [grid.take(cells - entities + closest[k][entities]) for k in ranks]
         is_seen = np.zeros(shape, np.float32)
         is_seen.ravel()[cells] = ~is_gap
-        self.counts[1] = (is_seen @ np.abs(weights) / (np.abs(weights).sum(axis=0) + 1e-9)).take(cells)
+        self.counts[1] = (is_seen @ np.abs(weights) / (np.abs(weights).sum(axis=0) + 1e-9)).take(
+            cells
+        )
         return [reference, by_level.take(cells), *peers]
 
 

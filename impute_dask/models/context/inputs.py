@@ -77,7 +77,9 @@ class Encoder:
         owners = np.append(np.arange(len(self.features)), self.numbers).astype(int)
         ranked = [k for k in dict.fromkeys(owners[self.joint.related[j]].tolist()) if k != j]
         classes = [k for k in ranked if self.features.is_category[k]]
-        return [k for k in ranked if k not in classes][:_RELATED_NUMBERS], classes[:_RELATED_CLASSES]
+        return [k for k in ranked if k not in classes][:_RELATED_NUMBERS], classes[
+            :_RELATED_CLASSES
+        ]
 
 
 class Inputs:
@@ -88,8 +90,10 @@ class Inputs:
         self.encoder, self.panel = encoder, panel
         self.copies = {j: copied(panel, natural[j], keys) for j, keys in encoder.constants.items()}
         self.values = np.empty(natural.shape, np.float32)
-        for j, (feature, scale) in enumerate(zip(encoder.features.members, encoder.scales, strict=True)):
-            self.values[j] = scale.forward(feature.standard(self.copies.get(j, natural[j])))
+        for j, (feature, scale) in enumerate(
+            zip(encoder.features.members, encoder.scales, strict=True)
+        ):
+            self.values[j] = scale.forward(feature, self.copies.get(j, natural[j]))
         histories = thread_map(lambda j: History(panel, self.values[j]), encoder.numbers)
         self.histories = dict(zip(encoder.numbers, histories, strict=True))
 
@@ -104,7 +108,9 @@ class Inputs:
             history, guesses = self.histories[j], self.histories[j].line.copy()
             for at in blocks(len(guesses), CELLS_AT_ONCE):
                 terms = history.regressors(at)
-                guesses[at] += predict_ridges(self.encoder.smoothers[j], terms, history.anchors.kind[at])
+                guesses[at] += predict_ridges(
+                    self.encoder.smoothers[j], terms, history.anchors.kind[at]
+                )
             return guesses
 
         return dict(zip(self.histories, thread_map(smooth, self.histories), strict=True))
@@ -115,7 +121,11 @@ class Inputs:
     @cached_property
     def completed(self) -> tuple[np.ndarray, np.ndarray]:
         """The values with each gap at the joint model's guess, and there its standard error."""
-        joint, completed, errors = self.encoder.joint, self.values.copy(), np.zeros_like(self.values)
+        joint, completed, errors = (
+            self.encoder.joint,
+            self.values.copy(),
+            np.zeros_like(self.values),
+        )
         assert joint is not None
         predicts = joint.features.predicts
         is_gap = np.isnan(self.values)
@@ -142,9 +152,18 @@ class Inputs:
         for part in blocks(len(rows), CELLS_AT_ONCE) or [slice(0)]:
             anchors, line = history.anchors.take(at := rows[part]), history.line[at]
             (guesses, terms), smoothed = history.terms(at), self.smoothed[j][at] - line
-            guesses += [smoothed, completed[j, at] - line, *(ratio[part] - line for ratio in ratios)]
+            guesses += [
+                smoothed,
+                completed[j, at] - line,
+                *(ratio[part] - line for ratio in ratios),
+            ]
             near = np.nan_to_num(np.fmin(anchors.since, anchors.until))
-            inputs = [errors[j, at], np.abs(guesses[1] - guesses[0]), np.abs(smoothed), np.log1p(near)]
+            inputs = [
+                errors[j, at],
+                np.abs(guesses[1] - guesses[0]),
+                np.abs(smoothed),
+                np.log1p(near),
+            ]
             inputs += [anchors.since, anchors.until, *terms[2:], *(n[at] for n in history.counts)]
             for reference in history.references[:1]:  # how well it was followed on either side
                 inputs.append(sum(np.abs(history.values[r] - reference[r]) for r in anchors[1:3]))
@@ -167,14 +186,14 @@ class Inputs:
         amount, base = self.encoder.scales[j], self.encoder.scales[k]
         if amount.zero is None or base.zero is None:
             return []
-        sizes = np.maximum(base.back(self.completed[0][k])[0] / -base.zero + 1, 0)
-        shares = amount.back(self.values[j])[0] / -amount.zero + 1
+        sizes = np.maximum(1 - self.completed[0][k] / base.zero, 0)  # as multiples of the mean
+        shares = 1 - self.values[j].astype(float) / amount.zero
         totals = np.append(0, np.cumsum(np.where(shares == shares, shares + 1j * sizes, 0)))
         ratio, guesses = 1.0, []
         for _, start, end in (self.panel.entity, self.panel.nearby[0]):
             total = totals[end[rows]] - totals[start[rows]]
             ratio = (total.real + _RATIO_PRIOR * ratio) / (total.imag + _RATIO_PRIOR)
-            guesses.append(amount.forward((ratio * sizes[rows] - 1) * -amount.zero))
+            guesses.append((1 - ratio * sizes[rows]) * amount.zero)
         return guesses
 
     def of_class(self, j: int, at: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -183,10 +202,14 @@ class Inputs:
         everywhere = self.anchors(j)
         anchors = everywhere.take(at)
         sources = [values[anchors.before], values[anchors.after], completed[j, at]]
-        sources += [values[everywhere.before[anchors.before]], values[everywhere.after[anchors.after]]]
+        sources += [
+            values[everywhere.before[anchors.before]],
+            values[everywhere.after[anchors.after]],
+        ]
         windows = [*self.panel.keyed, *self.panel.nearby[:1], *self.panel.seasons]
         for others in self.panel.keyed[1:]:
-            sources += [np.where(r < 0, np.nan, values[r]) for r in (rows[at] for rows in others.nearest(values == values))]
+            sides = (rows[at] for rows in others.nearest(values == values))
+            sources += [np.where(rows < 0, np.nan, values[rows]) for rows in sides]
         common = min(_COMMON_CLASSES, self.encoder.features.level_counts[j])
         sources += [np.full(len(at), level) for level in range(common)]
         asked = np.nan_to_num(np.array(sources), nan=-1).astype(np.int64)
@@ -202,8 +225,13 @@ class Inputs:
         shared += list(completed[np.ix_(numbers[:_RELATED_CLASSES], at)])
         for k in classes:  # a class often changes together with another
             other = np.where(self.values[k, at] >= 0, self.values[k, at], np.nan)
-            shared += [other, *(np.sign(np.abs(other - self.values[k, side])) for side in anchors[1:3])]
-        return asked, np.array([*inputs, *(part[cell] for part in shared)], np.float32)
+            shared += [
+                other,
+                *(np.sign(np.abs(other - self.values[k, side])) for side in anchors[1:3]),
+            ]
+        return asked, np.column_stack([*inputs, *(part[cell] for part in shared)]).astype(
+            np.float32
+        )
 
     def _calendar(self, at: np.ndarray) -> list[np.ndarray]:
         """The phase of each cycle, and the row's place in its entity."""

@@ -66,7 +66,9 @@ class PanelModel:
     def inputs(self) -> list[str]:
         return list(dict.fromkeys([*self.index.columns, *self.encoder.features.names]))
 
-    def estimates(self, batch: Batch, is_wanted: np.ndarray) -> dict[str, tuple[np.ndarray, Estimates]]:
+    def estimates(
+        self, batch: Batch, is_wanted: np.ndarray
+    ) -> dict[str, tuple[np.ndarray, Estimates]]:
         """For each column, the wanted rows of the batch that have a gap, and their estimates."""
         features, panel = self.encoder.features, Panel(self.index, batch)
         gaps = {}
@@ -84,11 +86,11 @@ class PanelModel:
         def estimate(j: int) -> Estimates:
             rows, feature = gaps[j], self.encoder.features[j]
             values = inputs.copies[j][rows] if j in inputs.copies else np.full(len(rows), np.nan)
-            uncertainty = np.full(len(rows), feature.levels is not None, np.float32)
+            uncertainty = np.full(len(rows), float(feature.levels is not None))
             kinds, at = np.full(len(rows), COPIED, np.int8), np.flatnonzero(np.isnan(values))
             if column := self.columns[j]:
-                guesses, spread = column.predict(inputs, j, rows[at])
-                values[at], uncertainty[at] = feature.natural(guesses), spread * feature.scale
+                guesses, errors = column.predict(inputs, j, rows[at])
+                values[at], uncertainty[at] = self.encoder.scales[j].back(feature, guesses, errors)
             kinds[at] = inputs.anchors(j).kind[rows[at]]
             return Estimates(values, uncertainty, kinds)
 
@@ -114,7 +116,12 @@ def masking_of(panel: Panel, share: float, complete_share: float | None = None) 
 
 
 def fit_panel(
-    panel: Panel, features: Features, natural: np.ndarray, targets: list[int], seed: int, trees: bool
+    panel: Panel,
+    features: Features,
+    natural: np.ndarray,
+    targets: list[int],
+    seed: int,
+    trees: bool,
 ) -> tuple[PanelModel, dict[int, Trial], np.ndarray]:
     """The model, its predictions of the validation cells, and all cells hidden along with those."""
     rng, observed = np.random.default_rng(seed), natural == natural
@@ -132,13 +139,18 @@ def fit_panel(
 
     def cases(j: int, inputs: Inputs, mask: np.ndarray) -> Cases:
         rows = np.flatnonzero(mask & np.isnan(inputs.values[j]))
-        return Cases(inputs, rows, scales[j].clip(features[j].standard(natural[j, rows])))
+        return Cases(inputs, rows, scales[j].forward(features[j], natural[j, rows]))
 
     test, scored, withheld = masked(_VALIDATION_SHARE, 0)
     copies = np.clip(_COPIED_CELLS // natural.size, 2, _MAX_COPIES)
     masks = [masked(_TRAINING_SHARE, _LAST_SHARE) for _ in range(copies)]
-    train = {j: [cases(j, c, hidden[j] & ~scored[j]) for c, _, hidden in masks] for j in range(len(features))}
-    train = {j: parts for j, parts in train.items() if sum(len(c.rows) for c in parts) >= _MIN_CASES}
+    train = {
+        j: [cases(j, c, hidden[j] & ~scored[j]) for c, _, hidden in masks]
+        for j in range(len(features))
+    }
+    train = {
+        j: parts for j, parts in train.items() if sum(len(c.rows) for c in parts) >= _MIN_CASES
+    }
 
     def smoother(j: int) -> np.ndarray:
         if j not in train:  # the line itself
@@ -146,7 +158,9 @@ def fit_panel(
         terms = np.hstack([c.inputs.histories[j].regressors(c.rows) for c in train[j]])
         return fit_ridges(regression_design(j, train[j], terms))
 
-    encoder.smoothers.update(zip(encoder.numbers, thread_map(smoother, encoder.numbers), strict=True))
+    encoder.smoothers.update(
+        zip(encoder.numbers, thread_map(smoother, encoder.numbers), strict=True)
+    )
     some = np.sort(rng.permutation(len(panel))[:_JOINT_ROWS])
     joint = JointModel.on_sample(encoder.joint_features(), test.joint_matrix(some), seed, 12, 0.005)
     encoder = replace(encoder, joint=joint)
@@ -159,17 +173,21 @@ def fit_panel(
         if j not in train:
             return None
         if features[j].levels is not None:
-            unseen = unseen if len(unseen.rows) else train[j][0]
             return ClassModel.fit(j, train[j], unseen, _CLASS_ROUNDS, column_seed)
         rounds = _ROUNDS * trees * (not observed[j].all() or observed.all())
         return NumberModel.fit(j, train[j], unseen, rounds, column_seed)
 
     fitted = [j for j in targets if scored[j].any() and (j in train or j in encoder.constants)]
     columns = dict(zip(fitted, thread_map(fit_column, fitted), strict=True))
-    model, gaps = PanelModel(panel.index, encoder, columns), {j: np.flatnonzero(scored[j]) for j in fitted}
+    model, gaps = (
+        PanelModel(panel.index, encoder, columns),
+        {j: np.flatnonzero(scored[j]) for j in fitted},
+    )
     trials = {}
     for j, estimates in model.predict(test, gaps).items():
-        stretches = np.count_nonzero((np.diff(gaps[j]) > 1) | (np.diff(panel.start[gaps[j]]) > 0)) + 1
+        stretches = (
+            np.count_nonzero((np.diff(gaps[j]) > 1) | (np.diff(panel.start[gaps[j]]) > 0)) + 1
+        )
         real = _real_kinds(panel, natural[j], encoder.constants.get(j, []))
         trials[j] = Trial(panel.order[gaps[j]], natural[j, gaps[j]], estimates, real, stretches)
     return model, trials, withheld

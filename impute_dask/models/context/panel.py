@@ -3,14 +3,13 @@
 from collections.abc import Mapping, Sequence
 from copy import copy
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
+from impute_dask.models.context.clock import Clock
 from impute_dask.stats.sorting import Groups, has_sort_key, stable_order
-from impute_dask.table import numbers
-from impute_dask.table.arrays import codes, run_starts
+from impute_dask.table.arrays import run_starts
 from impute_dask.table.batch import Batch
 from impute_dask.table.stored import stored
 
@@ -19,15 +18,13 @@ _CYCLES_AROUND = 7
 _MAX_PHASES = 366
 
 
-@stored("panel-index", "entity time levels groups past_only step cycles has_peers")
+@stored("panel-index", "entity clock groups past_only step cycles has_peers")
 class PanelIndex:
     """What ties a table's rows together."""
 
     entity: list[str]
-    time: str | None
+    clock: Clock | None
     """Without one, an entity's rows are taken in their stored order."""
-    levels: pa.Array | None
-    """In order, the values of a time that is a category, such as a school grade."""
     groups: list[list[str]]
     """Other keys whose rows are alike, such as a pupil's class."""
     past_only: bool
@@ -39,6 +36,10 @@ class PanelIndex:
     """Whether the series are long enough to tell which entities move together."""
 
     @property
+    def time(self) -> str | None:
+        return self.clock.column if self.clock else None
+
+    @property
     def keys(self) -> list[str]:
         return [*self.entity, *([self.time] if self.time else [])]
 
@@ -48,18 +49,27 @@ class PanelIndex:
 
     def times(self, batch: Batch) -> np.ndarray:
         """In natural units. NaN for a row that lacks its time or its entity."""
-        if self.time is None:
-            times = batch.ordinals.astype(float)
-        else:
-            times = time_values(batch[self.time], self.levels)
+        clock = self.clock
+        times = clock.times(batch[clock.column]) if clock else batch.ordinals.astype(float)
         has_entity = has_sort_key([batch[name] for name in self.entity], len(batch))
         return np.where(has_entity & np.isfinite(times), times, np.nan)
 
+    def __str__(self) -> str:
+        parts = [f"entity {' + '.join(self.entity)}" if self.entity else "one series"]
+        parts += [f"time {self.time}"] if self.time else []
+        parts += [f"group {' + '.join(key)}" for key in self.groups]
+        return ", ".join(parts + ["no later rows"] * self.past_only)
 
-def time_values(array: pa.Array, levels: pa.Array | None) -> np.ndarray:
-    if levels is None:
-        return numbers.floats(array)
-    return np.where((at := codes(array, levels)) < 0, np.nan, at)
+    def describe(self) -> dict[str, Any]:
+        """Cycles are in the time's own units: seconds for dates and times."""
+        return {
+            "entity": self.entity,
+            "time": self.time,
+            "groups": self.groups,
+            "cycles": [round(cycle * self.step, 6) for cycle in self.cycles],
+            "past_only": self.past_only,
+            "summary": str(self),
+        }
 
 
 def key_codes(batch: Batch, key: Sequence[str]) -> np.ndarray:
@@ -145,7 +155,9 @@ class Panel:
         self.index, times = index, index.times(batch)
         placed = np.flatnonzero(times == times)
         entities = key_codes(batch, index.entity)
-        self.order = placed[stable_order(entities[placed], times[placed])] if len(placed) else placed
+        self.order = (
+            placed[stable_order(entities[placed], times[placed])] if len(placed) else placed
+        )
         self.rows = np.arange(len(placed))
         self.start, self.end = run_bounds(entities[self.order])
         """Where each row's entity starts and ends."""

@@ -16,7 +16,6 @@ class Design(NamedTuple):
     terms: np.ndarray
     """A row for each regressor, and a column for each cell."""
     outcome: np.ndarray
-    weights: np.ndarray
     kinds: np.ndarray
     folds: np.ndarray
     """Cells that are near each other must share a fold."""
@@ -24,23 +23,25 @@ class Design(NamedTuple):
 
 def fit_ridges(design: Design) -> np.ndarray:
     """A row of coefficients for each kind. Cross-validation chooses each kind's penalty."""
-    coefficients = _fit(design)
+    coefficients = _fit(design, np.ones(len(design.kinds), np.float32))
     errors = np.abs(design.outcome - predict_ridges(coefficients, design.terms, design.kinds))
     squares = np.bincount(design.kinds, errors**2, GAP_KINDS)
     limits = _MAX_INFLUENCE * np.sqrt(squares / np.bincount(design.kinds, None, GAP_KINDS).clip(1))
     robust = np.minimum((limits[design.kinds] + 1e-9) / (errors + 1e-9), 1)
-    return _fit(design._replace(weights=design.weights * robust))
+    return _fit(design, robust.astype(np.float32))
 
 
 def predict_ridges(coefficients: np.ndarray, terms: np.ndarray, kinds: np.ndarray) -> np.ndarray:
     return np.take_along_axis(coefficients @ terms, kinds[None], axis=0)[0]
 
 
-def _fit(design: Design) -> np.ndarray:
+def _fit(design: Design, weights: np.ndarray) -> np.ndarray:
     cells, width = design.kinds * FOLDS + design.folds, len(design.terms)
-    rows = np.vstack([design.terms, design.outcome]) * np.sqrt(design.weights / design.weights.mean())
+    rows = np.vstack([design.terms, design.outcome]) * np.sqrt(weights)
     parts = (rows.compress(cells == cell, axis=1) for cell in range(GAP_KINDS * FOLDS))
-    grams = np.array([part @ part.T for part in parts], float).reshape(-1, FOLDS, width + 1, width + 1)
+    grams = np.array([part @ part.T for part in parts], float).reshape(
+        -1, FOLDS, width + 1, width + 1
+    )
     scales = np.sqrt(np.diag(grams.sum(axis=(0, 1))) / len(cells)) + 1e-4
     grams /= np.outer(scales, scales)
     pooled = _ridge(grams[:-1].sum(axis=0), np.zeros((FOLDS + 1, width)))
@@ -57,7 +58,9 @@ def _ridge(grams: np.ndarray, priors: np.ndarray) -> np.ndarray:
     best, least, identity = priors, np.inf, np.eye(priors.shape[1])
     for penalty in reversed(_PENALTIES):
         right = trained[:, :-1, -1] + penalty * priors
-        fitted = np.linalg.solve(trained[:, :-1, :-1] + penalty * identity, right[..., None])[..., 0]
+        fitted = np.linalg.solve(trained[:, :-1, :-1] + penalty * identity, right[..., None])[
+            ..., 0
+        ]
         signed = np.column_stack([fitted[:-1], -np.ones(FOLDS)])
         if (loss := np.einsum("fi,fij,fj", signed, grams, signed)) < least * (1 - 1e-4):
             best, least = fitted, loss

@@ -66,7 +66,15 @@ class Tiling:
         long = hashes[(counts - 1) * weight > rows / _MIN_ENTITIES]
         times = np.sort(times[find(long, entities) >= 0])
         tiles, bands = len(times) * weight / rows, max(-(-len(long) // _BAND_ENTITIES), 1)
-        return cls(index, long, times, int(sample.ordinals.max()) + 1, bands, tiles, data.rows / rows - tiles)
+        return cls(
+            index,
+            long,
+            times,
+            int(sample.ordinals.max()) + 1,
+            bands,
+            tiles,
+            data.rows / rows - tiles,
+        )
 
     def _place(self, batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Each row's time, its entity's random share and band (-1 if short), and for a long one
@@ -81,7 +89,12 @@ class Tiling:
         progress[long >= 0] = (low + ties * (high - low)) / (len(self.times) + 1e-3)
         entities = np.where(times == times, entities, batch.ordinals.astype(np.uint64))
         shares = (mix(entities) >> np.uint64(11)) * 2.0**-53
-        return times, shares, np.where((long < 0) | np.isnan(times), -1, long % self.bands), progress
+        return (
+            times,
+            shares,
+            np.where((long < 0) | np.isnan(times), -1, long % self.bands),
+            progress,
+        )
 
     def in_sample(self, batch: Batch) -> np.ndarray:
         """A mask of about one tile's rows: whole short entities, and stretches of long ones."""
@@ -93,7 +106,10 @@ class Tiling:
     def assign(self, batch: Batch) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Rows, the tile of each, and whether it is that tile's own and not of its halo."""
         times, shares, bands, progress = self._place(batch)
-        short, cuts = int(np.ceil(self.short_tiles)) or 1, int(np.ceil(self.long_tiles / self.bands))
+        short, cuts = (
+            int(np.ceil(self.short_tiles)) or 1,
+            int(np.ceil(self.long_tiles / self.bands)),
+        )
         cut, inside = np.divmod(progress * cuts, 1)
         tiles = np.where(bands < 0, shares * short, short + bands * cuts + cut).astype(np.uint64)
         own = np.flatnonzero(times == times)
@@ -104,7 +120,9 @@ class Tiling:
         return rows, found, np.arange(len(rows)) < len(own)
 
 
-def sample_panel(index: PanelIndex, data: Data, columns: Sequence[str], rows: int, scattered: Batch) -> Batch:
+def sample_panel(
+    index: PanelIndex, data: Data, columns: Sequence[str], rows: int, scattered: Batch
+) -> Batch:
     """About so many rows, as whole entities or stretches. `scattered` is a sample of the keys."""
     if data.rows <= rows:
         return data.sample(data.rows, columns)

@@ -155,7 +155,9 @@ class Stack:
         return {j: np.stack([answers[j, at], uncertainty[j, at]]) for j, at in gaps.items()}
 
 
-def fit_stack(data: Data, rows: int, budget: Budget) -> tuple[Stack | None, dict[str, HeldOut]]:
+def fit_stack(
+    data: Data, rows: int, budget: Callable[[str], Budget]
+) -> tuple[Stack | None, dict[str, HeldOut]]:
     """The model, and its predictions of cells that it had not seen. One task fits each column."""
     features, sample = Features.sampled(data, rows)
     values = features.matrix(sample)
@@ -234,13 +236,14 @@ def _as_at_gaps(j: int, values: np.ndarray, visible: np.ndarray, seed: int) -> n
 
 
 def _budgets(
-    data: Data, names: dict[int, str], counts: np.ndarray, budget: Budget
+    data: Data, names: dict[int, str], counts: np.ndarray, budget_of: Callable[[str], Budget]
 ) -> dict[int, Budget]:
     """The full budget for as many columns as the limits allow; the rest get the linear model."""
     summaries = data.summaries(names.values())
     gaps = {j: summaries[name].missing for j, name in names.items()}
     budgets, spent = dict[int, Budget](), 0
     for j in sorted(gaps, key=lambda j: -gaps[j]):
+        budget = budget_of(names[j])
         spent += max(int(counts[j]), _MIN_COST)
         allowed = _MAX_CELLS if gaps[j] or not any(gaps.values()) else _SPARE_CELLS
         is_affordable = spent <= allowed or not budgets or not budget.limits_columns
@@ -252,15 +255,15 @@ def _budgets(
 class Stacking(SampledEstimator):
     """It makes no draws: cells drawn one by one would lose their ties to each other."""
 
-    budget: Callable[[int], Budget]
-    """What to try for each column of a dataset of so many rows."""
+    budget: Callable[[str], Budget]
+    """What to try for a column."""
 
     def learn(self, data: Data) -> Stack | None:
         return self.learn_and_validate(data, [])[0]
 
     def learn_and_validate(self, data: Data, columns: Sequence[str]) -> Validated:
         """The fit is cross-validated, so no second model is needed."""
-        return fit_stack(data, self.sample.rows(data), self.budget(data.rows))
+        return fit_stack(data, self.sample.rows(data), self.budget)
 
     def predict(self, model: Stack | None, batch: Batch) -> list[Fill]:
         if model is None:

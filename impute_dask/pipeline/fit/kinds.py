@@ -113,6 +113,12 @@ def why_unsafe(column: Column, recipe: Recipe) -> str | None:
     return _UNSAFE.get(Kind.TIME if column.why == Basis.DATES else Kind(column.kind))
 
 
+def may_be_entity(column: Column, recipe: Recipe) -> bool:
+    """Whether a column that no model learns from may still name entities, or hold their times."""
+    is_open = column.name != recipe.target and recipe.rule(column.name).predictor is None
+    return is_open and column.kind in (Kind.IDENTIFIER, Kind.TEXT, Kind.BINARY)
+
+
 def is_predictor(column: Column, recipe: Recipe) -> bool:
     if column.name == recipe.target or column.kind == Kind.UNTYPED:
         return False

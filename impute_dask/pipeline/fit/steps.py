@@ -79,7 +79,9 @@ def _fit_step(view: DatasetView, number: int, origin: Origin) -> DatasetView:
     if not view.columns.keys() - {*dropped, *view.source.layout.keys}:
         errors.add(("steps", number), "this would drop every column. Raise `max_missing`.")
     errors.raise_any()
-    inputs = source_names(encoded.encodings, method.inputs(encoded))
+    inputs = source_names(
+        encoded.encodings, [*method.inputs(encoded), *method.context_columns(fitted_model)]
+    )
     step = FittedStep(number, list(data.targets), inputs, indicated, dropped, fitted_model)
     if method.selects_rows:
         step = replace(step, shifts=_selection_shifts(data, step))
@@ -108,7 +110,14 @@ def for_step(view: DatasetView, number: int, origin: Origin) -> DatasetView:
         [name for name in names if kinds.is_predictor(model.columns[name], recipe)],
         recipe.target if recipe.target in model.summaries else None,
     )
-    return _at_step(view, number, "Fitting", targets=targets, predictors=predictors)
+    identifiers = [
+        n
+        for n in names
+        if n in view.cache.sampled and kinds.may_be_entity(model.columns[n], recipe)
+    ]
+    return _at_step(
+        view, number, "Fitting", targets=targets, predictors=predictors, identifiers=identifiers
+    )
 
 
 def _encoded(view: DatasetView, number: int) -> DatasetView:

@@ -67,7 +67,15 @@ def survey(
         and (name in named or _is_used(column, recipe, head.get(name)))
     ]
     sample_rows = default_sample_rows(len(surveyed))
-    view.survey(surveyed, sample_rows)
+    # Those that may name entities are only sampled.
+    seeks = any(step.may_use_context() for step in recipe.steps)
+    labels = [
+        n
+        for n, c in columns.items()
+        if seeks and n not in surveyed and kinds.may_be_entity(c, recipe)
+    ]
+    view.survey([*surveyed, *labels], sample_rows)
+    view.cache.summaries = {name: view.cache.summaries[name] for name in surveyed}
     summaries = dict(view.cache.summaries)
     columns |= {name: kinds.by_values(columns[name], s, True) for name, s in summaries.items()}
     view.columns = columns

@@ -144,6 +144,7 @@ class DatasetView(Data):
     columns: Mapping[str, Column] = field(default_factory=dict)
     targets: Sequence[str] = ()
     predictors: Sequence[str] = ()
+    identifiers: Sequence[str] = ()
     encodings: Mapping[str, Encoding] = field(default_factory=dict)
     seed: int = 0
     key: Sequence[str] = ()

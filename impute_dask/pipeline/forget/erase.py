@@ -107,7 +107,7 @@ def _forget(session: Session, selector: Selector, dry_run: bool) -> Forgotten:
     scan, sources = ScanResults(lost=session.output.lost_files()), Sources(session)
     erasure = select(session, manifest, session.plan(request, scan), sources, selector)
     plan = session.plan(replace(request, erasure=erasure), scan)
-    refilled = _recipients(session, manifest, plan, sources, erasure)
+    refilled = _recipients(session, manifest, plan, sources, erasure) | _with_context(plan)
     is_due = plan.erases_from is not None or bool(erasure.held)
     if not dry_run:
         run.refuse_foreign_change(session)
@@ -158,6 +158,16 @@ class _DonorTraces:
             ),
         ]
         return any(pc.any(trace).as_py() for trace in traces)
+
+
+def _with_context(plan: RunPlan) -> frozenset[str]:
+    """The files with a fill from context, which any row may have informed under any model."""
+    return frozenset(
+        path
+        for path, entry in plan.keep.items()
+        if plan.erases_from is not None and path in plan.sources
+        if any(ReasonPrefix.CONTEXT.is_in(reason) for _, _, _, reason, *_ in entry["tally"])
+    )
 
 
 def _recipients(

@@ -170,6 +170,8 @@ class ModelBinder:
             wanted |= set(lookback.first_window(self._session, plan))
         elif wanted and (self._has_series or self._rebalances(plan)):
             wanted |= plan.sources.keys()
+        if (model := self._model(plan)) and model.context_columns:
+            wanted |= lookback.context_files(plan)
         return {path: source for path, source in plan.sources.items() if path in wanted}
 
     def _dataset_of(self, planned: PlannedInput, paths: Iterable[str]) -> Dataset:

@@ -1,4 +1,4 @@
-"""Continues a series from an existing output: finds the old files that new ones need or change.
+"""Finds the old files that new ones need for their series or their context, and those they change.
 
 With one series step an incremental run reads a window of the last few files, so its cost does not
 grow with the history. The window has the old files with gaps pending on the new rows, and widens
@@ -23,6 +23,10 @@ from impute_dask.table.paths import sorted_paths
 
 _FIRST_LOOK_BACK = 3
 _WIDENING = 8
+_CONTEXT_TIMES = 16
+"""Two weeks and more, for nightly partitions of one size."""
+_CONTEXT_BYTES = 4 * 2**20
+"""Of so little data, files count and not their bytes."""
 
 SeriesByFile = dict[str, list[SeriesEntry]]
 
@@ -30,6 +34,24 @@ SeriesByFile = dict[str, list[SeriesEntry]]
 def first_window(session: Session, plan: RunPlan) -> list[str]:
     history = _SeriesHistory(session, plan)
     return history.paths[max(history.first_waiting(set()) - _FIRST_LOOK_BACK, 0) :]
+
+
+def context_files(plan: RunPlan) -> set[str]:
+    """The files that give context to those that are written: the nearest in the order of paths,
+    up to a multiple of their size. They are only read, so their published fills stay."""
+    paths = list(plan.sources)
+    written = np.flatnonzero([path in plan.write for path in paths])
+    if not len(written):
+        return set()
+    positions, sizes = np.arange(len(paths)), np.array([s.size for s in plan.sources.values()])
+    after = np.searchsorted(written, positions)
+    ahead = np.append(written, 2 * len(paths))[after] - positions
+    behind = positions - np.append(written, -2 * len(paths))[after - 1]
+    order = np.argsort(np.minimum(ahead, behind + 0.5), kind="stable")
+    before = np.cumsum(sizes[order]) - sizes[order]
+    is_near = before <= _CONTEXT_TIMES * sizes[written].sum()
+    is_near |= (before <= _CONTEXT_BYTES) & (positions <= _CONTEXT_TIMES * len(written))
+    return {paths[i] for i in order[is_near]}
 
 
 def follow(
