@@ -17,14 +17,14 @@ from impute_dask.table.stored import stored
 from impute_dask.threads import blocks
 
 _RATE = 0.12
-_HUBER = 1.0
+_HUBER = 0.7
 """In root mean square errors. Beyond it an error counts by its size, not its square."""
 _MIN_CELLS_FOR_TREES = 300
 _MIN_UNSEEN_CELLS = 10
 _FOLD_ROWS = 256
 _SETTINGS: dict[str, Any] = {
     "max_bin": 63,
-    "feature_fraction": 0.3,
+    "feature_fraction": 0.4,
     "min_data_in_leaf": 20,
     "bin_construct_sample_cnt": 5_000,
     "enable_bundle": False,
@@ -51,11 +51,15 @@ class _Regressed(NamedTuple):
 
     guesses: np.ndarray
     kinds: np.ndarray
+    scales: np.ndarray
     inputs: np.ndarray
     """Of the trees, with a row for each gap."""
 
     def examples(self, truth: np.ndarray, unit: float) -> Examples:
-        return Examples(self.inputs, (truth - self.guesses) / unit, np.zeros((len(truth), 1)))
+        outcome = (truth - self.guesses) / self.scales / unit
+        return Examples(
+            self.inputs, outcome, np.zeros((len(truth), 1)), self.scales / self.scales.mean()
+        )
 
 
 @stored("context-number", "coefficients floor trees unit error_slopes")
@@ -81,7 +85,7 @@ class NumberModel:
         del inputs
         unseen = model._regress(NumberInputs.join(test.inputs.of_number(j, test.rows)))
         if rounds and len(truth) >= _MIN_CELLS_FOR_TREES and len(test.rows) >= _MIN_UNSEEN_CELLS:
-            unit = float(np.std(truth - seen.guesses)) + 1e-12
+            unit = float(np.std((truth - seen.guesses) / seen.scales)) + 1e-12
             examples, validation = seen.examples(truth, unit), unseen.examples(test.truth, unit)
             settings = _SETTINGS | {
                 "objective": "huber",
@@ -107,14 +111,23 @@ class NumberModel:
 
     def _regress(self, gaps: NumberInputs) -> _Regressed:
         change = predict_ridges(self.coefficients, gaps.terms, gaps.kinds)
-        inputs = np.vstack([gaps.inputs, gaps.guesses - change, change, gaps.line + change])
-        return _Regressed(gaps.line + change, gaps.kinds, np.ascontiguousarray(inputs.T))
+        inputs = np.vstack(
+            [
+                gaps.inputs,
+                (gaps.guesses - change) / gaps.scales,
+                change / gaps.scales,
+                gaps.line + change,
+            ]
+        )
+        return _Regressed(
+            gaps.line + change, gaps.kinds, gaps.scales, np.ascontiguousarray(inputs.T)
+        )
 
     def _boost(self, gaps: _Regressed) -> tuple[np.ndarray, np.ndarray]:
         """The guesses, and the predictors of their absolute errors."""
         change = np.zeros((len(gaps.kinds), 1))
         if self.trees and len(change):
-            change = self.unit * self.trees.scores(gaps.inputs, change)
+            change = self.unit * gaps.scales[:, None] * self.trees.scores(gaps.inputs, change)
         guesses = gaps.guesses + change[:, 0]
         height, kinds = np.abs(guesses - self.floor), gaps.kinds[:, None] == np.arange(GAP_KINDS)
         terms = [np.ones(len(change)), kinds, gaps.inputs[:, :ERROR_INPUTS], np.abs(change)]
@@ -167,8 +180,13 @@ def regression_design(j: int, cases: Sequence[Cases], terms: np.ndarray) -> Desi
     """The regression of the cases' distance from their line."""
     outcome = np.concatenate([c.truth - c.inputs.histories[j].line[c.rows] for c in cases])
     kinds = np.concatenate([c.inputs.histories[j].anchors.kind[c.rows] for c in cases])
+    scales = np.concatenate([c.inputs.histories[j].scale(c.rows) for c in cases])
     return Design(
-        terms, outcome, kinds.astype(np.int64), np.concatenate([c.folds() for c in cases])
+        terms,
+        outcome,
+        1 / scales,
+        kinds.astype(np.int64),
+        np.concatenate([c.folds() for c in cases]),
     )
 
 

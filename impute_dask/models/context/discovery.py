@@ -23,7 +23,7 @@ from impute_dask.models.features import Features
 from impute_dask.models.gaussian.joint import JointModel
 from impute_dask.stats.sorting import ranks, stable_order
 from impute_dask.table import numbers, ordering
-from impute_dask.table.arrays import run_starts, value_type
+from impute_dask.table.arrays import value_type
 from impute_dask.table.batch import Batch, Column, Kind
 
 _TIME_NAME = re.compile(
@@ -40,8 +40,15 @@ _MIN_Z_SCORE = 4.5
 """Some hundreds of candidates and columns are tried, and chance should pass none."""
 _MIN_GAIN, _MIN_GROUP_GAIN = 0.04, 0.01
 """As a share of a column's residual variance."""
-_SETTLED_GAIN = 0.3
-_MIN_IMPROVEMENT = 1.1
+_PER_PART = 0.8
+"""What a score is multiplied by for each column of the key, and by half for lacking a time."""
+_BLUR, _MAX_BLURRED = 6, 0.8
+"""A number names something if mixing so many of its values leaves less than that correlation."""
+_MAX_NUMBER_SHARE, _MIN_NUMBER_CORRELATION = 0.05, 0.4
+_MAX_EXCEPTIONS = 0.02
+_MAX_COUNT = 4
+"""A counter has at most so many times the values that the longest entity has rows."""
+_MIN_CYCLE_CORRELATION = 0.08
 _SCORED_COLUMNS = 16
 _FITTED_ROWS = 3_000
 _LINEAR_LEVELS = 32
@@ -62,8 +69,8 @@ class Request(NamedTuple):
 
 class Proposal(NamedTuple):
     index: PanelIndex
-    settled: list[str]
-    """The columns in which a neighbour explains much of what the row does not."""
+    row_errors: dict[str, float]
+    """For each number, the standard error of its linear regression on the rest of the row."""
 
 
 class Search:
@@ -105,9 +112,8 @@ class Search:
         if not candidates:
             return None
         gains = [self._gains(*candidate) for candidate in candidates]
-        # Of equal candidates, the one with a time and the shortest key.
         scores = [
-            g.sum() * 0.95 ** (len(e) + 3 * (t is None))
+            g.sum() * _PER_PART ** (max(len(e), 0.5) + 0.5 * (t is None))
             for g, (e, t) in zip(gains, candidates, strict=True)
         ]
         entity, time = candidates[best := int(np.argmax(scores))]
@@ -117,10 +123,16 @@ class Search:
             entity = self._completed(entity, time, keys)
         if time is None:
             time = self._counter(entity, clocks)
-        groups = self._groups(entity, time, keys, request.past_only)
+        groups = self._groups(entity, time, keys)
         index = PanelIndex(entity, self._clock(time) if time else None, groups, request.past_only)
-        settled = np.flatnonzero(gains[best] > _SETTLED_GAIN)
-        return Proposal(index, [self._scored[j] for j in settled])
+        joint, members = self._joint, self._features.members
+        precision = np.concatenate([np.diag(block.precision) for block in joint.blocks])
+        errors = {
+            f.name: f.scale / precision[joint.spans[j].start] ** 0.5
+            for j, f in enumerate(members)
+            if f.levels is None
+        }
+        return Proposal(index, errors)
 
     @property
     def has_clock(self) -> bool:
@@ -220,38 +232,58 @@ class Search:
         at = np.flatnonzero(np.diff(key[rows]) == 0)
         return rows[at], rows[at + 1]
 
-    def _crowding(self, key: np.ndarray, time: str | None) -> float:
-        """How many rows of the whole table share a row's entity and time."""
-        (first, second), times = self._pairs(key, time), self._in_time(time)[1]
-        ties = np.count_nonzero(times[first] == times[second])
-        return 1 + ties / max(len(key) - ties, 1) / self._share
-
-    def _gains(
-        self, entity: list[str], time: str | None, residuals: np.ndarray | None = None
+    def _explained(
+        self,
+        names: Sequence[str],
+        time: str | None,
+        residuals: np.ndarray,
+        apart: Sequence[str] = (),
     ) -> np.ndarray:
-        """For each column, about the share of its residual variance that a neighbour explains."""
-        residuals, key = self._residuals if residuals is None else residuals, self._key(entity)
-        first, second = self._pairs(key, time)
+        """For each column, about the share of its residual variance that the previous row of the
+        same key explains. Pairs that also share the key `apart` do not count."""
+
+        def pairs(key: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            first, second = self._pairs(key, time)
+            is_other = own[first] != own[second] if apart else slice(None)
+            return first[is_other], second[is_other]
+
+        own = self._key(apart)
+        first, second = pairs(self._key(names))
         correlations = _correlations(residuals, first, second)
-        for name in filter(self._is_number, entity):
-            # Rows with the same measurement are alike too, but so are those with a similar one.
-            others = self._key([n for n in entity if n != name])
-            rows = stable_order(others, self._code(name), self._in_time(time)[1])
-            starts = run_starts(key[rows])
-            sizes = np.diff(starts, append=len(rows))
-            steps = np.repeat(sizes, sizes)
-            at = np.flatnonzero(np.arange(len(rows)) + steps < len(rows))
-            correlations -= _correlations(residuals, rows[at], rows[at + steps[at]], 0)
-        is_scored = ~np.isin(self._scored, [*entity, time or ""])
-        coverage = min(2 * len(first) / len(key) / self._share, 1)
-        crowding = self._crowding(key, time) if time else 1
-        return np.maximum(correlations, 0) ** 2 * is_scored * coverage / np.sqrt(crowding)
+        for name in filter(self._is_number, names if correlations.any() else ()):
+            if apart and self._determines(apart, name):  # an attribute, such as a county's state
+                continue
+            # Rows with the same measurement are alike too, but no more than those of a similar one.
+            code, rest = self._code(name), self._key([n for n in names if n != name])
+            blurred = code + self._blur + rest * (code.max() + _BLUR)
+            control = _correlations(residuals, *pairs(np.where(code < 0, -1, blurred)), 0)
+            correlations *= control < _MAX_BLURRED * correlations
+            if apart:  # a few special values of a measurement do not make it a key
+                is_even = np.bincount(code + 1)[1:].max() <= _MAX_NUMBER_SHARE * len(code)
+                correlations *= is_even & (correlations > _MIN_NUMBER_CORRELATION)
+        partners = len(first) / max(len(own) - len(first), 1) / self._share
+        is_scored = ~np.isin(self._scored, [*names, time or ""])
+        return correlations**2 * is_scored * partners / (partners + 1)
+
+    def _gains(self, entity: list[str], time: str | None) -> np.ndarray:
+        """Less if many rows of the whole table would share an entity and a time."""
+        gains = self._explained(entity, time, self._residuals)
+        if not gains.any():
+            return gains
+        (first, second), times = self._pairs(self._key(entity), time), self._in_time(time)[1]
+        ties = np.count_nonzero(times[first] == times[second])
+        return gains / np.sqrt(1 + ties / max(len(times) - ties, 1) / self._share)
+
+    def _determines(self, key: Sequence[str], name: str) -> bool:
+        first, second = (self._code(name)[rows] for rows in self._pairs(self._key(key), None))
+        is_known = (first >= 0) & (second >= 0)
+        return bool(np.sum(is_known & (first != second)) < _MAX_EXCEPTIONS * is_known.sum())
 
     def _completed(self, entity: list[str], time: str | None, keys: list[str]) -> list[str]:
         """With one more column, if rows of one entity share their time and it tells them apart."""
         if len(entity) != _MAX_KEY_PARTS - 1:
             return entity
-        least = _MIN_IMPROVEMENT * self._gains(entity, time).sum()
+        least = self._gains(entity, time).sum() / _PER_PART
         longer = [
             [*entity, name] for name in keys[:_MAX_PAIRED_KEYS] if name not in (*entity, time)
         ]
@@ -260,59 +292,59 @@ class Search:
 
     def _counter(self, entity: list[str], clocks: list[str]) -> str | None:
         """A column of any name that numbers each entity's rows, in an order that is no worse."""
-        best, least = None, self._gains(entity, None).sum() / _MIN_IMPROVEMENT
+        best, least = None, self._gains(entity, None).sum() * _PER_PART**0.5
+        pairs = len(self._pairs(key := self._key(entity), None)[0])
+        longest = np.unique(key, return_counts=True)[1].max() / self._share
         for name, column in self._columns.items():
             code = self._code(name)
             is_few = code.max() < (len(code) // 4 if column.is_numeric else _MAX_ORDERED_LEVELS)
-            is_whole = code.min() >= 0 and name not in entity and (is_few or name in clocks)
-            is_whole = is_whole and len(
-                self._pairs(self._key([*entity, name]), None)[0]
-            ) <= 0.02 * len(self._pairs(self._key(entity), None)[0])
-            if is_whole and (gain := self._gains(entity, name).sum()) > least:
+            if code.min() < 0 or name in entity or not (is_few or name in clocks):
+                continue
+            repeats = len(self._pairs(self._key([*entity, name]), None)[0])
+            is_counter = repeats <= _MAX_EXCEPTIONS * pairs and code.max() < _MAX_COUNT * longest
+            if is_counter and (gain := self._gains(entity, name).sum()) > least:
                 best, least = name, gain
         return best
 
-    def _groups(
-        self, entity: list[str], time: str | None, keys: list[str], past_only: bool
-    ) -> list[list[str]]:
+    def _groups(self, entity: list[str], time: str | None, keys: list[str]) -> list[list[str]]:
         """Greedily, the keys that explain what the entity, the moment and earlier keys do not."""
-        own, found = self._key(entity), list[list[str]]()
-        names = [name for name in keys if name not in (*entity, time)]
+        names = [
+            n
+            for n in keys
+            if n not in (*entity, time) and not (time and self._determines([time], n))
+        ]
         candidates = [[name] for name in names if self._has_many_levels([name])]
-        candidates += [[name, time] for name in names if time and entity]
-        residuals = self._residuals
-        for key in [time] if time and entity else []:
-            residuals = _without_means(residuals, self._key([key]))
-        pairs = []
-        for key in candidates:
-            first, second = self._pairs(self._key(key), time)
-            is_other = own[first] != own[second] if entity else np.ones(len(first), bool)
-            pairs.append((first[is_other], second[is_other]))
+        residuals, found = self._residuals, list[list[str]]()
+        if time and entity:
+            candidates += [[name, time] for name in names]
+            residuals = _without_means(residuals, self._key([time]))
         while candidates and len(found) < _MAX_GROUPS:
-            gains = [
-                _correlations(residuals, *pair) ** 2
-                * ~np.isin(self._scored, key)
-                * min(2 * len(pair[0]) / len(own) / self._share, 1)
-                for key, pair in zip(candidates, pairs, strict=True)
-            ]
-            best = int(np.argmax([gain.sum() for gain in gains]))
-            if gains[best].max(initial=0) < _MIN_GROUP_GAIN:
-                break
-            found.append(candidates.pop(best))
-            pairs.pop(best)
-            residuals = _without_means(residuals, self._key(found[-1]))
+            gains = [self._explained(key, time, residuals, entity) for key in candidates]
+            useful = [i for i, gain in enumerate(gains) if gain.max() >= _MIN_GROUP_GAIN]
+            candidates = [candidates[i] for i in sorted(useful, key=lambda i: -gains[i].sum())]
+            if candidates:
+                found.append(candidates.pop(0))
+                residuals = _without_means(residuals, self._key(found[-1]))
         return found
+
+    @cached_property
+    def _blur(self) -> np.ndarray:
+        return np.random.default_rng(self._seed).integers(_BLUR, size=len(self._sample))
 
     @cached_property
     def _scored(self) -> list[str]:
         return [self._features[j].name for j in self._features.positions(self._targets)]
 
     @cached_property
+    def _joint(self) -> JointModel:
+        rows = np.arange(0, len(self._sample), len(self._sample) // _FITTED_ROWS + 1)
+        values = self._features.matrix(self._sample.take(rows, self._features.names))
+        return JointModel.on_sample(self._features, values, self._seed, sweeps=3, tolerance=0.02)
+
+    @cached_property
     def _residuals(self) -> np.ndarray:
         """A column for each scored feature: standardized, cut back to three, and NaN at gaps."""
-        features, values = self._features, self._features.matrix(self._sample)
-        some = np.ascontiguousarray(values[:, :: len(self._sample) // _FITTED_ROWS + 1])
-        joint = JointModel.on_sample(features, some, self._seed, sweeps=3, tolerance=0.02)
+        features, values, joint = self._features, self._features.matrix(self._sample), self._joint
         rows, scored = np.arange(len(self._sample)), features.positions(self._targets)
         scores = np.hstack(
             [block.complete(values, rows) @ block.precision for block in joint.blocks]
@@ -361,6 +393,7 @@ def refined(index: PanelIndex, rows: Batch, features: Features) -> PanelIndex:
     panel = Panel(index, rows)
     lengths = [cycle / step for cycle in _CALENDAR] if clock.is_calendar else _COUNTED_CYCLES
     span = np.median(panel.times[panel.end - 1] - panel.times[panel.start])
+    longest = span / 1.5 if clock.is_calendar else span / 5
     series = [
         f.standard(numbers.floats(rows[f.name])[panel.order])
         for f in features.members
@@ -368,7 +401,7 @@ def refined(index: PanelIndex, rows: Batch, features: Features) -> PanelIndex:
     ]
     changes = [np.diff(np.clip(cells, -5, 5), prepend=np.nan) for cells in series[:_SCORED_COLUMNS]]
     changes = [np.where(panel.start == panel.rows, np.nan, cells) for cells in changes]
-    seasons = {float(cycle): panel.season(cycle) for cycle in lengths if 3 <= cycle <= span / 1.5}
+    seasons = {float(cycle): panel.season(cycle) for cycle in lengths if 3 <= cycle <= longest}
     found: list[float] = []
     while seasons and changes and len(found) < 2:
         means = {cycle: [s.mean(cells, 1)[0] for cells in changes] for cycle, s in seasons.items()}
@@ -376,7 +409,7 @@ def refined(index: PanelIndex, rows: Batch, features: Features) -> PanelIndex:
         for cycle, expected in means.items():
             both = np.vstack([np.column_stack(changes), np.column_stack(expected)])
             scores[cycle] = _correlations(both, rows_, rows_ + len(rows_)).max()
-        if scores[best := max(scores, key=scores.__getitem__)] < 0.05:
+        if scores[best := max(scores, key=scores.__getitem__)] < _MIN_CYCLE_CORRELATION:
             break
         found.append(best)
         del seasons[best]

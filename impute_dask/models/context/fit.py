@@ -15,7 +15,7 @@ from impute_dask.models.context.discovery import Proposal, Request, Search, refi
 from impute_dask.models.context.model import PanelModel, Trial, fit_panel
 from impute_dask.models.context.panel import Panel
 from impute_dask.models.features import Features
-from impute_dask.models.validation import HeldOut, answers_of
+from impute_dask.models.validation import HeldOut, answers_of, error
 from impute_dask.stats.data import Data, default_sample_rows
 from impute_dask.table.arrays import set_null
 from impute_dask.table.batch import Batch, Kind
@@ -30,6 +30,8 @@ _MIN_ROWS = 20
 _MIN_STRETCHES = 150
 """Of fewer separate gaps the error is too uncertain, so a small table is validated again."""
 _MAX_TRIALS, _TRIAL_CELLS = 12, 120_000
+_SETTLED = 0.6
+"""With so small a part of a linear row model's error, context needs no strong row model beside it."""
 _MISSTATED = 1.25
 
 
@@ -98,10 +100,10 @@ def fit_context(
     trees: bool,
     max_rows: int | None,
 ) -> FittedContext | None:
-    """None if context gains nothing. `fit_rows` is also told which columns context mostly settles."""
+    """None if context gains nothing. `fit_rows` also gets the columns that context settles."""
     if not (proposed := propose(data, request, may_use)):
         return None
-    (index, settled), features, scattered = proposed
+    (index, row_errors), features, scattered = proposed
     features = Features(
         [
             f
@@ -133,6 +135,11 @@ def fit_context(
         ((model, found, masks),) = data.spread(fit_once, [seed_of(data.seed, number)])
         arrays = {n: set_null(sample[n], masks[n]) if n in masks else sample[n] for n in columns}
         masked = Batch.of(arrays, sample.ordinals)
+        errors = {
+            features[j].name: error(t.estimates.values, t.truth, False, features[j].scale)
+            for j, t in found.items()
+        }
+        settled = [n for n, e in errors.items() if e < _SETTLED * row_errors.get(n, 0)]
         rows = fit_rows(data.of(masked, columns), settled)
         fitted.append((model, rows))
         gaps = {features[j].name: np.sort(trial.rows) for j, trial in found.items()}

@@ -15,7 +15,9 @@ ALONE = GAP_KINDS - 1
 MAX_PEERS = 1_024
 _MIN_GRID_DENSITY = 0.25
 _MIN_MOMENTS = 24
-_NEAREST_PEERS = 2
+_MOMENTS_PER_LAG = 100
+_NEAREST_PEERS = 3
+_JUMP_SHARE, _LEAST_MISS, _SCALE_POWER = 0.15, 0.02, 0.7
 
 
 class Anchors(NamedTuple):
@@ -51,6 +53,7 @@ class Anchors(NamedTuple):
         beside = np.int8(5) + (near > 1.5) + np.int8(2) * has_after
         kind = np.where(has_before & has_after, between, beside)
         kind[~(has_before | has_after)] = ALONE
+        before, after = before.astype(np.int32), after.astype(np.int32)
         return cls(rows, before, after, since, until, share, kind)
 
     def take(self, at: np.ndarray | slice) -> "Anchors":
@@ -98,6 +101,30 @@ class History:
         self.references += [
             typical + others.mean(values - level, 0.5)[0] for others in panel.seasons
         ]
+        self.volatility = self.misfit = self._typical_miss(panel, self.line)
+        """How far the nearby values lie from their lines, and from those bent like the peers'."""
+        if panel.index.has_peers:
+            self.misfit = self._typical_miss(
+                panel, self.line + self.anchors.departure(self.references[0])
+            )
+
+    def _typical_miss(self, panel: Panel, guesses: np.ndarray) -> np.ndarray:
+        misses = np.abs(self.values - guesses)
+        wide, count = panel.nearby[1].mean(misses)
+        near, weight = panel.nearby[0].mean(misses)
+        return np.where(count > 0, (near * weight + 4 * wide) / (weight + 4), 1)
+
+    def scale(self, at: np.ndarray) -> np.ndarray:
+        """Roughly, how large the cells' errors will be against that of the column."""
+        anchors = self.anchors.take(at)
+        jump = np.abs(self.values[anchors.after] - self.values[anchors.before])
+        size = self.misfit[at] + _JUMP_SHARE * np.where(anchors.kind == ALONE, 0, jump)
+        return (size + _LEAST_MISS) ** _SCALE_POWER
+
+    def doubt(self, at: np.ndarray | slice) -> np.ndarray:
+        """From 0, where the peers have been telling the value exactly and are there, to 1."""
+        ratio = np.minimum(self.misfit[at] / (self.volatility[at] + 1e-6), 1)
+        return 1 - (1 - ratio) * np.minimum(self.counts[1][at], 1)
 
     def terms(self, at: np.ndarray | slice) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """The regressors of the cells' distance from their line: first those that are guesses of
@@ -122,6 +149,9 @@ class History:
         ]
         for reference in self.references:
             guesses += [anchors.departure(reference), reference[at] - line]
+        if self.misfit is not self.volatility:  # the rest counts as far as the peers leave doubt
+            doubt = self.doubt(at)
+            others += [doubt * term for term in (*guesses, *others)]
         return guesses, others
 
     def regressors(self, at: np.ndarray | slice) -> np.ndarray:
@@ -149,6 +179,11 @@ class History:
             grid.ravel()[cells[gaps.rows]] = guesses
             weights = _leave_one_out_weights(grid[2:] - grid[:-2])
             reference = (grid @ weights).take(cells)
+        grid.ravel()[cells[gaps.rows]] = self.line[gaps.rows] + gaps.departure(reference)
+        if shape[0] >= _MOMENTS_PER_LAG * shape[1]:  # what reaches one entity first tells of others
+            padded = np.pad(grid, ((1, 1), (0, 0)), "edge")
+            lagged = np.hstack([grid, padded[:-2], padded[2:]])
+            reference = (lagged @ _leave_one_out_weights(lagged[2:] - lagged[:-2], 3)).take(cells)
         mean = grid.mean(axis=0)
         by_level = (grid - mean) @ _leave_one_out_weights(grid - mean) + mean
         closest = np.argsort(-(weights - 9 * np.eye(shape[1])).round(4), axis=0, kind="stable")
@@ -162,9 +197,18 @@ class History:
         return [reference, by_level.take(cells), *peers]
 
 
-def _leave_one_out_weights(rows: np.ndarray) -> np.ndarray:
-    """In each column, the coefficients of its ridge regression on the other columns."""
+def _leave_one_out_weights(rows: np.ndarray, lags: int = 1) -> np.ndarray:
+    """In each column, the coefficients of one entity's ridge regression on the other entities.
+
+    `rows` has a column for each entity, and then for each entity at each further lag.
+    """
+    # Soft limits keep a few extreme moments from deciding the weights.
+    sizes = np.abs(rows).mean(axis=1, keepdims=True)
+    rows = rows / np.sqrt(sizes + sizes.mean() / 4 + 1e-9)
     gram, (count, width) = rows.T.astype(float) @ rows, rows.shape
     penalty = (1e-3 + width / count) * np.trace(gram) / width + 1e-9
     precision = np.linalg.inv(gram + penalty * np.eye(width))
-    return (np.eye(width) - precision / np.diag(precision)).astype(np.float32)
+    own = np.arange(width).reshape(lags, -1).T
+    blocks = precision[own[:, :, None], own[:, None, :]]
+    weights = np.eye(width)[own[:, 0]] - np.linalg.solve(blocks, precision[own])[:, 0]
+    return weights.T.astype(np.float32)

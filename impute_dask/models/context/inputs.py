@@ -30,7 +30,7 @@ _COMMON_CLASSES = 3
 _RATIOS = 3
 _RATIO_PRIOR = 0.1
 """In rows of average size."""
-ERROR_INPUTS = 4
+ERROR_INPUTS = 6
 
 
 class NumberInputs(NamedTuple):
@@ -38,6 +38,7 @@ class NumberInputs(NamedTuple):
 
     line: np.ndarray
     kinds: np.ndarray
+    scales: np.ndarray
     guesses: np.ndarray
     """Of the distance from the line."""
     terms: np.ndarray
@@ -163,22 +164,28 @@ class Inputs:
                 np.abs(guesses[1] - guesses[0]),
                 np.abs(smoothed),
                 np.log1p(near),
+                history.volatility[at],
+                history.misfit[at],
             ]
-            inputs += [anchors.since, anchors.until, *terms[2:], *(n[at] for n in history.counts)]
+            inputs += [anchors.since, anchors.until, *terms[2:5], *(n[at] for n in history.counts)]
             for reference in history.references[:1]:  # how well it was followed on either side
                 inputs.append(sum(np.abs(history.values[r] - reference[r]) for r in anchors[1:3]))
                 inputs[-1] = np.where(anchors.kind == ALONE, np.nan, inputs[-1])
+            doubt = history.doubt(at) if self.panel.index.has_peers else 1
             for k in numbers:
                 value, departure = completed[k, at], anchors.departure(completed[k])
                 surprise, is_known = value - self.smoothed[k][at], errors[k, at] == 0
-                terms += [value, departure, surprise * is_known, departure * is_known]
+                terms += [
+                    doubt * term
+                    for term in (value, departure, surprise * is_known, departure * is_known)
+                ]
                 if references := self.histories[k].references:
-                    terms.append(common := anchors.departure(references[0]))
+                    terms.append(doubt * (common := anchors.departure(references[0])))
                     departure = departure - common * self.panel.index.has_peers
                 inputs += [value, departure, np.where(is_known, surprise, np.nan)]
             inputs += [*self._calendar(at), *self.values[np.ix_(classes, at)]]
             arrays = (np.array(part, np.float32) for part in (guesses, guesses + terms, inputs))
-            yield NumberInputs(line, anchors.kind, *arrays)
+            yield NumberInputs(line, anchors.kind, history.scale(at), *arrays)
 
     def _ratios(self, j: int, k: int, rows: np.ndarray) -> list[np.ndarray]:
         """Ratio estimates (Cochran, 1977) of one amount from another, as of hits from games played,

@@ -126,7 +126,7 @@ def fit_panel(
     """The model, its predictions of the validation cells, and all cells hidden along with those."""
     rng, observed = np.random.default_rng(seed), natural == natural
     scales = [Scale.of(*pair) for pair in zip(features.members, natural, strict=True)]
-    encoder = Encoder(features, scales, _constants(panel, natural), {})
+    encoder = Encoder(features, scales, _constants(panel, features, natural), {})
     is_target = np.isin(np.arange(len(features)), targets)
 
     def masked(share: float, last_share: float) -> tuple[Inputs, np.ndarray, np.ndarray]:
@@ -199,13 +199,16 @@ def _real_kinds(panel: Panel, values: np.ndarray, keys: list[int]) -> np.ndarray
     return np.bincount(kinds[np.isnan(values)] - COPIED, minlength=ALONE + 1 - COPIED)
 
 
-def _constants(panel: Panel, natural: np.ndarray) -> dict[int, list[int]]:
+def _constants(panel: Panel, features: Features, natural: np.ndarray) -> dict[int, list[int]]:
     """For each feature, the keys within which nearly all its values agree, as chance would not."""
     constants: dict[int, list[int]] = {}
+    parts = [[]] * (len(panel.keyed) - len(panel.index.groups)) + panel.index.groups
     for key, windows in enumerate(panel.keyed):
         order = panel.rows if windows.order is None else windows.order
         starts = windows.start[order]
         for j, values in enumerate(natural):
+            if features[j].name in (*parts[key], *panel.index.keys):
+                continue
             at = np.flatnonzero(~np.isnan(values[order]))
             cells, first = values[order[at]], run_bounds(starts[at])[0]
             others = np.flatnonzero(first != np.arange(len(at)))

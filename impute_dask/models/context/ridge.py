@@ -8,7 +8,7 @@ from impute_dask.models.context.history import GAP_KINDS
 
 FOLDS = 3
 _PENALTIES = 0.3, 5.0, 60.0, 1e3, 1e5
-_MAX_INFLUENCE = 2.0
+_MAX_INFLUENCE = 1.5
 """Larger residuals, in root mean squares, are weighted down as by Huber (1964)."""
 
 
@@ -16,6 +16,7 @@ class Design(NamedTuple):
     terms: np.ndarray
     """A row for each regressor, and a column for each cell."""
     outcome: np.ndarray
+    weights: np.ndarray
     kinds: np.ndarray
     folds: np.ndarray
     """Cells that are near each other must share a fold."""
@@ -23,12 +24,13 @@ class Design(NamedTuple):
 
 def fit_ridges(design: Design) -> np.ndarray:
     """A row of coefficients for each kind. Cross-validation chooses each kind's penalty."""
-    coefficients = _fit(design, np.ones(len(design.kinds), np.float32))
+    coefficients = _fit(design, design.weights)
     errors = np.abs(design.outcome - predict_ridges(coefficients, design.terms, design.kinds))
+    errors *= np.sqrt(design.weights)
     squares = np.bincount(design.kinds, errors**2, GAP_KINDS)
     limits = _MAX_INFLUENCE * np.sqrt(squares / np.bincount(design.kinds, None, GAP_KINDS).clip(1))
     robust = np.minimum((limits[design.kinds] + 1e-9) / (errors + 1e-9), 1)
-    return _fit(design, robust.astype(np.float32))
+    return _fit(design, design.weights * robust.astype(np.float32))
 
 
 def predict_ridges(coefficients: np.ndarray, terms: np.ndarray, kinds: np.ndarray) -> np.ndarray:
@@ -37,7 +39,7 @@ def predict_ridges(coefficients: np.ndarray, terms: np.ndarray, kinds: np.ndarra
 
 def _fit(design: Design, weights: np.ndarray) -> np.ndarray:
     cells, width = design.kinds * FOLDS + design.folds, len(design.terms)
-    rows = np.vstack([design.terms, design.outcome]) * np.sqrt(weights)
+    rows = np.vstack([design.terms, design.outcome]) * np.sqrt(weights / weights.mean())
     parts = (rows.compress(cells == cell, axis=1) for cell in range(GAP_KINDS * FOLDS))
     grams = np.array([part @ part.T for part in parts], float).reshape(
         -1, FOLDS, width + 1, width + 1

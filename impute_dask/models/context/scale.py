@@ -1,4 +1,4 @@
-"""The scale on which a number is modelled: its standard values within a fence, standardized again."""
+"""The scale on which a number is modelled: cut back to a fence, and standardized."""
 
 import numpy as np
 
