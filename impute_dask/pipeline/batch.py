@@ -11,8 +11,15 @@ from impute_dask.models.constraints.stage import Constrained
 from impute_dask.pipeline.cells import AuditLog, Cells, TallyKey
 from impute_dask.pipeline.model import BoundModel
 from impute_dask.recipe.validation import indicator_name
-from impute_dask.stats.encodings import Circle, Encoding, LogScale, Ranks, decode, encode
 from impute_dask.stats.structural import StructuralGaps
+from impute_dask.stats.transforms import (
+    Circle,
+    LogScale,
+    Ranks,
+    Transform,
+    transform,
+    transform_back,
+)
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import (
     Action,
@@ -58,12 +65,12 @@ class BatchImputer:
         self.raw.load(step.inputs)
         context = self._bound.contexts.get(step.number, {}).get(self.raw.first)
         batch = replace(cells.batch(), gaps=gaps, seed=seed_of(self._model.seed, step.number))
-        method, encodings = self._method, step_encodings(self._bound, step.number)
+        method, transforms = self._method, step_transforms(self._bound, step.number)
 
         def apply(rows: Batch) -> Edits:
-            edits = method.apply(step.fitted_model, encode(encodings, rows), context)
+            edits = method.apply(step.fitted_model, transform(transforms, rows), context)
             edits.fills = [replace(fill, is_average=method.averages) for fill in edits.fills]
-            return decode(encodings, edits, len(rows)) if encodings else edits
+            return transform_back(transforms, edits, len(rows)) if transforms else edits
 
         edits = apply(batch)
         if filled := self._model.filled_by(step):
@@ -162,19 +169,19 @@ class BatchImputer:
         return self._bound.constraints.apply(fill, lambda name: self.cells.column(name).take(rows))
 
 
-def step_encodings(bound_model: BoundModel, number: int) -> dict[str, Encoding]:
+def step_transforms(bound_model: BoundModel, number: int) -> dict[str, Transform]:
     """The columns that a step's method sees on another scale."""
-    model, encodings = bound_model.model, dict[str, Encoding]()
+    model, transforms = bound_model.model, dict[str, Transform]()
     method = model.recipe.steps[number]
     if not method.averages:
-        return encodings
+        return transforms
     for name in model.found.skewed if method.uses_log_scale() else ():
         line = bound_model.constraints.line(name)
-        encodings[name] = LogScale(model.columns[name], line.mean, line.domain.low)
+        transforms[name] = LogScale(model.columns[name], line.mean, line.domain.low)
     for name, rule in model.recipe.columns.items():
         if rule.levels:
-            encodings[name] = Ranks(model.columns[name])
+            transforms[name] = Ranks(model.columns[name])
         elif rule.period:
             wrap = partial(bound_model.constraints.line(name).domain.wrapped, rule.period)
-            encodings[name] = Circle(model.columns[name], rule.period, wrap)
-    return encodings
+            transforms[name] = Circle(model.columns[name], rule.period, wrap)
+    return transforms

@@ -47,6 +47,7 @@ RuleTexts = Annotated[
     list[Annotated[str, _parsed_by(parse_comparisons)]],
     BeforeValidator(as_list, json_schema_input_type=list[str] | str),
 ]
+DeclaredKind = Annotated[Literal["number", "category", "ordinal", "identifier", "text"], _AnyCase]
 RemovalPolicy = Annotated[Literal["fail", "keep", "drop"], _AnyCase]
 
 
@@ -55,9 +56,7 @@ class StrictModel(BaseModel):
 
 
 class ColumnRule(StrictModel):
-    kind: Literal["number", "category", "ordinal", "identifier", "text"] | None = Field(
-        None, description="Overrides the inferred kind."
-    )
+    kind: DeclaredKind | None = Field(None, description="Overrides the inferred kind.")
     levels: LiteralTexts = Field([], description="An ordinal's values, from lowest to highest.")
     period: float | None = Field(
         None, gt=0, allow_inf_nan=False, description="The number wraps around here, as angles do."
@@ -72,8 +71,10 @@ class ColumnRule(StrictModel):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
-        if (self.kind == "ordinal") != bool(self.levels):
-            raise ValueError("write both, as in {kind: ordinal, levels: [low, medium, high]}")
+        if (self.kind == "ordinal") != bool(self.levels) or len(self.levels) == 1:
+            raise ValueError(
+                "write a kind and a list, as in {kind: ordinal, levels: [low, medium, high]}"
+            )
         if self.period and (
             self.min or self.max or self.derive or self.kind not in (None, "number")
         ):

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from impute_dask.stats.encodings import Encoding
 from impute_dask.stats.summary import Summary
+from impute_dask.stats.transforms import Transform
 from impute_dask.table.batch import Batch, Column
 from impute_dask.table.source import RowIndex
 from impute_dask.table.stored import LazyArtifact
@@ -37,7 +37,7 @@ class Data(ABC):
     """The columns that this step fills, in the table's order."""
     predictors: Sequence[str]
     """The columns that a model may learn from."""
-    encodings: Mapping[str, Encoding]
+    transforms: Mapping[str, Transform]
     """By the column that each one stands for."""
     seed: int
     key: Sequence[str]

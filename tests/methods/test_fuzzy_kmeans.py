@@ -27,7 +27,8 @@ def test_a_category_is_that_of_the_cluster(run):
 def test_a_column_that_the_others_say_nothing_of_gets_about_its_mean(run):
     """Clusters split on coin tosses, and then look sure of them."""
     holed = with_holes(np.random.default_rng(0).integers(2, size=(2000, 4)) * 1.0, 0.2)
-    filled = matrix_of(run(as_table(holed), method="fuzzy_kmeans", fuzziness=1.15))
+    recipe = {"steps": [{"method": "fuzzy_kmeans", "fuzziness": 1.15}], "infer": False}
+    filled = matrix_of(run(as_table(holed), recipe=recipe))
     assert np.abs(filled - 0.5)[np.isnan(holed)].mean() < 0.05
 
 

@@ -48,7 +48,8 @@ def test_nuclear_norm_is_the_convex_optimum(run, noise):
     holed = with_holes(planted(30, 8, 2, noise), 0.2)
     known, whole = ~np.isnan(holed), cvxpy.Variable(holed.shape)
     solved(cvxpy.Problem(cvxpy.Minimize(cvxpy.normNuc(whole)), [whole[known] == holed[known]]))
-    ran = run(as_table(holed), method="nuclear_norm", standardize=False, **CONVERGED)
+    step = {"method": "nuclear_norm", "standardize": False, **CONVERGED}
+    ran = run(as_table(holed), recipe={"steps": [step], "infer": False})
     assert_fills_are(ran, holed, whole.value)
 
 

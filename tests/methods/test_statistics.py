@@ -125,7 +125,9 @@ def test_against_duckdb_however_the_rows_are_cut(
     rng, rows, folder = np.random.default_rng(seed), 1500, tmp_path_factory.mktemp("cut")
     columns = {
         "row": np.arange(rows),
-        "x": pa.array(rng.integers(-distinct, distinct, rows) / 4, mask=rng.random(rows) < 0.3),
+        "x": pa.array(
+            rng.integers(-distinct, distinct, rows) / 4 + 0.1, mask=rng.random(rows) < 0.3
+        ),
         "g": pa.array(rng.zipf(1.5, rows) % groups, mask=rng.random(rows) < 0.1),
         "h": rng.choice(["a", "ab", ""], rows),
     }

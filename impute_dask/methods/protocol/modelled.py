@@ -15,7 +15,7 @@ from impute_dask.models.estimator import Estimator, target_features
 from impute_dask.models.validation import Calibration, HeldOut
 from impute_dask.stats.aggregates import Mean
 from impute_dask.stats.data import Data
-from impute_dask.stats.encodings import LogScale
+from impute_dask.stats.transforms import LogScale
 from impute_dask.table import numbers
 from impute_dask.table.arrays import factorize
 from impute_dask.table.batch import Batch
@@ -107,11 +107,11 @@ class Composed(Grouped):
             name = feature.name
             parts = [cells[name] for _, cells in by_group.values() if name in cells]
             if parts or name in held_out:
-                cells, encoding = HeldOut.join(parts or [held_out[name]]), data.encodings.get(name)
-                if isinstance(encoding, LogScale):  # users read the error in the column's units
-                    guesses, errors = encoding.natural(cells.guesses, cells.uncertainty)
+                cells, mapping = HeldOut.join(parts or [held_out[name]]), data.transforms.get(name)
+                if isinstance(mapping, LogScale):  # users read the error in the column's units
+                    guesses, errors = mapping.natural(cells.guesses, cells.uncertainty)
                     cells = HeldOut(np.exp(cells.truth), guesses, errors)
-                    feature = replace(feature, center=encoding.mean, scale=encoding.mean)
+                    feature = replace(feature, center=mapping.mean, scale=mapping.mean)
                 scores[name] = cells.score(feature)
         numeric = [name for name in data.targets if data.columns[name].is_numeric]
         models = {group: model for group, (model, _) in by_group.items()}

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from impute_dask.models.constraints.domain import Domain, Grid, NumberLine
+from impute_dask.models.constraints.domain import Domain, NumberLine, ValueGrid
 from impute_dask.models.constraints.relations import Lookup, Relation, Values
 from impute_dask.stats.data import Data
 from impute_dask.stats.summary import Summary
@@ -44,7 +44,7 @@ _MIN_ROWS_PER_NUMBER = 5
 
 @stored("found-constraints", "grids relations lookups nonnegative skewed")
 class FoundConstraints:
-    grids: dict[str, Grid] = field(default_factory=dict)
+    grids: dict[str, ValueGrid] = field(default_factory=dict)
     relations: list[Relation] = field(default_factory=list)
     lookups: list[Lookup] = field(default_factory=list)
     nonnegative: list[str] = field(default_factory=list)
@@ -62,7 +62,7 @@ def find_constraints(
         name: grid
         for name, column in columns.items()
         if column.is_numeric and _is_plain_number(working_type(column.type))
-        if (grid := Grid.find(name, summaries[name], sample[name]))
+        if (grid := ValueGrid.find(name, summaries[name], sample[name]))
     }
     varying = [n for n, s in summaries.items() if s.levels is None or len(s.levels.counts) > 1]
     varying = sorted(sorted(varying), key=lambda name: name not in filled)[:MAX_COLUMNS]
@@ -241,12 +241,17 @@ def _equation(terms: Values, scaled: np.ndarray, is_product: bool) -> Relation |
     left = int(np.argmin([np.sum(weights * weight > 0) for weight in weights]))
     order = [left, *sorted(set(range(len(terms))) - {left}, key=list(terms).__getitem__)]
     (result, *names), slopes = [list(terms)[j] for j in order], _regress(scaled[:, order])[0]
+    if not (np.isfinite(slopes).all() and np.isfinite(1 / slopes).all()):
+        return None
     inputs, candidates = np.column_stack([terms[name] for name in names]), []
     for digits, has_constant in product((1, 2, 3, 4, 6, 8, 11, 15), (False, True)):
         if is_product:
             powers = np.rint(2 * slopes) / 2
             factor = np.median(terms[result] / np.prod(inputs**powers, axis=1))
-            if not (np.isfinite(factor) and powers.all()) or np.abs(powers - slopes).max() > 0.02:
+            if (
+                not (np.isfinite(factor) and factor and powers.all())
+                or np.abs(powers - slopes).max() > 0.02
+            ):
                 return None
             right = _product(names, powers, _simplest(factor, digits) if has_constant else 1)
         else:
@@ -266,7 +271,7 @@ def _simplest(number: float, digits: int) -> float:
 
 
 def _scaled(text: str, factor: float) -> str:
-    if len(f"{1 / factor:.15g}") < len(f"{factor:.15g}") - 4:
+    if factor and len(f"{1 / factor:.15g}") < len(f"{factor:.15g}") - 4:
         return f"{text} / {1 / factor:.15g}"
     return text if factor == 1 else f"{factor:.15g} * {text}"
 

@@ -32,7 +32,7 @@ _MONEY = re.compile(
 
 
 @stored("grid", "step origin decimals has_levels has_codes is_measurement")
-class Grid:
+class ValueGrid:
     """What a column's values show that its type does not: floats may be counts, codes or cents."""
 
     step: float
@@ -42,12 +42,12 @@ class Grid:
     has_levels: bool
     """Whether the column's distinct values are known, and new ones are unlikely."""
     has_codes: bool
-    """Whether they are so few that even a draw or an average must be one of them."""
+    """Whether they are so few that even a draw must be one of them."""
     is_measurement: bool
     """Whether the step is only the precision of an instrument, so that averages stay exact."""
 
     @classmethod
-    def find(cls, name: str, summary: Summary, sample: pa.Array) -> "Grid | None":
+    def find(cls, name: str, summary: Summary, sample: pa.Array) -> "ValueGrid | None":
         """`sample` has some of the cells of a column of integers or floats."""
         values = numbers.floats(sample)[numbers.is_finite(sample)]
         counts = np.zeros(0) if summary.levels is None else summary.levels.counts
@@ -71,10 +71,10 @@ class Domain:
     """The observed range, in natural units."""
     levels: pa.Array | None
     """The values of a column that has few, such as codes."""
-    grid: Grid | None = None
+    grid: ValueGrid | None = None
 
     @classmethod
-    def of(cls, summary: Summary, type_: pa.DataType, grid: Grid | None = None) -> "Domain":
+    def of(cls, summary: Summary, type_: pa.DataType, grid: ValueGrid | None = None) -> "Domain":
         """Of a column that has any value."""
         snaps = types.is_integer(value_type(type_)) and summary.observed >= _MIN_CELLS_FOR_LEVELS
         snaps = snaps or (grid is not None and grid.has_levels)
@@ -113,10 +113,11 @@ class Domain:
 
     def for_averages(self) -> "Domain | None":
         """What a mean, a median or an interpolation must keep to, if anything."""
+        if self.grid is None or self.grid.is_measurement:
+            return None
         if self.has_codes:
             return self
-        is_free = self.grid is None or self.grid.is_measurement or not types.is_floating(self.type)
-        return None if is_free else self.lattice()
+        return self.lattice() if types.is_floating(self.type) else None
 
     def lattice(self) -> "Domain":
         """Any value of the type and the grid, observed or not."""
@@ -181,13 +182,17 @@ class NumberLine:
     """Of a boolean or an ordered category."""
 
     @classmethod
-    def of(cls, column: Column, summary: Summary | None, grid: Grid | None) -> "NumberLine | None":
+    def of(
+        cls, column: Column, summary: Summary | None, grid: ValueGrid | None
+    ) -> "NumberLine | None":
         type_, levels = working_type(column.type), column.levels
         if types.is_boolean(type_) and levels is None:
             levels = pa.array([False, True])
         if levels is not None:
             ranks = pa.array(np.arange(len(levels)))
-            domain = Domain(ranks.type, 0, len(levels) - 1, ranks, Grid(1, 0, 0, True, True, False))
+            domain = Domain(
+                ranks.type, 0, len(levels) - 1, ranks, ValueGrid(1, 0, 0, True, True, False)
+            )
             counted = summary.levels if summary and summary.observed else None
             mean = (
                 np.average(codes(counted.values, levels), weights=counted.counts) if counted else 0

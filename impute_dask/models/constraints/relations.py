@@ -108,6 +108,8 @@ class Relation:
         # Doubles that are not exact have often been single floats on their way.
         is_single = types.is_floating(domain.type) and not self.is_exact
         error = np.abs(values) * (2e-7 if is_single or types.is_float32(domain.type) else 1e-13)
+        if self.is_equation and not domain.step:  # its coefficients are estimates too
+            error += 1e-7 * domain.spread
         # Any trend would pass for an equation up to the rounding of a count or a month.
         is_coarse = self.is_found and domain.step * _MIN_STEPS > domain.spread
         return error if self.is_exact or is_coarse else error + domain.step

@@ -65,7 +65,9 @@ class Proposal:
             self._unfilled.append(Unfilled(name, rows, reason))
 
     def edits(self) -> Edits:
-        fills = [part for own in self.fills.values() for fill in own for part in self._final(fill)]
+        fills = [
+            part for fills in self.fills.values() for fill in fills for part in self._final(fill)
+        ]
         return Edits(fills, self._unfilled)
 
     def _final(self, fill: Fill) -> Iterator[Fill]:

@@ -5,7 +5,7 @@
    proportion to its variance. For normal draws this gives the conditional distribution.
 3. One column after another takes the nearest value of its domain that leaves the rest a solution,
    and whatever then follows is derived. Coarse columns go first, and fine ones take up the rest.
-4. Rows that still break a relation start again from nearby estimates.
+4. Rows that still break a relation start again: from nearby estimates, and with wider ranges.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,8 +16,10 @@ import numpy as np
 from impute_dask.models.constraints.domain import Domain
 from impute_dask.models.constraints.relations import Relation, Values
 from impute_dask.table.hashing import seed_of
+from impute_dask.threads import blocks
 
-_RECONCILIATIONS = 6
+_CELLS_AT_ONCE = 2_000_000
+_RECONCILIATIONS = 3
 _RESTARTS = 24
 
 
@@ -40,15 +42,16 @@ def solve(
     """`values` has observed cells and estimates. `errors` has the standard error of each
     estimate, and NaN elsewhere."""
     best = _Solver(relations, domains, values, errors).run()
+    wider = {name: domain.widened() for name, domain in domains.items()}
     for restart in range(_RESTARTS):
         if not len(rows := np.flatnonzero(best.broken.any(axis=0))):
             break
         subset, shifted = {name: cells[rows] for name, cells in errors.items()}, {}
         for name, error in subset.items():
-            sign = (-1) ** (restart + seed_of(name, restart // 2) % 2)
-            shift = sign * (restart // 2 + 1) * np.maximum(error / 4, domains[name].step)
+            steps = (restart + 1) // 2 * (-1) ** (restart + seed_of(name, (restart + 1) // 2) % 2)
+            shift = steps * np.maximum(error / 4, domains[name].step)
             shifted[name] = values[name][rows] + np.nan_to_num(shift)
-        again = _Solver(relations, domains, shifted, subset).run()
+        again = _Solver(relations, wider if restart % 2 == 0 else domains, shifted, subset).run()
         is_solved = ~again.broken.any(axis=0)
         # The relation that made a row start again is the cause of all its moves.
         cause, rows = best.broken[:, rows[is_solved]].argmax(axis=0), rows[is_solved]
@@ -104,8 +107,7 @@ class _Solver:
             if relation.is_one_hot:
                 self._choose_one(i)
         for _ in range(_RECONCILIATIONS):
-            for i in self.equations:
-                self._reconcile(i)
+            self._reconcile()
         derived = {relation.derives for relation in self.relations}
         for name in sorted(self.values, key=lambda n: (n in derived, -self._coarseness(n), n)):
             if len(rows := np.flatnonzero(self.is_free[name])):
@@ -134,7 +136,9 @@ class _Solver:
     def _coarseness(self, name: str) -> float:
         return self.domains[name].step / self.domains[name].spread
 
-    def _set(self, name: str, rows: np.ndarray, values: np.ndarray, cause: int) -> None:
+    def _set(
+        self, name: str, rows: np.ndarray, values: np.ndarray, cause: np.ndarray | int
+    ) -> None:
         self.values[name][rows], self.causes[name][rows] = values, cause
 
     def _propagate(self) -> None:
@@ -168,20 +172,37 @@ class _Solver:
             self.is_free[name][rows] = False
 
     @np.errstate(all="ignore")
-    def _reconcile(self, i: int) -> None:
-        relation, rows = self.relations[i], np.flatnonzero(self._is_shared(i))
-        if not len(rows):
+    def _reconcile(self) -> None:
+        """One Gauss-Newton step towards all equations at once."""
+        shared = {i: mask for i in self.equations if (mask := self._is_shared(i)).any()}
+        if not shared:
             return
-        values, slopes, weights = relation.at(self.values, rows), {}, {}
-        for name in relation.columns:
-            slopes[name] = relation.slope(values, name, self.domains[name])
-            variance = np.where(self.is_free[name][rows], self.errors[name][rows] ** 2, 0)
-            weights[name] = slopes[name] * variance
-        excess = relation.residual(values) / sum(weights[n] * slopes[n] for n in slopes)
-        for name, weight in weights.items():
-            domain, moved = self.domains[name], values[name] - weight * excess
-            moves = np.isfinite(moved) & (weight != 0)
-            self._set(name, rows[moves], np.clip(moved[moves], domain.low, domain.high), i)
+        rows = np.flatnonzero(np.any(list(shared.values()), axis=0))
+        names = list(dict.fromkeys(name for i in shared for name in self.relations[i].columns))
+        errors = np.array([np.where(self.is_free[n], self.errors[n], 0)[rows] for n in names]).T
+        for block in blocks(len(rows), max(_CELLS_AT_ONCE // (len(shared) * len(names)), 1)):
+            at = rows[block]
+            # For each row and equation: the slopes in standard errors, and last the residual.
+            system = np.zeros((len(at), len(shared), len(names) + 1))
+            for k, (i, mask) in enumerate(shared.items()):
+                relation, values = self.relations[i], self.relations[i].at(self.values, at)
+                for name in relation.columns:
+                    system[:, k, names.index(name)] = relation.slope(
+                        values, name, self.domains[name]
+                    )
+                system[:, k, -1] = relation.residual(values)
+                system[~mask[at], k] = 0
+            system[:, :, :-1] *= errors[block, None]
+            system /= np.linalg.norm(system[:, :, :-1], axis=2, keepdims=True)
+            system[~np.isfinite(system).all(axis=2)] = 0
+            slopes, residuals = system[:, :, :-1], system[:, :, -1:]
+            gram = slopes @ slopes.mT + 1e-12 * np.eye(len(shared))
+            moves = (slopes.mT @ np.linalg.solve(gram, residuals))[:, :, 0] * errors[block]
+            causes = np.array(list(shared))[np.abs(slopes).argmax(axis=1)]
+            for name, move, cause in zip(names, moves.T, causes.T, strict=True):
+                domain, moved = self.domains[name], at[move != 0]
+                new = np.clip(self.values[name][moved] - move[move != 0], domain.low, domain.high)
+                self._set(name, moved, new, cause[move != 0])
 
     def _fix(self, name: str, rows: np.ndarray) -> None:
         """Inequalities bind more than the other gaps' ranges, and those more than its own range."""

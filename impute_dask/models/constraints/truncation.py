@@ -1,6 +1,6 @@
 """Draws under constraints come from the truncated distribution, and are not piled on its bounds.
 
-Rejection sampling gives that for any method. The few rows that it does not settle draw from a
+Rejection sampling gives that for any method. The few rows that it does not resolve draw from a
 truncated normal with the mean and the variance of their rejected draws.
 """
 
@@ -18,7 +18,7 @@ from impute_dask.table.edits import Fill
 from impute_dask.table.hashing import seed_of
 
 _ATTEMPTS = 12
-"""A rule of thumb. It settles nine rows in ten if a sixth of the distribution is allowed."""
+"""A rule of thumb. It resolves nine rows in ten if a sixth of the distribution is allowed."""
 
 
 def truncated(
@@ -35,11 +35,11 @@ def truncated(
         values = {name: _draws(proposal, name, line) for name, line in lines.items()}
         is_rejected = _rejections(proposal, values, inequalities, lookups, lines)
         history = [{n: v[is_rejected] for n, v in draws.items()} for draws in [*history, values]]
-        own = [fill for parts in proposal.fills.values() for fill in parts]
+        current = [fill for parts in proposal.fills.values() for fill in parts]
         if attempt == _ATTEMPTS:
-            own = _normal_draws(proposal, own, is_rejected, history, inequalities, lines)
+            current = _normal_draws(proposal, current, is_rejected, history, inequalities, lines)
             is_rejected[:] = False
-        accepted = (fill.subset(~is_rejected[fill.rows]) for fill in own)
+        accepted = (fill.subset(~is_rejected[fill.rows]) for fill in current)
         fills += [replace(fill, rows=rows[fill.rows]) for fill in accepted]
         if not len(rows := rows[is_rejected]):
             break
@@ -78,9 +78,9 @@ def _rejections(
 
 def _subset(batch: Batch, rows: np.ndarray, seed: int) -> Batch:
     """Some rows, with their gaps and their own random numbers."""
-    gaps = {name: np.flatnonzero(np.isin(rows, own)) for name, own in batch.gaps.items()}
+    gaps = {name: np.flatnonzero(np.isin(rows, at)) for name, at in batch.gaps.items()}
     hashes = (batch.row_hashes() if batch.row_hashes else batch.ordinals)[rows]
-    gaps = {name: own for name, own in gaps.items() if len(own)}
+    gaps = {name: at for name, at in gaps.items() if len(at)}
     return Batch(lambda n: batch[n].take(rows), batch.ordinals[rows], gaps, lambda: hashes, seed)
 
 

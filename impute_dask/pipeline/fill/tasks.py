@@ -45,7 +45,7 @@ class Receipt(TypedDict):
     run: str
     series: SeriesEntry | None
     seen: BinCountsJson
-    glimpses: list[ReportSample]
+    report_samples: list[ReportSample]
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ class FillTask:
             "run": self.run,
             "series": series.entry,
             "seen": json.dumps(bin_counts, separators=(",", ":")),
-            "glimpses": samples,
+            "report_samples": samples,
         }
 
 
@@ -188,7 +188,7 @@ def fill(
             entry["series"] = series
         entries.append(entry)
     locations = {path: staging / f"files/{name}" for path, (name, _) in outputs.items()}
-    samples = {path: [s for r in by_file[path] for s in r["glimpses"]] for path in by_file}
+    samples = {path: [s for r in by_file[path] for s in r["report_samples"]] for path in by_file}
     bin_counts = {path: [receipt["seen"] for receipt in by_file[path]] for path in by_file}
     return FillOutput(entries, locations, schemas, bin_counts, samples)
 

@@ -14,7 +14,7 @@ from impute_dask.io.location import Location
 from impute_dask.io.schemas import is_compatible
 from impute_dask.methods.protocol import Method
 from impute_dask.models.constraints.discovery import find_constraints
-from impute_dask.pipeline.batch import BatchImputer, step_encodings
+from impute_dask.pipeline.batch import BatchImputer, step_transforms
 from impute_dask.pipeline.fit import kinds
 from impute_dask.pipeline.fit.view import DatasetView, StatisticsCache
 from impute_dask.pipeline.model import BoundModel, FittedStep, Model
@@ -22,8 +22,8 @@ from impute_dask.progress import ProgressCallback
 from impute_dask.recipe.document import Origin, ValidationErrors
 from impute_dask.recipe.validation import check, indicator_name
 from impute_dask.stats.data import default_sample_rows
-from impute_dask.stats.encodings import source_names
 from impute_dask.stats.summary import Counts
+from impute_dask.stats.transforms import source_names
 from impute_dask.table import numbers
 from impute_dask.table.arrays import codes
 from impute_dask.table.batch import Basis, Column, Kind
@@ -65,8 +65,8 @@ def _with_found_constraints(view: DatasetView) -> DatasetView:
 def _fit_step(view: DatasetView, number: int, origin: Origin) -> DatasetView:
     method = view.bound_model.model.recipe.steps[number]
     data = for_step(view, number, origin)
-    encoded = _encoded(data, number)
-    fitted_model = method.fit(encoded)
+    transformed = _transformed(data, number)
+    fitted_model = method.fit(transformed)
     indicated = []
     if method.indicator:
         summaries = data.summaries(data.targets)
@@ -79,7 +79,7 @@ def _fit_step(view: DatasetView, number: int, origin: Origin) -> DatasetView:
     if not view.columns.keys() - {*dropped, *view.source.layout.keys}:
         errors.add(("steps", number), "this would drop every column. Raise `max_missing`.")
     errors.raise_any()
-    inputs = source_names(encoded.encodings, method.inputs(encoded))
+    inputs = source_names(transformed.transforms, method.inputs(transformed))
     step = FittedStep(number, list(data.targets), inputs, indicated, dropped, fitted_model)
     if method.selects_rows:
         step = replace(step, shifts=_selection_shifts(data, step))
@@ -111,9 +111,9 @@ def for_step(view: DatasetView, number: int, origin: Origin) -> DatasetView:
     return _at_step(view, number, "Fitting", targets=targets, predictors=predictors)
 
 
-def _encoded(view: DatasetView, number: int) -> DatasetView:
-    encodings = step_encodings(view.bound_model, number)
-    return view.encoded({name: own for name, own in encodings.items() if name in view.columns})
+def _transformed(view: DatasetView, number: int) -> DatasetView:
+    transforms = step_transforms(view.bound_model, number)
+    return view.transformed({name: t for name, t in transforms.items() if name in view.columns})
 
 
 def _at_step(view: DatasetView, number: int, activity: str, **columns: Any) -> DatasetView:
@@ -140,8 +140,8 @@ def _is_default_target(
 def _advance(data: DatasetView, step: FittedStep) -> DatasetView:
     """The view after one more fitted step."""
     bound_model, method = data.bound_model, data.bound_model.model.recipe.steps[step.number]
-    encoded = _encoded(data, step.number)
-    prepared = method.prepare(step.fitted_model, encoded) if bound_model.applies(method) else {}
+    transformed = _transformed(data, step.number)
+    prepared = method.prepare(step.fitted_model, transformed) if bound_model.applies(method) else {}
     contexts = {**bound_model.contexts, step.number: prepared}
     model = replace(bound_model.model, steps=[*bound_model.model.steps, step])
     columns = with_columns_of(data.columns, step)

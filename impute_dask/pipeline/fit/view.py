@@ -19,8 +19,8 @@ from impute_dask.pipeline.cells import Cells
 from impute_dask.pipeline.fit.shuffle import SHARE_BYTES, shuffle
 from impute_dask.pipeline.model import BoundModel
 from impute_dask.stats.data import ArtifactStore, Data
-from impute_dask.stats.encodings import Encoding, encode, encoded_names, source_names
 from impute_dask.stats.summary import SamplingPass, SummariesAndSample, Summary, subsample
+from impute_dask.stats.transforms import Transform, source_names, transform, transformed_names
 from impute_dask.table.arrays import contiguous, decoded, find, is_present, working_type
 from impute_dask.table.batch import Batch, Column
 from impute_dask.table.hashing import mix
@@ -49,7 +49,7 @@ class Scan:
     columns: Sequence[str]
     head: int | None = None
     """To read the first batch alone: how many rows are enough."""
-    encodings: Mapping[str, Encoding] = field(default_factory=dict)
+    transforms: Mapping[str, Transform] = field(default_factory=dict)
 
     def keyed(self, task: Any) -> Iterator[tuple[int, Batch]]:
         """Each batch, under the ordinal of its first row."""
@@ -74,7 +74,7 @@ class Scan:
 
     def streamed(self, task: Any) -> Iterator[Batch]:
         """Like `joined`, for a reader that asks for each column once, and keeps none."""
-        is_edited = self.bound_model.steps or self.filters or self.encodings
+        is_edited = self.bound_model.steps or self.filters or self.transforms
         if len(task) != 1 or is_edited or _is_shards(task):
             yield from self.joined(task)
             return
@@ -91,8 +91,8 @@ class Scan:
             return
         for raw in self.reader.batches(task):
             raw = raw.head(self.head) if self.head else raw
-            raw.load(source_names(self.encodings, self.columns))
-            yield raw.first, encode(self.encodings, BatchImputer(raw, self.bound_model).batch())
+            raw.load(source_names(self.transforms, self.columns))
+            yield raw.first, transform(self.transforms, BatchImputer(raw, self.bound_model).batch())
 
     def _as_read(self, source: Callable[[str], Any], name: str) -> pa.Array:
         return Cells(source(name), self.bound_model).as_read(name)
@@ -101,7 +101,7 @@ class Scan:
         def read(name: str) -> pa.Array:
             return pa.nulls(0, working_type(self.bound_model.types.get(name, pa.bool_())))
 
-        return encode(self.encodings, Batch(read, np.zeros(0, np.int64)))
+        return transform(self.transforms, Batch(read, np.zeros(0, np.int64)))
 
 
 @dataclass
@@ -144,7 +144,7 @@ class DatasetView(Data):
     columns: Mapping[str, Column] = field(default_factory=dict)
     targets: Sequence[str] = ()
     predictors: Sequence[str] = ()
-    encodings: Mapping[str, Encoding] = field(default_factory=dict)
+    transforms: Mapping[str, Transform] = field(default_factory=dict)
     seed: int = 0
     key: Sequence[str] = ()
     target: str | None = None
@@ -272,26 +272,28 @@ class DatasetView(Data):
         cache = StatisticsCache(len(batch))
         return replace(self, engine=engine, cache=cache, staging=None, filters=(), subset=[[shard]])
 
-    def encoded(self, encodings: Mapping[str, Encoding]) -> Self:
+    def transformed(self, transforms: Mapping[str, Transform]) -> Self:
         """With some columns on another scale, among the targets and the predictors too."""
-        if not encodings:
+        if not transforms:
             return self
-        cache, columns = self.cache.without(encodings), dict(self.columns)
-        for name, encoding in encodings.items():
-            columns |= encoding.columns
+        cache, columns = self.cache.without(transforms), dict(self.columns)
+        for name, mapping in transforms.items():
+            columns |= mapping.columns
             sample = self.cache.sample
             if sample is not None and name in self.cache.sampled & self.cache.summaries.keys():
-                cache.sampled |= set(encoding.names)
-                if summary := encoding.summary(
+                cache.sampled |= set(mapping.names)
+                if summary := mapping.summary(
                     self.cache.summaries[name], partial(sample.read, name)
                 ):
                     cache.summaries[name] = summary
         if cache.sample is not None:
-            sample, names = encode(encodings, cache.sample), cache.sampled
+            sample, names = transform(transforms, cache.sample), cache.sampled
             cache.sample = Batch.of({name: sample[name] for name in names}, sample.ordinals)
-        targets, predictors = (encoded_names(encodings, n) for n in (self.targets, self.predictors))
+        targets, predictors = (
+            transformed_names(transforms, n) for n in (self.targets, self.predictors)
+        )
         view = replace(self, columns=columns, targets=targets, predictors=predictors)
-        return replace(view, encodings=encodings, cache=cache)
+        return replace(view, transforms=transforms, cache=cache)
 
     def parts(self) -> Iterator[Self]:
         start, end = 0, 2
@@ -307,14 +309,14 @@ class DatasetView(Data):
         """Leaves out the last steps if they change nothing that is read."""
         columns, model = list(dict.fromkeys(columns)), self.bound_model.model
         read = {
-            *source_names(self.encodings, columns),
+            *source_names(self.transforms, columns),
             *(name for _, tested in self.filters for name in tested),
         }
         steps = len(model.steps)
         while steps and not model.affects(model.steps[steps - 1], read):
             steps -= 1
         bound_model = self.bound_model.up_to(steps)
-        return Scan(self.source.layout, bound_model, self.filters, columns, None, self.encodings)
+        return Scan(self.source.layout, bound_model, self.filters, columns, None, self.transforms)
 
     def _reduce(
         self,

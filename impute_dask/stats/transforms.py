@@ -17,7 +17,7 @@ from impute_dask.table.edits import Edits, Fill
 
 
 @dataclass(frozen=True)
-class Encoding(ABC):
+class Transform(ABC):
     column: Column
 
     @property
@@ -30,11 +30,11 @@ class Encoding(ABC):
         return {name: Column(name, pa.float64(), Kind.NUMBER, "") for name in self.names}
 
     @abstractmethod
-    def encode(self, cells: pa.Array) -> list[np.ndarray]:
+    def forward(self, cells: pa.Array) -> list[np.ndarray]:
         """An array for each of `names`, with NaN for a gap."""
 
     @abstractmethod
-    def decode(self, fills: Sequence[list[Fill]], rows: int) -> Iterator[Fill]:
+    def inverse(self, fills: Sequence[list[Fill]], rows: int) -> Iterator[Fill]:
         """From the fills of each of `names`, in a batch of so many rows."""
 
     def summary(self, summary: Summary, sample: Callable[[], pa.Array]) -> Summary | None:
@@ -42,15 +42,15 @@ class Encoding(ABC):
         return None
 
 
-class Ranks(Encoding):
+class Ranks(Transform):
     """An ordinal as the positions of its levels."""
 
-    def encode(self, cells: pa.Array) -> list[np.ndarray]:
+    def forward(self, cells: pa.Array) -> list[np.ndarray]:
         assert self.column.levels is not None
         ranks = codes(cells, self.column.levels.cast(value_type(cells.type)))
         return [np.where(ranks < 0, np.nan, ranks)]
 
-    def decode(self, fills: Sequence[list[Fill]], rows: int) -> Iterator[Fill]:
+    def inverse(self, fills: Sequence[list[Fill]], rows: int) -> Iterator[Fill]:
         levels = self.column.levels
         assert levels is not None
         for fill in fills[0]:
@@ -59,7 +59,7 @@ class Ranks(Encoding):
 
 
 @dataclass(frozen=True)
-class Circle(Encoding):
+class Circle(Transform):
     """A periodic number as a point of the unit circle, whose mean gives the circular mean."""
 
     period: float
@@ -70,12 +70,12 @@ class Circle(Encoding):
     def names(self) -> list[str]:
         return [f"{self.column.name} (sine)", f"{self.column.name} (cosine)"]
 
-    def encode(self, cells: pa.Array) -> list[np.ndarray]:
+    def forward(self, cells: pa.Array) -> list[np.ndarray]:
         with np.errstate(invalid="ignore"):
             angles = numbers.floats(cells) * (2 * np.pi / self.period)
             return [np.sin(angles), np.cos(angles)]
 
-    def decode(self, fills: Sequence[list[Fill]], rows: int) -> Iterator[Fill]:
+    def inverse(self, fills: Sequence[list[Fill]], rows: int) -> Iterator[Fill]:
         cosines, scale = np.zeros(rows), self.period / (2 * np.pi)
         for fill in fills[1]:
             cosines[fill.rows] = _floats(fill)
@@ -87,17 +87,17 @@ class Circle(Encoding):
 
 
 @dataclass(frozen=True)
-class LogScale(Encoding):
+class LogScale(Transform):
     """A skewed positive number as its logarithm."""
 
     mean: float
     low: float
     """The column's mean and least value at fit."""
 
-    def encode(self, cells: pa.Array) -> list[np.ndarray]:
+    def forward(self, cells: pa.Array) -> list[np.ndarray]:
         return [np.log(np.maximum(numbers.floats(cells), self.low / 2))]  # new data may have a 0
 
-    def decode(self, fills: Sequence[list[Fill]], rows: int) -> Iterator[Fill]:
+    def inverse(self, fills: Sequence[list[Fill]], rows: int) -> Iterator[Fill]:
         for fill in fills[0]:
             errors = np.zeros(len(fill.rows)) if fill.uncertainty is None else fill.uncertainty
             values, errors = self.natural(_floats(fill), errors, fill.is_draw)
@@ -115,47 +115,49 @@ class LogScale(Encoding):
 
     def summary(self, summary: Summary, sample: Callable[[], pa.Array]) -> Summary | None:
         """Its total is estimated, as models use it only to centre the column."""
-        logs = self.encode(sample())[0]
+        logs = self.forward(sample())[0]
         if not len(logs := logs[np.isfinite(logs)]):
             return None
-        low, high = self.encode(summary.extremes(self.column.type))[0].tolist()
+        low, high = self.forward(summary.extremes(self.column.type))[0].tolist()
         total = Fraction(float(logs.mean())) * summary.observed
         return replace(summary, total=total, low=low, high=high, levels=None)
 
 
-def encoded_names(encodings: Mapping[str, Encoding], names: Sequence[str]) -> list[str]:
+def transformed_names(transforms: Mapping[str, Transform], names: Sequence[str]) -> list[str]:
     return [
-        new for name in names for new in (encodings[name].names if name in encodings else [name])
+        new for name in names for new in (transforms[name].names if name in transforms else [name])
     ]
 
 
-def source_names(encodings: Mapping[str, Encoding], names: Sequence[str]) -> list[str]:
-    sources = {new: name for name, encoding in encodings.items() for new in encoding.names}
+def source_names(transforms: Mapping[str, Transform], names: Sequence[str]) -> list[str]:
+    sources = {new: name for name, mapping in transforms.items() for new in mapping.names}
     return list(dict.fromkeys(sources.get(name, name) for name in names))
 
 
-def encode(encodings: Mapping[str, Encoding], batch: Batch) -> Batch:
-    if not encodings:
+def transform(transforms: Mapping[str, Transform], batch: Batch) -> Batch:
+    if not transforms:
         return batch
-    sources = {new: (e, i) for e in encodings.values() for i, new in enumerate(e.names)}
+    sources = {new: (e, i) for e in transforms.values() for i, new in enumerate(e.names)}
 
     @cache
     def read(name: str) -> pa.Array:
         if name not in sources:
             return batch[name]
-        encoding, position = sources[name]
-        return pa.array(encoding.encode(batch[encoding.column.name])[position], from_pandas=True)
+        mapping, position = sources[name]
+        return pa.array(mapping.forward(batch[mapping.column.name])[position], from_pandas=True)
 
-    gaps = {new: rows for n, rows in batch.gaps.items() for new in encoded_names(encodings, [n])}
+    gaps = {
+        new: rows for n, rows in batch.gaps.items() for new in transformed_names(transforms, [n])
+    }
     return replace(batch, read=read, gaps=gaps)
 
 
-def decode(encodings: Mapping[str, Encoding], edits: Edits, rows: int) -> Edits:
-    sources = {new: name for name, encoding in encodings.items() for new in encoding.names}
+def transform_back(transforms: Mapping[str, Transform], edits: Edits, rows: int) -> Edits:
+    sources = {new: name for name, mapping in transforms.items() for new in mapping.names}
     fills = [fill for fill in edits.fills if fill.column not in sources]
-    for encoding in encodings.values():
-        parts = [[fill for fill in edits.fills if fill.column == new] for new in encoding.names]
-        fills += encoding.decode(parts, rows)
+    for mapping in transforms.values():
+        parts = [[fill for fill in edits.fills if fill.column == new] for new in mapping.names]
+        fills += mapping.inverse(parts, rows)
     unfilled = [replace(gap, column=sources.get(gap.column, gap.column)) for gap in edits.unfilled]
     return replace(edits, fills=fills, unfilled=unfilled)
 
