@@ -14,7 +14,7 @@ from pyarrow import types
 from impute_dask.errors import InputError, quoted_list
 from impute_dask.io.listing import Listing, not_parquet
 from impute_dask.io.location import Location
-from impute_dask.io.schemas import deserialize, key_type, renamed, stored_form, unify
+from impute_dask.io.schemas import categoricals_in, deserialize, key_type, renamed, stored_form, unify
 from impute_dask.io.splits import DatasetLayout, InputFile, Split
 from impute_dask.parquet.encoding import CODECS
 from impute_dask.parquet.footer import Footer
@@ -42,6 +42,7 @@ class FileInfo:
     schema: bytes
     """The Arrow schema without its metadata, serialized so that equal ones can be shared."""
     spans: list[Span]
+    categoricals: Mapping[str, bool]
 
 
 def inspect(location: Location) -> FileInfo:
@@ -60,7 +61,9 @@ def inspect(location: Location) -> FileInfo:
             )
         _check_chunks(location, Footer.read(file), file.size())
         serialized = schema.remove_metadata().serialize().to_pybytes()
-        return FileInfo(serialized, _spans(metadata, schema))
+        stored = metadata.metadata or {}
+        categoricals = categoricals_in(stored.get(b"pandas"), stored.get(b"ARROW:schema"))
+        return FileInfo(serialized, _spans(metadata, schema), categoricals)
 
 
 @dataclass(frozen=True)
@@ -119,9 +122,11 @@ class Dataset:
             first += rows
         keys = fixed_keys | _key_types([split.file for split in splits], schema, hints)
         templates = _templates(schema, schemas, list(examples.values()))
-        return cls(
-            DatasetLayout(listing.root, schemas, schema, keys, templates, aliases or {}), splits
+        categoricals = {n: o for item in inspected for n, o in item.categoricals.items()}
+        layout = DatasetLayout(
+            listing.root, schemas, schema, keys, templates, aliases or {}, categoricals
         )
+        return cls(layout, splits)
 
     @cached_property
     def files(self) -> list[InputFile]:

@@ -210,6 +210,17 @@ class ColumnEntry(TypedDict):
     advice: str | None
 
 
+class Finding(TypedDict):
+    """Something to know about the input's columns, and what to do about it."""
+
+    kind: str
+    alarm: bool
+    """Whether it shows hidden gaps, or gaps that are not completely at random."""
+    columns: list[str]
+    message: str
+    advice: str
+
+
 class DistributionComparison(TypedDict):
     """The shares of a column's observed and of its filled cells, by bin or by level."""
 
@@ -250,6 +261,8 @@ class ManifestHeader(TypedDict):
     notes: list[str]
     other_files: dict[str, FileDigest]
     files: list[FileEntry]
+    relations: NotRequired[list[str]]
+    """What every observed row keeps, and so every fill."""
     imputations: NotRequired[list[str]]
     """The folders that hold one output each."""
 
@@ -267,6 +280,7 @@ class Manifest(ManifestHeader):
     """The input's unified columns and the keys in its paths; see `encode_schema`."""
     counts: dict[str, int]
     columns: dict[str, ColumnEntry]
+    findings: NotRequired[list[Finding]]
     effects: FillEffects
     dropped_columns: list[str]
     added_columns: list[str]

@@ -1,8 +1,12 @@
 """Schema evolution: one schema for files whose schemas differ, and types for partition keys."""
 
+import base64
 import datetime
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
 
 import pyarrow as pa
 from pyarrow import types
@@ -37,6 +41,20 @@ def has_grown(before: pa.Schema, after: pa.Schema) -> bool:
 
 def deserialize(schema: bytes) -> pa.Schema:
     return pa.ipc.read_schema(pa.py_buffer(schema))
+
+
+@lru_cache(maxsize=8)
+def categoricals_in(pandas: bytes | None, arrow: bytes | None) -> dict[str, bool]:
+    """The columns that a footer's metadata calls categorical, and whether each is ordered. The
+    Parquet reader restores only those of text."""
+    found: dict[str, bool] = {}
+    with suppress(ValueError, KeyError, TypeError, OSError, pa.ArrowException):
+        if pandas and b'"categorical"' in pandas:
+            columns = (c for c in json.loads(pandas)["columns"] if c["pandas_type"] == "categorical")
+            found |= {str(c["name"]): bool(c["metadata"]["ordered"]) for c in columns}
+        fields = deserialize(base64.b64decode(arrow)) if arrow else []
+        found |= {f.name: f.type.ordered for f in fields if types.is_dictionary(f.type)}
+    return found
 
 
 def renamed(aliases: Mapping[str, str], schema: pa.Schema, file: object) -> pa.Schema:

@@ -75,6 +75,8 @@ class DatasetLayout:
     """For each column whose type differs among files, a footer that has its unified type."""
     aliases: Mapping[str, str]
     """The column name for each alias."""
+    categoricals: Mapping[str, bool]
+    """The columns that the files' metadata calls categorical, and whether each is ordered."""
 
     @cached_property
     def types(self) -> dict[str, pa.DataType]:

@@ -22,6 +22,7 @@ from impute_dask.io.manifest import (
 from impute_dask.io.schemas import stored_forms
 from impute_dask.io.splits import DatasetLayout
 from impute_dask.pipeline.attachments import Attachments
+from impute_dask.pipeline.check.data_quality import findings
 from impute_dask.pipeline.fill import summary
 from impute_dask.pipeline.fill.report_sample import measure
 from impute_dask.pipeline.session import Session
@@ -115,6 +116,8 @@ def _manifest(
     acceptances = _acceptances(session, staged)
     manifest: Manifest = {
         **header,
+        "relations": summary.relations(model.found),
+        "findings": findings(model, {name for name, c in columns.items() if c["missing"]}),
         "last_run": _run_record(session, staged, header, written, acceptances),
         "refitted": set(plan.fit or ()) == written.keys() == {entry["path"] for entry in entries},
         "incremental": session.job.incremental

@@ -59,6 +59,7 @@ def fit(job: Job, callback: ProgressCallback) -> FitResult:
         notes = summary.notes(saved.model, session.listing, was_fitted=True)
         header = session.header("model", saved.id, saved.model.diagnostics(), notes)
         header["other_files"] = saved.files
+        header["relations"] = summary.relations(saved.model.found)
         staged = {path: saved.folder / path for path in saved.files}
         callback.stage("Publish", lambda: session.output.commit(staged, header, session.staging))
     return FitResult(session.output.folder.url, header)

@@ -198,6 +198,14 @@ class Recipe(StrictModel):
         sides = (part.difference for text in texts for part in parse_comparisons(text))
         return list(dict.fromkeys(name for side in sides for name in columns_of(side)))
 
+    def wheres(self) -> list[Where]:
+        return [*(rule.where for rule in self.columns.values()), *(s.where for s in self.steps)]
+
+    def named_fills(self) -> set[str]:
+        """The columns that the recipe asks to fill, whatever their kind."""
+        names = {name for name, rule in self.columns.items() if rule.fill or rule.derive}
+        return names.union(*(step.columns or [] for step in self.steps if step.fills))
+
     def aliases(self) -> dict[str, str]:
         """The column that each alias stands for."""
         return {alias: name for name, rule in self.columns.items() for alias in rule.aliases}

@@ -45,7 +45,8 @@ def _fit_step(view: DatasetView, number: int, origin: Origin) -> DatasetView:
     indicated = []
     if method.indicator:
         summaries = data.summaries(data.targets)
-        indicated = [name for name in data.targets if method.columns or summaries[name].missing]
+        gaps_in = data.bound_model.model.gaps_in
+        indicated = [n for n in data.targets if method.columns or gaps_in(n, summaries[n])]
     dropped = method.dropped_columns(fitted_model)
     errors = ValidationErrors(origin)
     existing = view.columns.keys() | view.bound_model.types.keys()

@@ -173,10 +173,11 @@ class DatasetView(Data):
     def missing_shares(self, columns: Sequence[str]) -> dict[str, float]:
         conditions = {name: self.bound_model.model.recipe.rule(name).where for name in columns}
         if not any(conditions.values()):
-            return {n: s.missing / max(s.rows, 1) for n, s in self.summaries(columns).items()}
+            summaries, model = self.summaries(columns), self.bound_model.model
+            return {n: model.gaps_in(n, s) / max(s.rows, 1) for n, s in summaries.items()}
 
         def count(batch: Batch) -> np.ndarray:
-            exists = np.array([matches(where, batch) for where in conditions.values()])
+            exists = np.array([matches(where, batch, self.columns) for where in conditions.values()])
             is_missing = ~np.array([is_present(batch[name]) for name in conditions])
             return np.array([np.sum(exists & is_missing, axis=1), exists.sum(axis=1)])
 
