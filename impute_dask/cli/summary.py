@@ -14,7 +14,7 @@ from impute_dask.incremental.remedies import Command
 from impute_dask.io.manifest import Manifest, RunRecord
 from impute_dask.pipeline.result import FitResult, Imputations, Result
 from impute_dask.report import summary
-from impute_dask.report.advice import findings_without_hold
+from impute_dask.report.advice import findings_without_hold, mostly_absent
 from impute_dask.report.pictures import step_title
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ def of_run(result: Result | Imputations) -> RenderableType:
         notes = (text(note, "yellow") for note in manifest["notes"])
         paragraphs += [
             _columns_of_output(manifest) if is_whole else _columns_of_run(manifest, record),
+            relations(manifest.get("relations", []) if is_whole or record["fitted"] else []),
             *(_steps(manifest) if is_whole or record["fitted"] else ()),
             [*notes, *_advice(manifest, record), *_checks(manifest)],
         ]
@@ -66,7 +67,13 @@ def of_fit(result: FitResult) -> RenderableType:
     notes = (text(note, "yellow") for note in result.manifest["notes"])
     command = Command("run", ("INPUT", "OUTPUT"), {"model": result.model})
     saved = line(f"Saved. Apply it with: {command.line()}", "bold")
-    return Group(table(["step", "method", "columns"], rows), "", *notes, saved)
+    return Group(
+        table(["step", "method", "columns"], rows),
+        "",
+        *relations(result.manifest.get("relations", [])),
+        *notes,
+        saved,
+    )
 
 
 def of_plan(plan: "DryRun") -> RenderableType:
@@ -91,6 +98,14 @@ def of_plan(plan: "DryRun") -> RenderableType:
 
 def of_forget(result: "Forgotten") -> RenderableType:
     return text("\n".join(_forget_sentences(result)))
+
+
+def relations(texts: Sequence[str]) -> Iterator[RenderableType]:
+    if texts:
+        yield text(summary.RELATIONS)
+        yield from (text(f"  {relation}") for relation in texts[:_MAX_NAMED])
+    if (more := len(texts) - _MAX_NAMED) > 0:
+        yield text(f"  and {more:,} more, which the JSON lists.")
 
 
 def before_and_after(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> RenderableType:
@@ -142,6 +157,8 @@ def _steps(manifest: Manifest) -> Iterator[list[RenderableType]]:
 
 
 def _advice(manifest: Manifest, record: RunRecord) -> Iterator[RenderableType]:
+    for finding in mostly_absent(manifest)[:_MAX_REASONS] if record["fitted"] else ():
+        yield text(f"{finding['message']} {finding['advice']}", "yellow")
     left = (name for name, cells in record["columns"].items() if cells["filled"] < cells["missing"])
     if steps := [step for name in left if (step := manifest["columns"][name]["advice"])]:
         yield "To fill what was left, add to the recipe's steps:"

@@ -186,9 +186,12 @@ def _profile_tables(profile: "Profile") -> Iterator[RenderableType]:
 
 
 def _profile_findings(profile: "Profile") -> Iterator[RenderableType]:
+    from impute_dask.cli.summary import relations
     from impute_dask.profiling.conclusions import CAVEAT, describe_little_test, topics
 
     yield ""
+    if profile.relations:
+        yield from (*relations(profile.relations), "")
     for topic in topics(profile.findings):
         yield text(topic.title, "bold yellow" if topic.alarm else "bold")
         yield from (text(f"- {message}") for message in topic.messages)

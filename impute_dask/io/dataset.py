@@ -14,7 +14,14 @@ from pyarrow import types
 from impute_dask.errors import InputError, quoted_list
 from impute_dask.io.listing import Listing, not_parquet
 from impute_dask.io.location import Location
-from impute_dask.io.schemas import categoricals_in, deserialize, key_type, renamed, stored_form, unify
+from impute_dask.io.schemas import (
+    categoricals_in,
+    deserialize,
+    key_type,
+    renamed,
+    stored_form,
+    unify,
+)
 from impute_dask.io.splits import DatasetLayout, InputFile, Split
 from impute_dask.parquet.encoding import CODECS
 from impute_dask.parquet.footer import Footer

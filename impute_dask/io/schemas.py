@@ -50,7 +50,9 @@ def categoricals_in(pandas: bytes | None, arrow: bytes | None) -> dict[str, bool
     found: dict[str, bool] = {}
     with suppress(ValueError, KeyError, TypeError, OSError, pa.ArrowException):
         if pandas and b'"categorical"' in pandas:
-            columns = (c for c in json.loads(pandas)["columns"] if c["pandas_type"] == "categorical")
+            columns = (
+                c for c in json.loads(pandas)["columns"] if c["pandas_type"] == "categorical"
+            )
             found |= {str(c["name"]): bool(c["metadata"]["ordered"]) for c in columns}
         fields = deserialize(base64.b64decode(arrow)) if arrow else []
         found |= {f.name: f.type.ordered for f in fields if types.is_dictionary(f.type)}

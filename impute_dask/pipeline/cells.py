@@ -65,7 +65,7 @@ class Cells:
         return rows if self._kept_rows is None else self._kept_rows[rows]
 
     def as_read(self, name: str) -> pa.Array:
-        """A column before any step, with every missing cell null."""
+        """A column before any step, with every missing cell and every sentinel null."""
         return self._clean(name).array
 
     def column(self, name: str) -> pa.Array:
@@ -91,12 +91,19 @@ class Cells:
         It changes with the next `put`."""
         if name not in self._missing:
             self._missing[name] = ~is_present(self.column(name))
+            if (ignored := self.ignored(name)) is not None:
+                self._missing[name] &= ~ignored
         exists = self.where(self._recipe.rule(name).where)
         return self._missing[name] if exists is None else self._missing[name] & exists
 
     def where(self, where: Where) -> np.ndarray | None:
         """A mask of the rows that meet the conditions, if there are any."""
-        return matches(where, self.all_rows()) if where else None
+        rows = Batch(self._with_ignored, self._ordinals) if where else None
+        return None if rows is None else matches(where, rows, self._bound_model.model.columns)
+
+    def ignored(self, name: str) -> np.ndarray | None:
+        """A mask of the cells that are null only so that nothing learns from their sentinel."""
+        return self._clean(name).ignored if name in self._bound_model.sentinels else None
 
     def may_have_gaps(self, name: str) -> bool:
         if name not in self.raw.types or self._bound_model.is_gapless(name):
@@ -126,6 +133,11 @@ class Cells:
     def _ordinals(self) -> np.ndarray:
         return np.arange(self.raw.first, self.raw.first + self.raw.rows)
 
+    def _with_ignored(self, name: str) -> pa.Array:
+        if (ignored := self.ignored(name)) is None:
+            return self.column(name)
+        return patch(self.column(name), np.flatnonzero(ignored), self.raw[name].filter(ignored))
+
     def _row_hashes(self) -> np.ndarray:
         if not self._recipe.key:
             return self.raw.row_hashes()
@@ -137,7 +149,8 @@ class Cells:
             return NullifiedColumn(pa.nulls(self.raw.rows, type_), {})
         if name not in self._cleaned:
             sentinels = self._recipe.missing_values.get(name, ())
-            self._cleaned[name] = NullifiedColumn.of(self.raw[name], sentinels)
+            undeclared = self._bound_model.sentinels.get(name, ())
+            self._cleaned[name] = NullifiedColumn.of(self.raw[name], sentinels, undeclared)
         return self._cleaned[name]
 
     def _hides_gaps(self, name: str) -> bool:

@@ -9,10 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from impute_dask.stats import sentinels
-from impute_dask.stats.summary import Counts, Summary
+from impute_dask.stats.summary import MIN_COMMON, Counts, Summary
 from impute_dask.table import numbers
-from impute_dask.table.arrays import codes, is_present
+from impute_dask.table.arrays import codes, find, is_present
 from impute_dask.table.batch import Column, Kind
+from impute_dask.table.hashing import hash_rows
 from impute_dask.table.literals import as_text
 from impute_dask.table.stored import stored
 
@@ -42,21 +43,28 @@ def empty_counts() -> BinCounts:
     return {"bins": [], "new": 0, "codes": {}, "expected": 0}
 
 
-@stored("reference", "counts edges levels")
+@stored("reference", "counts edges levels rare")
 class Reference:
     """A column's distribution at fit: its deciles, or its commonest levels and the rest."""
 
     counts: np.ndarray
     edges: np.ndarray | None = None
     levels: pa.Array | None = None
+    rare: np.ndarray | None = None
+    """The sorted hashes of the rare levels, which tell them from new ones without naming them."""
 
     @classmethod
     def of(cls, column: Column, summary: Summary, sample: pa.Array) -> "Reference | None":
         if column.kind == Kind.CATEGORY and summary.levels and summary.observed:
-            order = np.argsort(-summary.levels.counts, kind="stable")
+            common, levels = summary.levels.common(), summary.levels
+            order = np.argsort(-common.counts, kind="stable")
             bins = np.minimum(np.arange(len(order)), _BINS)
-            counts = np.bincount(bins, summary.levels.counts[order], _BINS + 1)
-            return cls(counts, levels=summary.levels.values.take(order))
+            counts = np.bincount(bins, common.counts[order], _BINS + 1).astype(float)
+            counts[_BINS] += levels.counts.sum() - common.counts.sum()
+            rare = levels.values.filter(levels.counts < MIN_COMMON)
+            return cls(
+                counts, None, common.values.take(order), np.sort(hash_rows([rare], len(rare)))
+            )
         if column.kind != Kind.NUMBER or not len(values := np.sort(_finite(sample))):
             return None
         edges = np.unique(values[np.arange(1, _BINS) * len(values) // _BINS])
@@ -74,6 +82,11 @@ class Reference:
             cells = {f"{v:.15g}": int(np.count_nonzero(values == v)) for v in suspects}
             return empty_counts() | {"bins": bins.tolist(), "codes": dict(+Counter(cells))}
         positions = codes(array, self.levels)
+        if self.rare is not None and len(self.rare):
+            others = np.flatnonzero(positions < 0)
+            is_rare = find(self.rare, hash_rows([array.take(others)], len(others))) >= 0
+            positions = positions.copy()
+            positions[others[is_rare]] = _BINS
         bins = np.bincount(np.clip(positions, -1, _BINS) + 1, minlength=_BINS + 2)
         if not (new := int(bins[0]) - array.null_count):
             return empty_counts() | {"bins": bins[1:].tolist()}

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -23,6 +24,8 @@ from impute_dask.retry import retried
 from impute_dask.stats.structural import StructuralGaps
 from impute_dask.stats.summary import Summary
 from impute_dask.table.batch import Column, Kind
+from impute_dask.table.literals import parse
+from impute_dask.table.numbers import is_quantity
 from impute_dask.table.source import RowIndex
 from impute_dask.table.stored import stored
 
@@ -47,7 +50,9 @@ class FittedStep:
 
 
 @stored(
-    "model", "document seed columns unsafe summaries blank_groups origins steps references found"
+    "model",
+    "document seed columns unsafe summaries blank_groups origins steps references found "
+    "sentinels unmatched",
 )
 class Model:
     document: dict[str, Any]
@@ -62,6 +67,10 @@ class Model:
     steps: list[FittedStep]
     references: dict[str, Reference] = field(default_factory=dict)
     found: FoundConstraints = field(default_factory=FoundConstraints)
+    sentinels: dict[str, list[str]] = field(default_factory=dict)
+    """Near-certain ones that the recipe does not declare: no gaps, but no fill uses them."""
+    unmatched: dict[str, list[str]] = field(default_factory=dict)
+    """For each column, a message on each value that the recipe names and no cell has."""
 
     @cached_property
     def recipe(self) -> Recipe:
@@ -95,15 +104,28 @@ class Model:
     def added_columns(self) -> list[str]:
         return [indicator_name(name) for step in self.steps for name in step.indicated]
 
+    def gaps_in(self, name: str, summary: Summary) -> int:
+        """By a view's summary of the column, which counts undeclared sentinels as missing too."""
+        ignored = self.summaries[name].ignored if name in self.sentinels else 0
+        return max(summary.missing - ignored, 0)
+
     def without_private_values(self) -> "Model":
-        """Of identifiers and free text that no step fills or reads, only the counts are kept."""
-        used = self.filled_columns | {name for step in self.steps for name in step.inputs}
-        summaries = {
-            name: Summary(summary.rows, summary.missing, summary.infinite)
-            for name, summary in self.summaries.items()
-            if name not in used and self.columns[name].kind in _PRIVATE
-        }
-        return replace(self, summaries=self.summaries | summaries)
+        """Of identifiers and free text that no step fills or reads, only the counts are kept. Rare
+        values are kept only of the numbers that fills are fitted to."""
+        read = self.filled_columns | {name for step in self.steps for name in step.inputs}
+        constrained = self.filled_columns | {n for r in self.found.relations for n in r.columns}
+        constrained.update(self.recipe.rule_columns())
+        constrained.update(b for r in self.recipe.columns.values() for b in (r.min, r.max) if b)
+        summaries, read = dict(self.summaries), read | constrained
+        for name, summary in self.summaries.items():
+            column, levels = self.columns[name], summary.levels
+            if name not in read and column.kind in _PRIVATE:
+                summaries[name] = Summary(summary.rows, summary.missing, summary.infinite)
+            elif levels and not (name in constrained and is_quantity(levels.values.type)):
+                summaries[name] = replace(
+                    summary, levels=None if column.is_numeric else levels.common()
+                )
+        return replace(self, summaries=summaries)
 
     def diagnostics(self) -> list[dict[str, Any]]:
         methods = self.recipe.steps
@@ -225,6 +247,17 @@ class BoundModel:
     def surveyed(self) -> Mapping[str, Any]:
         """The columns of which every cell has been decoded and counted already."""
         return self.model.summaries if self.is_surveyed else {}
+
+    @cached_property
+    def sentinels(self) -> dict[str, list[str]]:
+        """The model's undeclared sentinels, as far as this dataset's types can hold them."""
+        held: dict[str, list[str]] = {}
+        for name in self.model.sentinels.keys() & self.types.keys():
+            for text in self.model.sentinels[name]:
+                with suppress(ValueError):
+                    parse(text, self.types[name])
+                    held.setdefault(name, []).append(text)
+        return held
 
     @cached_property
     def constraints(self) -> Constraints:

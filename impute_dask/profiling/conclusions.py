@@ -8,7 +8,8 @@ import numpy as np
 
 from impute_dask.drawing.text import counted, percent
 from impute_dask.errors import quoted_list
-from impute_dask.pipeline.check.data_quality import CAST_ADVICE
+from impute_dask.io.manifest import Finding
+from impute_dask.pipeline.check.data_quality import CAST_ADVICE, MOSTLY
 from impute_dask.profiling.counts import MAX_ANALYSED, MAX_TRACKED
 from impute_dask.profiling.measurements import (
     ColumnProfile,
@@ -19,11 +20,11 @@ from impute_dask.profiling.measurements import (
 from impute_dask.stats import significance
 
 # Rules of thumb.
-MOSTLY = 0.5
 _RARE_CLASS = 0.2  # relative to the largest class
 _MIN_EXCESS = 0.1  # of a partition's missing share over that of the rest
 _NEARLY_ALL, _NEGLIGIBLE = 0.9, 0.001
 _MAX_PRIORITIES, _MAX_PER_TOPIC = 5, 6
+_UNOBSERVED = "no_event", "does_not_exist", "systematic"
 
 CAVEAT = (
     "No test on the data can rule out that values are missing not at random, that is, because of "
@@ -35,12 +36,15 @@ _DEPENDENT = (
     "other columns.",
 )
 _KINDS = {
+    "unmatched": ("Recipe values that match nothing", ""),
     "sentinel": (
         "Suspected sentinels",
         "It counts as a value, here and in a run, until the recipe lists it under "
         "`missing_values`.",
     ),
     "mistyped": ("Types that look wrong", CAST_ADVICE),
+    "left_alone": ("Columns that cannot be known", ""),
+    "no_event": ("Events that did not happen", ""),
     "does_not_exist": (
         "Values that seem not to exist",
         "A flag or a zero marks these rows. If they have no such value, do not fill it.",
@@ -54,15 +58,8 @@ _KINDS = {
         "They probably share a cause, such as an event that did not happen. If it did not, there "
         "is nothing to fill. They cannot predict each other's gaps.",
     ),
-    "empty": (
-        "Empty columns",
-        "There is nothing to learn from. Fix the source, or drop the column.",
-    ),
-    "mostly_absent": (
-        "Mostly absent",
-        "If a value is recorded only when there is one, like a rating that was given, a gap means "
-        '"does not exist". Leave it, or fill it with a constant.',
-    ),
+    "empty": ("Empty columns", ""),
+    "mostly_absent": ("Mostly absent", ""),
     "partition": ("Partitions with unusually many gaps", "Find the cause before filling them."),
     "predictable": _DEPENDENT,
     "little": _DEPENDENT,
@@ -73,16 +70,8 @@ _KINDS = {
     ),
     "limit": ("Not everything was searched", ""),
 }
-"""The title and the advice of each kind of finding, in the order in which they are shown."""
-
-
-class ProfileFinding(TypedDict):
-    kind: str
-    alarm: bool
-    """Whether it shows hidden gaps, or gaps that are not completely at random."""
-    columns: list[str]
-    message: str
-    advice: str
+"""The title and the advice of each kind of finding, in the order in which they are shown. Those
+without advice here come with their own."""
 
 
 class CollectionPriority(TypedDict):
@@ -103,21 +92,43 @@ class Topic(NamedTuple):
     advice: str
 
 
-def findings(profile: Measurements) -> list[ProfileFinding]:
-    rules = _sentinels, _mistyped, _systematic, _together, _absent, _partitions, _predictable
-    return [finding for rule in (*rules, _target, _limits) for finding in rule(profile)]
+def findings(profile: Measurements) -> list[Finding]:
+    """Those that a run has too, and then what only the profile's own passes show. A column keeps
+    the advice of its first finding, and later ones add none."""
+    found = list(profile.shared_findings)
+    known = {(finding["kind"], finding["columns"][0]) for finding in found}
+    known |= {(kind, name) for k, name in known if k in _UNOBSERVED for kind in _UNOBSERVED}
+    advised = {finding["columns"][0]: finding["advice"] for finding in found}
+    rules = _sentinels, _mistyped, _systematic, _together, _partitions, _predictable, _target
+    for finding in (finding for rule in (*rules, _limits) for finding in rule(profile)):
+        names = finding["columns"]
+        is_repeated = all((finding["kind"], name) in known for name in names)
+        if is_repeated and (finding["alarm"] or finding["kind"] == "mistyped"):
+            continue
+        if earlier := {advised.get(name) for name in names} - {None, finding["advice"]}:
+            finding["advice"] = advised[names[0]] if len(names) == len(earlier) == 1 else ""
+        advised = dict.fromkeys(names if finding["advice"] else (), finding["advice"]) | advised
+        found.append(finding)
+    return found
 
 
-def topics(findings: list[ProfileFinding]) -> Iterator[Topic]:
+def topics(findings: list[Finding]) -> Iterator[Topic]:
+    """Each piece of advice is shown once: under its topic, or beside its column's first finding."""
+    shown = {""}
     for kind, (title, advice) in _KINDS.items():
         if of_kind := [finding for finding in findings if finding["kind"] == kind]:
-            messages = [finding["message"] for finding in of_kind[:_MAX_PER_TOPIC]]
+            is_common = all(finding["advice"] == advice for finding in of_kind)
+            messages = []
+            for finding in of_kind[:_MAX_PER_TOPIC]:
+                is_new = not is_common and finding["advice"] not in shown
+                messages.append(finding["message"] + f" {finding['advice']}" * is_new)
+                shown.add(finding["advice"])
             if more := len(of_kind) - len(messages):
                 messages.append(f"And {more:,} more, which --json lists.")
-            yield Topic(title, of_kind[0]["alarm"], messages, advice)
+            yield Topic(title, of_kind[0]["alarm"], messages, advice * is_common)
 
 
-def verdict(profile: Measurements, findings: list[ProfileFinding]) -> str:
+def verdict(profile: Measurements, findings: list[Finding]) -> str:
     alarms = {finding["kind"] for finding in findings if finding["alarm"]}
     if alarms - {"sentinel"}:
         return "The gaps are not completely at random."
@@ -175,7 +186,7 @@ def format_rate(rate: MissingRate) -> str:
     return f"{percent(rate['share'])} where {rate['where']}"
 
 
-def _finding(kind: str, columns: list[str], message: str, alarm: bool = False) -> ProfileFinding:
+def _finding(kind: str, columns: list[str], message: str, alarm: bool = False) -> Finding:
     advice = _KINDS[kind][1]
     return {"kind": kind, "alarm": alarm, "columns": columns, "message": message, "advice": advice}
 
@@ -188,7 +199,7 @@ def _is_nearly_all_systematic(column: ColumnProfile) -> bool:
     return systematic_rows(column) >= _NEARLY_ALL * column["missing"]
 
 
-def _sentinels(profile: Measurements) -> Iterator[ProfileFinding]:
+def _sentinels(profile: Measurements) -> Iterator[Finding]:
     by_value = defaultdict[tuple[bool, str], dict[str, int]](dict)
     for name, column in profile.columns.items():
         for sentinel in column["sentinels"]:
@@ -199,12 +210,12 @@ def _sentinels(profile: Measurements) -> Iterator[ProfileFinding]:
         yield _finding("sentinel", list(cells), message, alarm=likely)
 
 
-def _mistyped(profile: Measurements) -> Iterator[ProfileFinding]:
+def _mistyped(profile: Measurements) -> Iterator[Finding]:
     for what, names in profile.mistyped.items():
         yield _finding("mistyped", names, f"There seem to be {what} in {quoted_list(names)}.")
 
 
-def _systematic(profile: Measurements) -> Iterator[ProfileFinding]:
+def _systematic(profile: Measurements) -> Iterator[Finding]:
     by_rows = defaultdict[tuple[str, str, int], list[str]](list)
     for name, column in profile.incomplete.items():
         if gaps := column["never_observed"]:
@@ -215,26 +226,13 @@ def _systematic(profile: Measurements) -> Iterator[ProfileFinding]:
         yield _finding(kind, names, message, alarm=True)
 
 
-def _together(profile: Measurements) -> Iterator[ProfileFinding]:
+def _together(profile: Measurements) -> Iterator[Finding]:
     for names in profile.missing_together:
         message = f"{quoted_list(names, 8)} tend to be missing together."
         yield _finding("together", names, message, alarm=True)
 
 
-def _absent(profile: Measurements) -> Iterator[ProfileFinding]:
-    if empty := [
-        name for name, column in profile.incomplete.items() if column["missing_share"] == 1
-    ]:
-        yield _finding("empty", empty, f"{_are(empty)} never observed.")
-    if names := [
-        n for n, column in profile.incomplete.items() if is_mostly_absent(profile, column)
-    ]:
-        highest = percent(max(profile.columns[name]["missing_share"] for name in names))
-        message = f"{_are(names)} mostly absent ({'up to ' * (len(names) > 1)}{highest})."
-        yield _finding("mostly_absent", names, message)
-
-
-def _partitions(profile: Measurements) -> Iterator[ProfileFinding]:
+def _partitions(profile: Measurements) -> Iterator[Finding]:
     if len(profile.partitions) < 2:
         return
     rows = np.array([partition["rows"] for partition in profile.partitions])
@@ -258,7 +256,7 @@ def _partitions(profile: Measurements) -> Iterator[ProfileFinding]:
             yield _finding("partition", [name], message, alarm=True)
 
 
-def _predictable(profile: Measurements) -> Iterator[ProfileFinding]:
+def _predictable(profile: Measurements) -> Iterator[Finding]:
     best = {
         name: column["predictors"][0]
         for name, column in profile.incomplete.items()
@@ -273,7 +271,7 @@ def _predictable(profile: Measurements) -> Iterator[ProfileFinding]:
         yield _finding("little", profile.little["columns"], message, alarm=True)
 
 
-def _target(profile: Measurements) -> Iterator[ProfileFinding]:
+def _target(profile: Measurements) -> Iterator[Finding]:
     if (target := profile.target) is None:
         return
     name, classes = target["column"], target["classes"]
@@ -285,7 +283,7 @@ def _target(profile: Measurements) -> Iterator[ProfileFinding]:
         yield _finding("imbalance", [name], message)
 
 
-def _limits(profile: Measurements) -> Iterator[ProfileFinding]:
+def _limits(profile: Measurements) -> Iterator[Finding]:
     if len(profile.incomplete) > MAX_ANALYSED:
         message = (
             f"Of {len(profile.incomplete):,} columns with gaps, the {MAX_ANALYSED} with most were "

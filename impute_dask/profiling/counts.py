@@ -13,7 +13,7 @@ from impute_dask.stats import sentinels
 from impute_dask.stats.sentinels import Sentinel, SentinelCounts
 from impute_dask.stats.summary import Counts
 from impute_dask.table.arrays import find, is_present, run_starts
-from impute_dask.table.batch import Batch
+from impute_dask.table.batch import Batch, Column
 from impute_dask.table.hashing import mix
 from impute_dask.table.numbers import is_finite
 from impute_dask.table.where import Where, matches
@@ -31,9 +31,10 @@ class GapMasks:
     """Distinguishes missing cells from those that do not exist, by the recipe's `where`."""
 
     rules: Mapping[str, Where]
+    columns: Mapping[str, Column]
 
     def exists(self, batch: Batch, name: str) -> np.ndarray:
-        return matches(self.rules.get(name, {}), batch)
+        return matches(self.rules.get(name, {}), batch, self.columns)
 
     def is_gap(self, batch: Batch, name: str) -> np.ndarray:
         missing = ~is_present(batch[name])
@@ -67,9 +68,11 @@ class GapCounts:
         return [n for n in self.incomplete if self.missing[n] < self.cells[n]][:MAX_ANALYSED]
 
 
-def count_gaps(view: DatasetView) -> GapCounts:
+def count_gaps(view: DatasetView, certain: Mapping[str, list[str]]) -> GapCounts:
+    """`certain` are the sentinels that the survey found, which its summaries and sample lack."""
     model, names = view.bound_model.model, list(view.columns)
-    masks = GapMasks({n: rule.where for n, rule in model.recipe.columns.items() if rule.where})
+    rules = {name: rule.where for name, rule in model.recipe.columns.items() if rule.where}
+    masks = GapMasks(rules, view.columns)
     assert view.cache.sample is not None
     sample, summaries = view.cache.sample, model.summaries
     ordinals = sample.ordinals
@@ -81,7 +84,12 @@ def count_gaps(view: DatasetView) -> GapCounts:
         name: detector
         for name, column in view.columns.items()
         if name not in view.source.layout.keys
-        and (detector := sentinels.candidates(column, summaries.get(name), partial(levels, name)))
+        and model.recipe.missing_values.get(name) != []
+        and (
+            detector := sentinels.candidates(
+                column, summaries.get(name), partial(levels, name), certain.get(name, ())
+            )
+        )
     }
     read = [n for n in names if n not in summaries or summaries[n].missing or n in masks.rules]
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypedDict
 
+from impute_dask.io.manifest import Finding
 from impute_dask.stats.sentinels import Sentinel
 
 
@@ -45,6 +46,8 @@ class ColumnProfile(TypedDict):
     """R²: the share of a numeric column's variance that the other numeric columns explain."""
     left_alone: str | None
     """Why a run fills the column only if a step names it."""
+    advice: str | None
+    """The one piece of advice on the column, which a run gives too."""
 
 
 class GapPattern(TypedDict):
@@ -96,6 +99,9 @@ class Measurements:
     partitions: list[PartitionGaps]
     missing_together: list[list[str]]
     mistyped: dict[str, list[str]]
+    shared_findings: list[Finding]
+    """Those that a run reports too."""
+    relations: list[str]
     little: LittleTest | None
     target: TargetProfile | None
 

@@ -8,19 +8,20 @@ from impute_dask.drawing import charts, page
 from impute_dask.drawing.charts import BLUE, GREY, ORANGE, PURPLE
 from impute_dask.drawing.page import Picture, collapsible, gallery, join, section, table, tag
 from impute_dask.drawing.text import counted, percent
+from impute_dask.io.manifest import Finding
 from impute_dask.profiling import conclusions
-from impute_dask.profiling.conclusions import ProfileFinding
 from impute_dask.profiling.measurements import ColumnProfile, Measurements, systematic_rows
+from impute_dask.report.summary import RELATIONS
 
 _TITLE = "What is missing, and why"
 _MAX_BARS, _MAX_PATTERN_COLUMNS, _MAX_STRIPS = 30, 22, 12
 
 
-def document(profile: Measurements, findings: list[ProfileFinding], recipe: str) -> str:
+def document(profile: Measurements, findings: list[Finding], recipe: str) -> str:
     return page.document(_TITLE, _overview(profile, findings), _details(profile, recipe))
 
 
-def cell(profile: Measurements, findings: list[ProfileFinding], recipe: str) -> str:
+def cell(profile: Measurements, findings: list[Finding], recipe: str) -> str:
     rest = collapsible("The rest of the profile", _details(profile, recipe))
     return str(page.fragment(_overview(profile, findings), rest))
 
@@ -33,7 +34,7 @@ def _sentinel_cells(column: ColumnProfile) -> int:
     return sum(sentinel["cells"] for sentinel in column["sentinels"] if sentinel["likely"])
 
 
-def _overview(profile: Measurements, findings: list[ProfileFinding]) -> Markup:
+def _overview(profile: Measurements, findings: list[Finding]) -> Markup:
     rows, columns, files = profile.rows, len(profile.columns), profile.files
     share = percent(profile.missing / (rows * columns or 1))
     tiles = {
@@ -92,6 +93,9 @@ def _details(profile: Measurements, recipe: str) -> Markup:
             "Columns with many gaps that the other columns predict poorly. Ignore one whose gaps "
             "mean that the value does not exist.",
             table(["Column", "Where", "Gaps", "Why"], priorities, ["Gaps"]),
+        ),
+        section(
+            "Relations", RELATIONS, table(["Relation"], [[text] for text in profile.relations])
         ),
         section("Class balance", "", gallery(_classes(profile), captions=True)),
         section("Starter recipe", "", starter),

@@ -12,7 +12,11 @@ from impute_dask.engine import EngineOptions
 from impute_dask.errors import InputError
 from impute_dask.frames.source import name_of, open_input
 from impute_dask.io.location import Location, Place, locate
-from impute_dask.pipeline.check.data_quality import mistyped
+from impute_dask.io.manifest import Finding
+from impute_dask.models.constraints.discovery import find_constraints
+from impute_dask.pipeline.check.data_quality import findings, mistyped
+from impute_dask.pipeline.fill.summary import relations
+from impute_dask.pipeline.fit import kinds
 from impute_dask.pipeline.fit.view import DatasetView
 from impute_dask.pipeline.job import MethodSpec
 from impute_dask.profiling import conclusions, mechanism, page
@@ -35,7 +39,7 @@ class Profile(Measurements):
     """The recipe under which it was measured."""
 
     @cached_property
-    def findings(self) -> list[conclusions.ProfileFinding]:
+    def findings(self) -> list[Finding]:
         return conclusions.findings(self)
 
     @property
@@ -52,6 +56,7 @@ class Profile(Measurements):
 
     def document(self) -> dict[str, Any]:
         measured = {name: getattr(self, name) for name in Measurements.__dataclass_fields__}
+        del measured["shared_findings"]
         return {
             "verdict": self.verdict,
             "caveat": conclusions.CAVEAT,
@@ -112,7 +117,16 @@ def _refuse_to_replace(location: Location, overwrite: bool, is_page: bool) -> No
 
 def _measure(view: DatasetView, url: str) -> Profile:
     model = view.bound_model.model
-    counts = count_gaps(replace(view, label="Counting gaps"))
+    related = _relations(replace(view, label="Checking relations"))
+    # Sentinels are no gaps, so the passes that count must see them.
+    view = replace(view, bound_model=replace(view.bound_model, model=replace(model, sentinels={})))
+    counts = count_gaps(replace(view, label="Counting gaps"), model.sentinels)
+    shared = findings(model, set(counts.incomplete))
+    advice = {finding["columns"][0]: finding["advice"] for finding in shared}
+    texts, by_mistake = _sample_texts(view), dict[str, list[str]]()
+    for name in view.columns:
+        if mistake := mistyped(model, name, texts.get(name)):
+            by_mistake.setdefault(mistake, []).append(name)
     labelled = replace(view, label="Counting patterns")
     patterns, partitions, complete_rows = count_patterns(labelled, counts)
     systematic = find_systematic_gaps(replace(view, label="Confirming systematic gaps"), counts)
@@ -131,6 +145,7 @@ def _measure(view: DatasetView, url: str) -> Profile:
             never_observed=systematic.get(name),
             explained=explained.get(name),
             left_alone=model.unsafe.get(name),
+            advice=advice.get(name),
         )
         for name, column in view.columns.items()
     }
@@ -144,11 +159,28 @@ def _measure(view: DatasetView, url: str) -> Profile:
         patterns=patterns,
         partitions=partitions,
         missing_together=sets,
-        mistyped=mistyped(model, _sample_texts(view)),
+        mistyped=by_mistake,
+        shared_findings=shared,
+        relations=related,
         little=test,
         target=_target(view, counts),
         given=model.document,
     )
+
+
+def _relations(view: DatasetView) -> list[str]:
+    """Those that the fills of a default run would keep."""
+    model, sample = view.bound_model.model, view.cache.sample
+    if not model.recipe.infer or sample is None:
+        return []
+    names = [
+        name
+        for name, column in view.columns.items()
+        if name in model.summaries and name != model.recipe.target
+        if kinds.is_predictor(column, model.recipe) or kinds.may_be_lookup_key(column)
+    ]
+    filled = {name for name in names if name not in model.unsafe and model.summaries[name].missing}
+    return relations(find_constraints(view, sample, names, filled)) if filled else []
 
 
 def _sample_texts(view: DatasetView) -> dict[str, pa.Array]:

@@ -1,6 +1,5 @@
 """A starter recipe for a profiled table, with a comment that explains each choice."""
 
-import re
 import textwrap
 from collections.abc import Iterator
 from typing import Any
@@ -8,17 +7,16 @@ from typing import Any
 from impute_dask import methods
 from impute_dask.drawing.text import counted, percent
 from impute_dask.errors import quoted_list
-from impute_dask.profiling.conclusions import MOSTLY, ProfileFinding, is_mostly_absent
+from impute_dask.io.manifest import Finding
+from impute_dask.pipeline.check.data_quality import MOSTLY
+from impute_dask.profiling.conclusions import is_mostly_absent
 from impute_dask.profiling.measurements import ColumnProfile, Measurements
+from impute_dask.recipe.writing import entry, flow, printable
 
 _COMMENTS = {"key": "Identifies rows in the audit log.", "target": "The label: never filled."}
-_LONGEST_PLAIN_KEY = 1_000
-"""YAML needs a longer key marked with a question mark."""
 
 
-def starter_recipe(
-    profile: Measurements, findings: list[ProfileFinding], given: dict[str, Any]
-) -> str:
+def starter_recipe(profile: Measurements, findings: list[Finding], given: dict[str, Any]) -> str:
     """Keeps the settings of the `given` recipe, and adds what the profile suggests."""
     lines = [
         *_comment(f"A starter recipe for {profile.input.rpartition('/')[2]!r}. Read it, then run:"),
@@ -26,17 +24,17 @@ def starter_recipe(
     ]
     for setting, why in _COMMENTS.items():
         if setting in given:
-            lines += ["", f"# {why}", _entry(setting, given[setting])]
+            lines += ["", f"# {why}", entry(setting, given[setting])]
     for setting, body in (
         ("missing_values", _missing_values(profile, given.get("missing_values", {}))),
         ("columns", _rules(profile, given.get("columns", {}))),
         ("steps", _steps(profile, findings, given)),
     ):
-        if indented := [f"  {line}" for entry in body for line in entry.split("\n")]:
+        if indented := [f"  {line}" for part in body for line in part.split("\n")]:
             is_empty = all(line.startswith("  #") for line in indented)
             lines += ["", f"{'# ' * is_empty}{setting}:", *indented]
     lines += ["", "# Checks stop a run before it publishes."]
-    checks = _entry("checks", given.get("checks", {"max_filled": MOSTLY}))
+    checks = entry("checks", given.get("checks", {"max_filled": MOSTLY}))
     return "\n".join([*lines, checks if "checks" in given else f"# {checks}", ""])
 
 
@@ -48,18 +46,21 @@ def _missing_values(profile: Measurements, given: dict[str, list[str]]) -> Itera
             caveat = "" if sentinel["likely"] else " Add it only if it stands for a gap."
             yield from _comment(f"{text}: {sentinel['why']}.{caveat}")
             values += [sentinel["value"]] * sentinel["likely"]
-        if values:
-            yield _entry(name, values)
+        if values or name in given:
+            yield entry(name, values)
 
 
 def _rules(profile: Measurements, given: dict[str, dict[str, Any]]) -> Iterator[str]:
     for name, column in profile.columns.items():
         rule: dict[str, Any] = given.get(name, {})
+        if column["advice"]:
+            said = (f["message"] for f in profile.shared_findings if f["columns"] == [name])
+            yield from _comment(" ".join([*said, column["advice"]]))
         if not rule and not column["left_alone"]:
             why, rule = _suggested_rule(profile, name, column)
-            yield from _comment(why)
+            yield from _comment("" if column["advice"] else why)
         if rule:
-            yield _entry(name, rule)
+            yield entry(name, rule)
 
 
 def _suggested_rule(
@@ -78,9 +79,7 @@ def _suggested_rule(
     return f"{name!r} is {text}. Check in the report what became of these gaps.", {}
 
 
-def _steps(
-    profile: Measurements, findings: list[ProfileFinding], given: dict[str, Any]
-) -> Iterator[str]:
+def _steps(profile: Measurements, findings: list[Finding], given: dict[str, Any]) -> Iterator[str]:
     if (steps := given["steps"]) != [{"method": methods.DEFAULT}]:
         yield "# As in the recipe that was given."
     elif predicted := [n for f in findings if f["kind"] == "predictable" for n in f["columns"]]:
@@ -90,40 +89,14 @@ def _steps(
         )
     else:
         yield "# Learns each column from the others. `impute-dask evaluate` compares methods."
-    yield from (f"- {_flow(step)}" for step in steps)
-    if profile.missing_together:
+    yield from (f"- {flow(step)}" for step in steps)
+    if together := [f["columns"] for f in findings if f["kind"] == "together" and f["advice"]]:
         yield "# These are missing together. If the values do not exist, give them `fill: false`:"
-        yield from (f"#   {quoted_list(names, 8)}" for names in profile.missing_together)
-    left = [f"{n!r} ({c['left_alone']})" for n, c in profile.incomplete.items() if c["left_alone"]]
-    if left:
-        yield from _comment(f"Not filled: {', '.join(left[:20])}{', ...' * (len(left) > 20)}.")
+        yield from (f"#   {quoted_list(names, 8)}" for names in together)
     if any(finding["kind"] == "imbalance" for finding in findings):
         yield "# One class is rare. For training data only, rebalance in a last step:"
         yield "# - {method: oversample}"
 
 
 def _comment(text: str) -> list[str]:
-    return [f"# {line}" for line in textwrap.wrap(_printable(text), 94, break_on_hyphens=False)]
-
-
-def _printable(text: str) -> str:
-    """YAML refuses some characters and takes others for line breaks, even in a comment."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def _entry(name: str, value: Any) -> str:
-    key, text = _flow(name), _flow(value)
-    return f"{key}: {text}" if len(key) < _LONGEST_PLAIN_KEY else f"? {key}\n: {text}"
-
-
-def _flow(value: Any) -> str:
-    """A value in YAML's flow style, on one line."""
-    if isinstance(value, dict):
-        return f"{{{', '.join(_entry(*pair).replace(chr(10), ' ') for pair in value.items())}}}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_flow, value))}]"
-    if not isinstance(value, str):
-        return "null" if value is None else str(value).lower()
-    if re.fullmatch(r"-?\w[\w.]*", value, re.ASCII) and value.lower() != "null":
-        return value
-    return '"' + _printable(value.replace("\\", "\\\\").replace('"', '\\"')) + '"'
+    return [f"# {line}" for line in textwrap.wrap(printable(text), 94, break_on_hyphens=False)]

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from impute_dask.pipeline.check.data_quality import unobserved_groups
 from impute_dask.pipeline.fit.view import DatasetView
 from impute_dask.profiling.counts import GapCounts
 from impute_dask.profiling.measurements import SystematicGaps
@@ -19,13 +20,11 @@ from impute_dask.stats.significance import LEVEL, is_all_missing_significant
 from impute_dask.stats.structural import StructuralGaps
 from impute_dask.stats.summary import FEW_LEVELS, Summary
 from impute_dask.table import numbers
-from impute_dask.table.arrays import find, is_present, is_true
+from impute_dask.table.arrays import is_present, is_true
 from impute_dask.table.batch import Batch, Kind
-from impute_dask.table.hashing import hash_rows
 from impute_dask.table.literals import as_text
 
 # Rules of thumb.
-_FLAG_LEVELS = 3  # a column with no more levels is a flag
 _MAJOR_SHARE, _MIN_SHARE = 0.5, 0.05  # of a column's gaps
 
 
@@ -80,19 +79,9 @@ def _group_candidates(view: DatasetView, counts: GapCounts) -> Iterator[_Candida
     by_column = dict(model.structural_by_column)
     for gaps in structural.find_structural_gaps(view, unfilled, groupings, len(counts.sample), {}):
         by_column[gaps.column] = [*by_column.get(gaps.column, []), gaps]
-    partitions = view.source.partitions()[:1] if by_column else []
-    keys = {key for values, _ in partitions for key in values}
     for name, options in by_column.items():
         gaps = max(options, key=lambda b: (np.sum(_in_groups(b, counts.sample)), -len(b.labels)))
-        by, levels = gaps.by[0], model.summaries[gaps.by[0]].levels
-        elsewhere, is_flag = None, False
-        if len(gaps.by) == 1 and levels is not None:
-            is_unobserved = find(gaps.groups, hash_rows([levels.values], len(levels.values))) >= 0
-            values = as_text(levels.values.filter(is_unobserved)).to_pylist()
-            is_none = len(values) == 1 and values[0].lower().split(" ")[0] in ("0", "no", "none")
-            is_flag = by not in keys and (len(levels.counts) <= _FLAG_LEVELS or is_none)
-            # A run leaves such groups unfilled anyway. A `where` also stops it counting them.
-            elsewhere = {by: {"not_in": values}} if is_flag and not counts.missing[by] else None
+        *_, is_flag, elsewhere = unobserved_groups(model, gaps)
         holds = partial(_in_groups, gaps)
         yield _Candidate(name, list(gaps.by), holds, gaps.condition, elsewhere, is_flag)
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from impute_dask.drawing.text import counted, percent
 from impute_dask.errors import quoted_list
-from impute_dask.io.manifest import CheckResult, Manifest
+from impute_dask.io.manifest import CheckResult, Finding, Manifest
 from impute_dask.report import pictures
 from impute_dask.table.edits import ReasonPrefix
 
@@ -78,6 +78,12 @@ def findings_without_hold(manifest: Manifest) -> list[CheckResult]:
     ]
 
 
+def mostly_absent(manifest: Manifest) -> list[Finding]:
+    """The findings on columns that are mostly fills. Others show as doubts or as gaps left."""
+    found = (f for f in manifest.get("findings", []) if f["kind"] == "mostly_absent")
+    return [finding for finding in found if manifest["columns"][finding["columns"][0]]["filled"]]
+
+
 def _checks(manifest: Manifest) -> Iterator[Concern]:
     """Findings that hold a partition back are left out, since they are shown with their hold."""
     similar: dict[tuple[str, str, str], list[CheckResult]] = {}
@@ -101,13 +107,14 @@ def _fills(manifest: Manifest) -> Iterator[Concern]:
         if total := sum(cells.values()):
             were = f"{counted(total, 'fill')} {'was' if total == 1 else 'were'}"
             yield Concern(level, f"{were} {how}: {quoted_list(cells)}.", advice)
-    if much := [name for name, column in columns.items() if column["filled"] > _MUCH_FILLED * rows]:
+    much = [name for name, column in columns.items() if column["filled"] > _MUCH_FILLED * rows]
+    for finding in mostly_absent(manifest)[:_MAX_REASONS]:
+        yield Concern("warning", finding["message"], finding["advice"])
+    if much:
         yield Concern(
             "warning",
             f"Over {_MUCH_FILLED:.0%} of the values are fills in {quoted_list(much)}.",
-            "Results on these columns rest on the model. If a gap there means that the value does "
-            "not exist, give the column `fill: false` or a `where`; `impute-dask profile` helps "
-            "to tell.",
+            "Results on these columns rest on the model.",
         )
 
 
@@ -184,6 +191,6 @@ def _unfilled(manifest: Manifest) -> Iterator[Concern]:
         yield Concern(
             "note",
             f"{counted(total, 'gap')} ({share} of all) left in {quoted_list(cells)}: {reason}.",
-            "To fill them anyway, add a step such as" if step else "",
+            "Leave these gaps. To fill them anyway, add a step such as" if step else "",
             step or "",
         )

@@ -206,6 +206,11 @@ def _details(manifest: Manifest, wording: AdviceFormatter) -> Markup:
             "How the remaining rows differ from all rows.",
             table(*summary.shifts(manifest, 12)),
         ),
+        section(
+            "Relations",
+            summary.RELATIONS,
+            table(["Relation"], [[text] for text in manifest.get("relations", [])]),
+        ),
         section("Classes", "Rows before and after rebalancing.", _classes(manifest)),
         section("Checks", "", _checks(manifest, wording)),
         section(

@@ -10,6 +10,7 @@ from impute_dask.io.manifest import ColumnEntry, Manifest, ManifestHeader, Outco
 from impute_dask.table.batch import Basis
 
 IDLE = "Nothing has changed, so nothing was written."
+RELATIONS = "Every observed row keeps these, and so do the fills."
 _MAX_OUTCOMES = 5
 
 

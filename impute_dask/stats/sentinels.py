@@ -5,7 +5,7 @@ All lists and thresholds here are rules of thumb.
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypedDict
 
@@ -18,7 +18,7 @@ from impute_dask.stats.summary import Counts, Summary
 from impute_dask.table import numbers
 from impute_dask.table.arrays import is_true, working_type
 from impute_dask.table.batch import Column, Kind
-from impute_dask.table.literals import as_text
+from impute_dask.table.literals import as_text, parse
 
 _MISSING_TOKENS = ["", "?", "??", "???", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "(null)"]
 _MISSING_TOKENS += ["\\n", "na", "missing", "undefined", "-999", "-9999", "-99"]
@@ -34,6 +34,10 @@ _NINES = [-999_999, -99_999, -9_999, -999, -99]
 _DATES = ["0001-01-01", "1753-01-01", "1899-12-30", "1900-01-01", "1970-01-01", "9999-12-31"]
 _CODE_SECONDS = np.array(_DATES, "datetime64[s]").astype(float)
 _MIN_SPIKE, _SPIKE_HEIGHT, _NEIGHBOURS = 10, 10, 5
+_MIN_REPEATS, _MIN_OTHERS, _MAX_RUN = 5, 10, 3
+_FAR, _FAR_UNSAMPLED = 3, 10
+"""A distance from the other values, in units of their own extent. For normal values, 3 is about
+15 standard deviations. A top code lies nearer, since the values below it have a long tail."""
 
 
 class Sentinel(TypedDict):
@@ -91,6 +95,7 @@ class NumberCandidates:
     values: dict[str, float]
     spikes: set[str]
     is_time: bool
+    certain: Sequence[str] = ()
 
     def count(self, array: pa.Array) -> SentinelCounts:
         values, cells = numbers.floats(array), Counter[str]()
@@ -109,6 +114,8 @@ class NumberCandidates:
 
     def _verdict(self, text: str, low: float, high: float) -> tuple[bool, str] | None:
         value, is_spike = self.values[text], text in self.spikes
+        if text in self.certain:
+            return True, "far from all other values"
         distance = max(low - value, value - high)
         is_distinctive = self.is_time or abs(value) >= 999
         if low >= high:
@@ -127,9 +134,13 @@ Candidates = TextCandidates | NumberCandidates
 
 
 def candidates(
-    column: Column, summary: Summary | None, sample: Callable[[], Counts]
+    column: Column,
+    summary: Summary | None,
+    sample: Callable[[], Counts],
+    certain: Sequence[str] = (),
 ) -> Candidates | None:
-    """The values to count in a column, chosen from its range and its sample's finite values."""
+    """The values to count in a column, chosen from its range and its sample's finite values.
+    Neither has those that `near_certain` found, which are given as `certain`."""
     type_ = working_type(column.type)
     if types.is_string(type_):
         levels = summary.levels.values.to_pylist() if summary and summary.levels else []
@@ -153,7 +164,59 @@ def candidates(
     options = options.take(np.array(at, int))
     texts = as_text(options).to_pylist()
     values = dict(zip(texts, numbers.floats(options).tolist(), strict=True))
-    return NumberCandidates(values, set(texts[: len(spikes)]), is_time) if values else None
+    values |= {text: numbers.floats(parse(text, type_))[0] for text in certain}
+    return NumberCandidates(values, set(texts[: len(spikes)]), is_time, certain) if values else None
+
+
+def near_certain(summary: Summary, sample: pa.Array, elsewhere: Collection[str] = ()) -> list[str]:
+    """The values at either end of a numeric column that can hardly be measurements: spikes, or
+    usual codes, that lie far from all the rest. `elsewhere` are those of the other columns."""
+    if summary.observed <= _MIN_OTHERS:
+        return []
+    ends = summary.extremes(sample.type)
+    if (levels := summary.levels) is None:
+        cells = numbers.floats(sample)
+        low, high = numbers.floats(ends)
+        is_suspect = [
+            np.count_nonzero(cells == end) >= _MIN_REPEATS or is_sentinel_code(end, is_time=False)
+            for end in (low, high)
+            if end != 0
+        ]
+        if not any(is_suspect):
+            return []
+        sampled = Counts.of(sample.filter(np.isfinite(cells)))
+        levels = Counts.merge([sampled, Counts(ends, np.zeros(2, np.int64))])
+    values, is_left = numbers.floats(levels.values), np.ones(len(levels.counts), bool)
+    known = set(map(float, elsewhere))
+    for _ in range(_MAX_RUN):
+        for sign in (1, -1):
+            at = np.flatnonzero(is_left)[::sign]
+            is_left[at[: _outlying(values[at], levels.counts[at], known)]] = False
+        if is_left.all():
+            return []
+    texts: list[str] = as_text(levels.values.filter(~is_left)).to_pylist()
+    return texts
+
+
+def _outlying(values: np.ndarray, counts: np.ndarray, known: Collection[float]) -> int:
+    """How many of the first values are sentinels. Codes come in runs, such as 997, 998, 999."""
+    others = 0
+    for run in range(1, min(_MAX_RUN, len(values) - 2) + 1):
+        value, rest, cells = values[run - 1], values[run:], counts[run:].sum()
+        is_code = is_sentinel_code(value, is_time=False) or value in known
+        is_spike = _MIN_REPEATS <= counts[run - 1] <= cells and len(rest) >= _MIN_OTHERS
+        is_evident = is_code and (abs(value) >= 77 or counts[run - 1] >= _MIN_REPEATS)
+        others += not is_code
+        if value == 0 or cells < _MIN_OTHERS or others > 1 or not (is_evident or is_spike):
+            break
+        distance, extent = abs(value - rest[0]), abs(rest[0] - rest[3 * len(rest) // 4])
+        if distance > (_FAR if counts[run - 1] else _FAR_UNSAMPLED) * extent and value != -1:
+            return run
+        if value < 0 <= rest[0] < rest[-1] and (is_spike or value < -1):  # the only negative value
+            steps = distance / np.median(np.diff(rest[:_MIN_OTHERS]))
+            if steps >= 5 and (is_code or distance >= extent / 3):
+                return run
+    return 0
 
 
 def from_summary(column: Column, summary: Summary) -> list[str]:

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from impute_dask.stats.data import Data
 from impute_dask.stats.significance import is_all_missing_significant
@@ -20,6 +21,9 @@ from impute_dask.table.stored import stored
 # Rules of thumb: a smaller or less significant group may lack a column by accident.
 MIN_GROUP_ROWS = 100
 _LEVEL = 1e-6
+_MIN_EVENT_ROWS, _EVENT_LEVEL, _SAMPLE_LEVEL = 3, 1e-3, 0.01
+_MIN_WITNESSED = 0.1
+"""The share of the rows without a time that must have some other value, or they are just blank."""
 
 Grouping = tuple[str, ...]
 LargeGroups = dict[int, tuple[str, int]]
@@ -28,7 +32,7 @@ ObservedColumns = dict[Grouping, tuple[np.ndarray, np.ndarray]]
 """The groups of some rows, and for each group a bit mask of the columns that it observes."""
 
 
-@stored("blank-groups", "column by groups labels")
+@stored("blank-groups", "column by groups labels is_event")
 class StructuralGaps:
     """The groups of `by` in which `column` is never observed."""
 
@@ -36,6 +40,8 @@ class StructuralGaps:
     by: Grouping
     groups: np.ndarray
     labels: list[str]
+    is_event: bool = False
+    """Whether `by` is a time, and the one group is the rows that lack it."""
 
     @property
     def condition(self) -> str:
@@ -44,6 +50,8 @@ class StructuralGaps:
 
     @property
     def reason(self) -> str:
+        if self.is_event:
+            return f"an event that did not happen: {self.condition}"
         return f"never observed where {self.condition}"
 
     def matches(self, batch: Batch, rows: np.ndarray) -> np.ndarray:
@@ -124,6 +132,42 @@ def find_structural_gaps(
         for by, (hashes, unobserved) in candidates.items()
         for name, mask in zip(columns, unobserved.T, strict=True)
         if len(empty := hashes[mask])
+    ]
+
+
+def find_missing_events(
+    data: Data, times: Sequence[str], columns: Sequence[str], others: Sequence[str], sample: Batch
+) -> list[StructuralGaps]:
+    """The columns that are never observed where one of the `times` is missing, beyond chance.
+
+    Rows that have none of the `others` either are blank all over, and show nothing.
+    """
+    gaps = {name: s.missing for name, s in data.summaries([*times, *columns]).items()}
+    pairs = []
+    for time in sorted((t for t in times if gaps[t] >= _MIN_EVENT_ROWS), key=gaps.__getitem__):
+        rows = np.flatnonzero(~is_present(sample[time]))
+        level = _EVENT_LEVEL / max(len(times) * len(columns), 1)
+        names = [
+            name
+            for name in columns
+            if name != time
+            and gaps[time] <= gaps[name] < data.rows
+            and is_all_missing_significant(gaps[time], gaps[name], data.rows, level)
+            and is_all_missing_significant(len(rows), gaps[name], data.rows, _SAMPLE_LEVEL)
+            and not is_present(sample[name])[rows].any()
+        ]
+        if names and any(is_present(sample[n])[rows].mean() > _MIN_WITNESSED for n in others):
+            pairs += [(time, name) for name in names]
+
+    def refuted(batch: Batch) -> list[bool]:
+        return [(is_present(batch[name]) & ~is_present(batch[time])).any() for time, name in pairs]
+
+    if pairs and len(sample) < data.rows:
+        is_refuted = data.reduce(refuted, partial(np.any, axis=0), list(chain(*pairs)))
+        pairs = [pair for pair, is_wrong in zip(pairs, is_refuted, strict=True) if not is_wrong]
+    group = hash_rows([pa.nulls(1)], 1)
+    return [
+        StructuralGaps(name, (time,), group, [f"{time} is missing"], True) for time, name in pairs
     ]
 
 

@@ -24,6 +24,8 @@ MAX_LEVELS = 2_000
 """Value counts are kept for up to this many distinct values. Both limits are rules of thumb."""
 FEW_LEVELS = 64
 """The most levels of a grouping column, and the most distinct floats that are counted."""
+MIN_COMMON = 5
+"""A value with fewer cells could single a person out."""
 _DENSE_SPAN = 1 << 16  # integers in a narrower range are counted with `bincount`
 
 SummariesAndSample = tuple[list["Summary"], Batch]
@@ -52,8 +54,12 @@ class Counts:
         counted = pc.value_counts(array.drop_null())
         return cls.merge([cls(counted.field("values"), counted.field("counts").to_numpy())])
 
+    def common(self) -> "Counts":
+        is_common = self.counts >= MIN_COMMON
+        return Counts(self.values.filter(is_common), self.counts[is_common])
 
-@stored("summary", "rows missing infinite total low high levels")
+
+@stored("summary", "rows missing infinite total low high levels ignored")
 class Summary:
     rows: int
     missing: int
@@ -65,10 +71,12 @@ class Summary:
     """Total, low and high are raw values."""
     levels: Counts | None = None
     """None when there are too many to count."""
+    ignored: int = 0
+    """In a model: the cells that hold an undeclared sentinel. They are like infinite ones."""
 
     @property
     def observed(self) -> int:
-        return self.rows - self.missing - self.infinite
+        return self.rows - self.missing - self.infinite - self.ignored
 
     @classmethod
     def of(cls, array: pa.Array) -> "Summary":

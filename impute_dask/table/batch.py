@@ -33,6 +33,11 @@ class Basis(StrEnum):
     PARTITION = "a partition key"
     KEY = "the key"
     DATES = "dates as text"
+    DATE_NUMBERS = "dates as numbers"
+    CLOCK = "times of day"
+    FORMAT = "its format"
+    SERIAL = "numbers that never repeat"
+    METADATA = "a categorical"
     DISTINCT = "nearly all distinct"
     INDICATOR = "an indicator"
 

@@ -19,9 +19,13 @@ class NullifiedColumn:
     """With every missing cell null."""
     missing_masks: dict[str, np.ndarray]
     """For NaN and for each sentinel that occurred, a mask of the cells that held it."""
+    ignored: np.ndarray | None = None
+    """A mask of the cells that hold an undeclared sentinel. They are null too, but are no gaps."""
 
     @classmethod
-    def of(cls, array: pa.Array, sentinels: Sequence[str]) -> "NullifiedColumn":
+    def of(
+        cls, array: pa.Array, sentinels: Sequence[str], undeclared: Sequence[str] = ()
+    ) -> "NullifiedColumn":
         masks: dict[str, np.ndarray] = {}
         if types.is_floating(array.type) and (is_nan := np.isnan(raw(array))).any():
             masks[MissingAs.NAN] = is_nan & is_present(array)
@@ -30,7 +34,9 @@ class NullifiedColumn:
             masks |= {
                 MissingAs.SENTINEL + sentinels[i]: which == i for i in np.unique(which[which >= 0])
             }
-        return cls(set_null(array, np.any(list(masks.values()), axis=0)) if masks else array, masks)
+        ignored = position_among(array, list(undeclared)) >= 0 if undeclared else None
+        nulled = [*masks.values(), *([] if ignored is None else [ignored])]
+        return cls(set_null(array, np.any(nulled, axis=0)) if nulled else array, masks, ignored)
 
     def by_cause(self, rows: np.ndarray, otherwise: MissingAs) -> Iterator[tuple[str, np.ndarray]]:
         """What these missing rows held: each `MissingAs` value, with a mask of its rows."""

@@ -10,8 +10,9 @@ from pyarrow import types
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from impute_dask.table.arrays import codes, decoded, is_present, is_true
-from impute_dask.table.batch import Batch
+from impute_dask.table.batch import Batch, Column
 from impute_dask.table.literals import LiteralText, LiteralTexts, parse
+from impute_dask.table.numbers import floats, is_quantity
 
 _COMPARISONS = {"lt": pc.less, "le": pc.less_equal, "gt": pc.greater, "ge": pc.greater_equal}
 _ALIASES = {
@@ -70,7 +71,12 @@ class Condition(BaseModel):
             except ValueError as error:
                 yield f"{error}. To compare, write for example {{ge: 18}}."
 
-    def matches(self, array: pa.Array) -> np.ndarray:
+    def bounds(self) -> dict[str, str]:
+        """The value of each comparison that it makes."""
+        return {test: text for test in _COMPARISONS if (text := getattr(self, test)) is not None}
+
+    def matches(self, array: pa.Array, levels: pa.Array | None = None) -> np.ndarray:
+        """Comparisons follow the order of `levels`. A value that is not among them passes none."""
         mask = is_present(array) != bool(self.missing)
         for texts, wanted in (
             (None if self.eq is None else [self.eq], True),
@@ -80,21 +86,29 @@ class Condition(BaseModel):
         ):
             if texts is not None:
                 mask &= (position_among(array, texts) >= 0) == wanted
-        for test, compare in _COMPARISONS.items():
-            if (text := getattr(self, test)) is not None:
-                mask &= is_true(compare(decoded(array), parse(text, array.type)[0]))
+        for test, text in self.bounds().items():
+            cells, bound = array, parse(text, array.type)
+            if levels is not None and not _is_ascending(levels) and codes(bound, levels)[0] >= 0:
+                ranks = codes(cells, levels)
+                cells, bound = pa.array(ranks, mask=ranks < 0), pa.array(codes(bound, levels))
+            mask &= is_true(_COMPARISONS[test](decoded(cells), bound[0]))
         return mask
 
 
 Where = dict[str, Condition]
 
 
-def matches(where: Where, batch: Batch) -> np.ndarray:
+def matches(where: Where, batch: Batch, columns: Mapping[str, Column]) -> np.ndarray:
     """A mask of the rows that meet every condition."""
     mask = np.ones(len(batch), bool)
-    for column, condition in where.items():
-        mask &= condition.matches(batch[column])
+    for name, condition in where.items():
+        mask &= condition.matches(batch[name], columns[name].levels if name in columns else None)
     return mask
+
+
+def _is_ascending(levels: pa.Array) -> bool:
+    """Whether they are numbers in their own order, which also places any other number."""
+    return is_quantity(levels.type) and bool((np.diff(floats(levels)) > 0).all())
 
 
 def position_among(array: pa.Array, texts: list[str]) -> np.ndarray:

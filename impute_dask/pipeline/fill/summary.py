@@ -1,7 +1,5 @@
 """Adds up the files' tallies into the manifest's column summaries, with notes and advice."""
 
-import json
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -12,11 +10,11 @@ from impute_dask.errors import quoted_list
 from impute_dask.io.listing import Listing
 from impute_dask.io.manifest import ColumnEntry, FileEntry, Outcome, Tally
 from impute_dask.methods.protocol.statistical import NO_VALUE
+from impute_dask.models.constraints.discovery import FoundConstraints
 from impute_dask.pipeline.cells import DROPPED, LEFT_ALONE, TallyKey
+from impute_dask.pipeline.check.data_quality import filling_step
 from impute_dask.pipeline.model import Model
 from impute_dask.report.advice import convergence_note
-from impute_dask.table.arrays import working_type
-from impute_dask.table.batch import Kind
 from impute_dask.table.edits import Action
 
 
@@ -125,24 +123,16 @@ def notes(model: Model, listing: Listing, was_fitted: bool, skips_steps: bool = 
     return lines
 
 
+def relations(found: FoundConstraints) -> list[str]:
+    """What every observed row keeps, as text."""
+    texts = [*(r.text for r in found.relations), *(lookup.text for lookup in found.lookups)]
+    return list(dict.fromkeys(texts))
+
+
 def _advice(model: Model, name: str, left: list[Outcome]) -> str | None:
-    """The recipe step that would fill the cells that were left missing for safety."""
-    column, recipe = model.columns.get(name), model.recipe
-    if not left or column is None or column.kind in (Kind.NESTED, Kind.UNTYPED):
+    """The step of the column's advice, if cells were left missing for safety."""
+    if not left or name not in model.columns:
         return None
-    if name == recipe.target or recipe.rule(name).fill is False:
-        return None
-    is_plain = re.fullmatch(r"[^\W\d][\w.]*", name) and name.lower() != "null"
-    columns = f"columns: [{name if is_plain else json.dumps(name, ensure_ascii=False)}]"
-    # The commonest address or identifier belongs to one person, and must not be copied to others.
-    is_personal = column.kind in (Kind.IDENTIFIER, Kind.TEXT, Kind.BINARY)
-    if is_personal or (name in model.summaries and not model.summaries[name].observed):
-        # A string column would take the placeholder dots literally.
-        is_string = pa.types.is_string(working_type(column.type))
-        return f"{{method: constant, {columns}, value: {'unknown' if is_string else '...'}}}"
-    if name not in model.filled_columns:
-        is_ordered = column.kind in (Kind.TIME, Kind.NUMBER)
-        return f"{{method: {'median' if is_ordered else 'mode'}, {columns}}}"
     structural = {gaps.reason for gaps in model.structural_by_column.get(name, [])}
-    has_structural = any(part["reason"] in structural for part in left)
-    return f"{{method: mice, {columns}}}" if has_structural else None
+    is_left = name not in model.filled_columns or any(part["reason"] in structural for part in left)
+    return filling_step(model, name) if is_left else None

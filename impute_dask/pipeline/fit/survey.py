@@ -11,18 +11,20 @@ from impute_dask.engine import Engine
 from impute_dask.errors import InputError
 from impute_dask.io.location import Location
 from impute_dask.pipeline.drift import Reference
-from impute_dask.pipeline.fit import kinds
+from impute_dask.pipeline.fit import kinds, unmatched
+from impute_dask.pipeline.fit.categoricals import categoricals, check_levels, with_stored_levels
 from impute_dask.pipeline.fit.view import DatasetView, Scan, StatisticsCache
 from impute_dask.pipeline.model import BoundModel, Model
 from impute_dask.recipe import Recipe
-from impute_dask.stats import structural
+from impute_dask.stats import sentinels, structural
 from impute_dask.stats.data import default_sample_rows
 from impute_dask.stats.structural import Grouping, LargeGroups, StructuralGaps
 from impute_dask.stats.summary import FEW_LEVELS, Summary
-from impute_dask.table.arrays import contiguous, decoded, factorize
+from impute_dask.table.arrays import contiguous, decoded, factorize, working_type
 from impute_dask.table.batch import Batch, Column, Kind
 from impute_dask.table.hashing import hash_rows
 from impute_dask.table.literals import as_text
+from impute_dask.table.numbers import is_number
 from impute_dask.table.source import Source
 
 _REFERENCE_ROWS = 4_000
@@ -44,7 +46,11 @@ def survey(
     """
     layout, partitions = source.layout, source.partitions()
     keys = list(dict.fromkeys(key for values, _ in partitions for key in values))
-    columns = {n: kinds.by_type(n, type_, recipe, n in keys) for n, type_ in layout.types.items()}
+    is_ordered = categoricals(layout)
+    columns = {
+        name: kinds.by_type(name, type_, recipe, name in keys, name in is_ordered)
+        for name, type_ in layout.types.items()
+    }
     model = Model(recipe.document(), seed, columns, {}, {}, [], source.row_index, [])
     bound_model = BoundModel(model, layout.types, source.row_index, is_surveyed=True)
     view = DatasetView(
@@ -55,8 +61,10 @@ def survey(
     may_be_text = [
         n for n, c in columns.items() if kinds.may_be_text(c) or c.kind == Kind.IDENTIFIER
     ]
-    head = _first_batch(view, may_be_text) if len(source.tasks) > 1 else {}
-    columns |= {name: kinds.by_values(columns[name], s, False) for name, s in head.items()}
+    head: dict[str, Summary] = {}
+    if len(source.tasks) > 1:
+        for column, summary in _first_batch(view, may_be_text):
+            columns[column.name], head[column.name] = column, summary
     named = set(recipe.rule_columns())
     for step in recipe.steps:
         named.update(*step.references().values())
@@ -68,9 +76,16 @@ def survey(
     ]
     sample_rows = default_sample_rows(len(surveyed))
     view.survey(surveyed, sample_rows)
+    view.columns = columns = columns | _by_values(view, columns, is_ordered, recipe.infer)
+    columns |= with_stored_levels(view, [name for name in surveyed if is_ordered.get(name)])
+    check_levels(view, recipe)
+    misses = unmatched.find_unmatched(view)
+    messages: dict[str, list[str]] = {}
+    for name, message in unmatched.describe(view, misses):
+        messages.setdefault(name, []).append(message)
     summaries = dict(view.cache.summaries)
-    columns |= {name: kinds.by_values(columns[name], s, True) for name, s in summaries.items()}
-    view.columns = columns
+    if recipe.infer:
+        summaries |= _ignore_sentinels(view, unmatched.matched_sentinels(view, misses), sample_rows)
 
     unsafe = {n: why for n, c in columns.items() if (why := kinds.why_unsafe(c, recipe))}
     grouping = {n: s for n, s in summaries.items() if n != recipe.target and n not in keys}
@@ -80,13 +95,82 @@ def survey(
     structural_gaps = structural.find_structural_gaps(
         view, fillable, groupings, sample_rows, outages or {}
     )
+    if recipe.infer:
+        structural_gaps = _missing_events(view, fillable, recipe) + structural_gaps
     model = replace(
-        model, columns=columns, unsafe=unsafe, summaries=summaries, structural_gaps=structural_gaps
+        view.bound_model.model,
+        columns=columns,
+        unsafe=unsafe,
+        summaries=summaries,
+        structural_gaps=structural_gaps,
+        unmatched=messages,
     )
     if staging:
         model = replace(model, references=_references(view, model, keys))
     view.bound_model = replace(bound_model, model=model)
     return view
+
+
+def _sample(view: DatasetView) -> Batch:
+    assert view.cache.sample is not None
+    return view.cache.sample
+
+
+def _by_values(
+    view: DatasetView, columns: Mapping[str, Column], is_ordered: Mapping[str, bool], infer: bool
+) -> dict[str, Column]:
+    """The surveyed columns, with the kinds that their values show."""
+    summaries, sample = view.cache.summaries, _sample(view)
+    found = {name: columns[name] for name in summaries}
+    found |= {column.name: column for column in (kinds.by_digits(found, sample) if infer else ())}
+    for name, summary in summaries.items():
+        if not (infer and is_ordered.get(name) and summary.levels):
+            found[name] = kinds.by_values(found[name], summary, sample[name], True, infer)
+    return found
+
+
+def _ignore_sentinels(
+    view: DatasetView, declared: Collection[str], sample_rows: int
+) -> dict[str, Summary]:
+    """Hide near-certain sentinels from the view, and summarise their columns again.
+
+    The view's own summaries then count them as missing, and the returned ones do not.
+    """
+    model, before, sample = view.bound_model.model, dict(view.cache.summaries), _sample(view)
+    recipe = model.recipe
+    exempt = {*declared, *recipe.key, recipe.target}
+    exempt.update(name for name, texts in recipe.missing_values.items() if not texts)
+    exempt.update(*(step.references().get("by", []) for step in recipe.steps))
+    names = [
+        name
+        for name, column in view.columns.items()
+        if name in before and name not in exempt and not column.is_partition
+        if column.kind in (Kind.NUMBER, Kind.TIME) and is_number(working_type(column.type))
+    ]
+    found = {n: texts for n in names if (texts := sentinels.near_certain(before[n], sample[n]))}
+    if not found:
+        return {}
+    known = set().union(*found.values())
+    found = {n: t for n in names if (t := sentinels.near_certain(before[n], sample[n], known))}
+    view.bound_model = replace(view.bound_model, model=replace(model, sentinels=found))
+    view.survey(list(found), sample_rows)
+    cells = {name: (_sample(view) if name in found else sample)[name] for name in before}
+    view.cache.sample, view.cache.sampled = Batch.of(cells, sample.ordinals), frozenset(before)
+    return {
+        name: replace(s, missing=before[name].missing, ignored=s.missing - before[name].missing)
+        for name, s in view.summaries(found).items()
+    }
+
+
+def _missing_events(
+    view: DatasetView, fillable: Sequence[str], recipe: Recipe
+) -> list[StructuralGaps]:
+    columns = [view.columns[name] for name in view.cache.summaries]
+    columns = [c for c in columns if not c.is_partition and c.kind != Kind.IDENTIFIER]
+    unfit = {*recipe.named_fills(), recipe.target}
+    times = [c.name for c in columns if kinds.is_time(c) and c.name not in unfit]
+    others = [column.name for column in columns]
+    return structural.find_missing_events(view, times, fillable, others, _sample(view))
 
 
 def _references(view: DatasetView, model: Model, keys: Collection[str]) -> dict[str, Reference]:
@@ -100,19 +184,29 @@ def _is_used(column: Column, recipe: Recipe, head: Summary | None) -> bool:
     """Whether a step may fill the column or learn from it, or it may divide rows into groups."""
     if recipe.rule(column.name).fill or kinds.is_predictor(column, recipe):
         return True
+    if recipe.infer and recipe.rule(column.name).predictor is not False:
+        has_gaps = head is not None and head.missing > 0
+        if kinds.may_be_lookup_key(column) or (kinds.is_time(column) and has_gaps):
+            return True
     if column.kind == Kind.IDENTIFIER:
         return head is None or (head.levels is not None and len(head.levels.counts) <= FEW_LEVELS)
     return column.kind in (Kind.NUMBER, Kind.CATEGORY)
 
 
-def _first_batch(view: DatasetView, columns: Sequence[str]) -> dict[str, Summary]:
-    scan = Scan(view.source.layout, view.bound_model, (), columns, _HEAD_ROWS)
+def _first_batch(view: DatasetView, names: Sequence[str]) -> list[tuple[Column, Summary]]:
+    scan, model = (
+        Scan(view.source.layout, view.bound_model, (), names, _HEAD_ROWS),
+        view.bound_model.model,
+    )
 
-    def summarise(task: Any) -> dict[str, Summary]:
-        batch = next(scan.joined(task))
-        return {name: Summary.of(batch[name]) for name in columns}
+    def summarise(task: Any) -> list[tuple[Column, Summary]]:
+        batch, infer = next(scan.joined(task)), model.recipe.infer
+        summaries = ((name, Summary.of(batch[name])) for name in names)
+        return [
+            (kinds.by_values(model.columns[n], s, batch[n], False, infer), s) for n, s in summaries
+        ]
 
-    return view.spread(summarise, view.source.tasks[:1])[0] if columns else {}
+    return view.spread(summarise, view.source.tasks[:1])[0] if names else []
 
 
 def _partition_groups(

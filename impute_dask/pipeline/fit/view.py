@@ -177,7 +177,9 @@ class DatasetView(Data):
             return {n: model.gaps_in(n, s) / max(s.rows, 1) for n, s in summaries.items()}
 
         def count(batch: Batch) -> np.ndarray:
-            exists = np.array([matches(where, batch, self.columns) for where in conditions.values()])
+            exists = np.array(
+                [matches(where, batch, self.columns) for where in conditions.values()]
+            )
             is_missing = ~np.array([is_present(batch[name]) for name in conditions])
             return np.array([np.sum(exists & is_missing, axis=1), exists.sum(axis=1)])
 
