@@ -62,7 +62,8 @@ _NAMES_TIME = re.compile(
 )
 _NAMES_QUANTITY = re.compile(
     r"price|amount|cost|revenue|salary|wage|income|balance|profit|sales|budget|assets|volume|"
-    r"popul|bytes|\b(pop|gdp|count|total|sum|size|value|rank|score|views|cap|usd|eur|n|(number|num|no) of)\b"
+    r"popul|bytes|\b(pop|gdp|count|total|sum|size|value|rank|score|views|cap|usd|eur|n|"
+    r"(number|num|no) of)\b"
 )
 _MAX_CORRELATION, _CORRELATED_ROWS = 0.3, 2_000
 _TIME_BASES = Basis.DATES, Basis.CLOCK
@@ -222,9 +223,12 @@ def _kind_of_digits(name: str, sample: pa.Array) -> tuple[Kind, Basis] | None:
         return None
     # Counters, years and running totals never repeat either, but they come in order.
     is_sorted = abs(np.mean(np.sign(np.diff(cells)))) > 0.8 if len(cells) > 1 else False
-    if digits.are_codes(values) and (not is_sorted or np.median(np.diff(values)) == 1):
+    if is_sorted:
+        is_counter = digits.are_codes(values) and np.median(np.diff(values)) == 1
+        return (Kind.IDENTIFIER, Basis.DISTINCT) if is_counter else None
+    if digits.are_codes(values):
         return Kind.IDENTIFIER, Basis.FORMAT
-    if not is_sorted and digits.are_serial(values, int(counts[is_real].sum())):
+    if digits.are_serial(values, int(counts[is_real].sum())):
         return Kind.IDENTIFIER, Basis.SERIAL
     return None
 
