@@ -80,9 +80,11 @@ def _suggested_rule(
 
 
 def _steps(profile: Measurements, findings: list[Finding], given: dict[str, Any]) -> Iterator[str]:
+    predicted = [f["columns"][0] for f in findings if f["kind"] == "predictable"]
+    predicted = [name for name in predicted if not profile.columns[name]["advice"]]
     if (steps := given["steps"]) != [{"method": methods.DEFAULT}]:
         yield "# As in the recipe that was given."
-    elif predicted := [n for f in findings if f["kind"] == "predictable" for n in f["columns"]]:
+    elif predicted:
         yield from _comment(
             f"Other columns predict the gaps of {quoted_list(predicted)}, so a mean would be "
             "biased. Add `indicator: true` to let a later model see where the gaps were."

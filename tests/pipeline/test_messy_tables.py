@@ -64,12 +64,14 @@ def messy():
 
 def test_a_run_warns_of_undeclared_sentinels_and_accidental_types(run, messy):
     ran = run(messy, method="mean")
-    coded, text, floats = warnings(ran)
-    assert "'-999' in 'income'; '999' in 'age'; '', 'N/A' in 'state'." in coded
+    income, age, state, text = warnings(ran)
+    assert income.startswith("'-999' in 'income'")
+    assert age.startswith("'999' in 'age'")
+    assert '`missing_values: {state: ["", "N/A"]}`' in state
     assert "numbers stored as text in 'rate'" in text
-    assert "codes stored as floats in 'shop_id'" in floats
+    assert ran.result.columns["shop_id"]["kind"] == "identifier"
     mistyped = [f["columns"] for f in imp.profile(ran.source).findings if f["kind"] == "mistyped"]
-    assert mistyped == [["rate"], ["shop_id"]]
+    assert mistyped == [["rate"]]
 
 
 def test_a_profile_tells_amounts_in_text_from_free_text(tmp_path):

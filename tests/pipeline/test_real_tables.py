@@ -33,5 +33,7 @@ def test_only_gaps_change_and_the_audit_is_the_difference(run, name, method):
 
     if name == "flights":
         assert after["tailnum"].null_count == before["tailnum"].null_count > 0
-        assert after["dep_time"].null_count == 0
-        assert (after["dep_time"].to_numpy() % 100).max() < 60
+        is_cancelled = before["dep_time"].is_null()
+        for column in ("dep_time", "dep_delay", "arr_time", "arr_delay", "air_time"):
+            assert after[column].filter(is_cancelled).null_count == 8_255
+        assert after["air_time"].null_count == before["arr_time"].null_count

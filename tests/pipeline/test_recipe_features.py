@@ -125,7 +125,7 @@ def test_what_cannot_be_known_is_left_and_the_advice_fills_it(run, tmp_path):
         "at": [None, *[datetime.datetime(2026, 1, 1)] * 29],
     }
     ran = run(columns, method="mean")
-    assert [name for name in columns if ran[name][0] is not None] == ["float_id"]
+    assert [name for name in columns if ran[name][0] is not None] == []
     advice = [f"  - {c['advice']}\n" for c in ran.result.columns.values() if c["advice"]]
     (recipe := tmp_path / "recipe.yaml").write_text(
         "steps:\n  - mean\n" + "".join(advice).replace("...", "0")

@@ -85,9 +85,9 @@ def filling_step(model: Model, name: str) -> str | None:
         return f"{{method: constant, {columns}, value: {'unknown' if is_string else '...'}}}"
     if name in model.structural_by_column and name not in model.unsafe:
         return f"{{method: mice, {columns}}}"
-    return (
-        f"{{method: {'median' if column.kind in (Kind.TIME, Kind.NUMBER) else 'mode'}, {columns}}}"
-    )
+    # Midway between two dates or times that are written as numbers, there may be none.
+    is_ordered = column.kind == Kind.NUMBER or types.is_temporal(working_type(column.type))
+    return f"{{method: {'median' if is_ordered else 'mode'}, {columns}}}"
 
 
 def unobserved_groups(model: Model, gaps: StructuralGaps) -> UnobservedGroups:

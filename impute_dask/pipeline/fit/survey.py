@@ -84,6 +84,8 @@ def survey(
     for name, message in unmatched.describe(view, misses):
         messages.setdefault(name, []).append(message)
     summaries = dict(view.cache.summaries)
+    # A group that has a sentinel in a column does observe it.
+    as_stored = replace(view, cache=replace(view.cache, summaries=dict(summaries)))
     if recipe.infer:
         summaries |= _ignore_sentinels(view, unmatched.matched_sentinels(view, misses), sample_rows)
 
@@ -93,7 +95,7 @@ def survey(
     groupings |= _partition_groups(partitions, [key for key in keys if key != recipe.target])
     fillable = [name for name in summaries if name not in unsafe or name in named]
     structural_gaps = structural.find_structural_gaps(
-        view, fillable, groupings, sample_rows, outages or {}
+        as_stored, fillable, groupings, sample_rows, outages or {}
     )
     if recipe.infer:
         structural_gaps = _missing_events(view, fillable, recipe) + structural_gaps
