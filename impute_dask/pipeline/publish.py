@@ -22,9 +22,9 @@ from impute_dask.io.manifest import (
 from impute_dask.io.schemas import stored_forms
 from impute_dask.io.splits import DatasetLayout
 from impute_dask.pipeline.attachments import Attachments
-from impute_dask.pipeline.check.data_quality import findings
 from impute_dask.pipeline.fill import summary
 from impute_dask.pipeline.fill.report_sample import measure
+from impute_dask.pipeline.findings import findings
 from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.sources import Sources
 from impute_dask.pipeline.stage import StagedRun

@@ -9,7 +9,7 @@ import numpy as np
 from impute_dask.drawing.text import counted, percent
 from impute_dask.errors import quoted_list
 from impute_dask.io.manifest import Finding
-from impute_dask.pipeline.check.data_quality import CAST_ADVICE, MOSTLY
+from impute_dask.pipeline.findings import CAST_ADVICE, MOSTLY
 from impute_dask.profiling.counts import MAX_ANALYSED, MAX_TRACKED
 from impute_dask.profiling.measurements import (
     ColumnProfile,

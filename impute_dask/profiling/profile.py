@@ -14,8 +14,8 @@ from impute_dask.frames.source import name_of, open_input
 from impute_dask.io.location import Location, Place, locate
 from impute_dask.io.manifest import Finding
 from impute_dask.models.constraints.discovery import find_constraints
-from impute_dask.pipeline.check.data_quality import findings, mistyped
 from impute_dask.pipeline.fill.summary import relations
+from impute_dask.pipeline.findings import findings, mistyped
 from impute_dask.pipeline.fit import kinds
 from impute_dask.pipeline.fit.view import DatasetView
 from impute_dask.pipeline.job import MethodSpec

@@ -8,7 +8,7 @@ from impute_dask import methods
 from impute_dask.drawing.text import counted, percent
 from impute_dask.errors import quoted_list
 from impute_dask.io.manifest import Finding
-from impute_dask.pipeline.check.data_quality import MOSTLY
+from impute_dask.pipeline.findings import MOSTLY
 from impute_dask.profiling.conclusions import is_mostly_absent
 from impute_dask.profiling.measurements import ColumnProfile, Measurements
 from impute_dask.recipe.writing import entry, flow, printable

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from impute_dask.pipeline.check.data_quality import unobserved_groups
+from impute_dask.pipeline.findings import unobserved_groups
 from impute_dask.pipeline.fit.view import DatasetView
 from impute_dask.profiling.counts import GapCounts
 from impute_dask.profiling.measurements import SystematicGaps

@@ -12,7 +12,7 @@ from impute_dask.io.manifest import ColumnEntry, FileEntry, Outcome, Tally
 from impute_dask.methods.protocol.statistical import NO_VALUE
 from impute_dask.models.constraints.discovery import FoundConstraints
 from impute_dask.pipeline.cells import DROPPED, LEFT_ALONE, TallyKey
-from impute_dask.pipeline.check.data_quality import filling_step
+from impute_dask.pipeline.findings import filling_step
 from impute_dask.pipeline.model import Model
 from impute_dask.report.advice import convergence_note
 from impute_dask.table.edits import Action

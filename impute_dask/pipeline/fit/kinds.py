@@ -239,8 +239,8 @@ def _correlate(a: pa.Array, b: pa.Array) -> bool:
     pairs = pairs[:, np.isfinite(pairs).all(axis=0)]
     if (rows := len(pairs[0])) < _MIN_CELLS or not np.ptp(pairs, axis=1).all():
         return False
-    ranks = [np.searchsorted(np.sort(cells), cells) for cells in pairs]
-    return bool(abs(np.corrcoef(*ranks)[0, 1]) > max(_MAX_CORRELATION, 4 / rows**0.5))
+    ranks = np.array([np.searchsorted(np.sort(cells), cells) for cells in pairs], float)
+    return bool(abs(np.asarray(np.corrcoef(ranks))[0, 1]) > max(_MAX_CORRELATION, 4 / rows**0.5))
 
 
 def _words(name: str) -> str:
