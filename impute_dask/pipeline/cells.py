@@ -101,6 +101,13 @@ class Cells:
         rows = Batch(self._with_ignored, self._ordinals) if where else None
         return None if rows is None else matches(where, rows, self._bound_model.model.columns)
 
+    def inherit_sentinels(self, name: str, parents: np.ndarray, values: pa.Array) -> pa.Array:
+        """The values of added rows, with the undeclared sentinel of each parent that has one."""
+        if (ignored := self.ignored(name)) is None:
+            return values
+        at = np.flatnonzero(ignored[parents])
+        return patch(values, at, self.raw[name].take(parents[at]))
+
     def ignored(self, name: str) -> np.ndarray | None:
         """A mask of the cells that are null only so that nothing learns from their sentinel."""
         return self._clean(name).ignored if name in self._bound_model.sentinels else None

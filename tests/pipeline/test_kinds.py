@@ -155,6 +155,13 @@ def test_a_saved_model_does_not_predict_from_a_sentinel(run):
     assert imp.impute(new, model=ran.output)["y"].to_pylist() == pytest.approx([40, 50], abs=2)
 
 
+def test_a_synthetic_row_keeps_the_sentinel_of_its_parent():
+    x, z = np.random.default_rng(0).normal(20, 4, (2, ROWS))
+    table = pa.table({"x": np.where(np.arange(ROWS) < 90, -200, x), "z": z, "y": GAPS})
+    added = imp.impute(table, method="smote", target="y")["x"].to_numpy()[ROWS:]
+    assert set(added[~(added > 0)]) == {-200}
+
+
 def test_zeros_top_codes_and_modes_are_values():
     rng = np.random.default_rng(0)
     is_spike = rng.random(ROWS) < 0.2
