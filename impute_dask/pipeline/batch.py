@@ -131,6 +131,7 @@ class BatchImputer:
     def _add(self, added: AddedRows, rows: np.ndarray) -> None:
         parents = [rows + self.raw.first, *([] if added.partners is None else [added.partners])]
         cells = {name: self._constrain(name, rows, v).values for name, v in added.values.items()}
+        cells = {name: self.cells.inherit_sentinels(name, rows, v) for name, v in cells.items()}
         records = replace(self._records(Action.ADDED_ROW, rows), cells=cells)
         donors, row_index = np.column_stack(parents), self._bound.row_index
         self.audit_log.enter(replace(records, donors=donors, row_index=row_index))
