@@ -39,7 +39,7 @@ def test_classes_are_not_rounded_codes(run, method):
 
 
 def test_a_guess_stays_in_the_observed_range_unless_bounds_say_otherwise(run, method):
-    columns = {"x": [*range(50), 100], "y": [*map(float, range(50)), None]}
+    columns = {"x": [*range(50), 100], "y": [*(i + np.sin(i) for i in range(49)), 49, None]}
     free = run(columns, method=method)
     assert 45 <= free["y"][-1] <= 49
     bounded = run(columns, recipe={"columns": {"y": {"max": 30}}, "steps": method})

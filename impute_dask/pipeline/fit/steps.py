@@ -44,18 +44,17 @@ def fit(view: DatasetView, callback: ProgressCallback, origin: Origin) -> BoundM
 
 def _with_found_constraints(view: DatasetView) -> DatasetView:
     model = view.bound_model.model
-    recipe, steps = (
-        model.recipe,
-        [step for step in model.recipe.steps if step.related_columns() != []],
-    )
+    recipe = model.recipe
+    steps = [step for step in recipe.steps if step.related_columns() != []]
     if not (recipe.infer and steps):
         return view
     safe = [name for name in model.summaries if name not in model.unsafe]
     filled = {name for step in steps for name in step.columns or safe}
     names = [
         name
-        for name in model.summaries
-        if kinds.is_predictor(model.columns[name], recipe) and not recipe.rule(name).period
+        for name, column in model.columns.items()
+        if name in model.summaries and not recipe.rule(name).period
+        if kinds.is_predictor(column, recipe) or kinds.may_be_lookup_key(column)
     ]
     sample = view.sample(default_sample_rows(len(model.summaries)), names)
     found = find_constraints(replace(view, label="Finding relations"), sample, names, filled)
