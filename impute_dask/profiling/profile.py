@@ -176,8 +176,7 @@ def _relations(view: DatasetView) -> list[str]:
     names = [
         name
         for name, column in view.columns.items()
-        if name in model.summaries and name != model.recipe.target
-        if kinds.is_predictor(column, model.recipe) or kinds.may_be_lookup_key(column)
+        if name in model.summaries and kinds.may_be_related(column, model.recipe)
     ]
     filled = {name for name in names if name not in model.unsafe and model.summaries[name].missing}
     return relations(find_constraints(view, sample, names, filled)) if filled else []

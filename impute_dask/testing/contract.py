@@ -157,7 +157,8 @@ def makes_the_passes_that_it_plans(method: str, folder: Path) -> None:
     table = _narrow_table(method, "z")  # confirming its structural gaps takes a pass
     source, mismatches = write(table, folder / "in"), []
     for i, options in enumerate([{}, *filter(None, [_group_options(method)])]):
-        run = partial(api.run, source, folder / f"out{i}", recipe=_recipe(method, options))
+        recipe = _recipe(method, options) | {"infer": False}  # inference widens the estimate
+        run = partial(api.run, source, folder / f"out{i}", recipe=recipe)
         fewest, most = run(dry_run=True).passes
         with small_samples(), opened_splits() as opened:
             run(workers=1)

@@ -53,9 +53,11 @@ class FoundConstraints:
 
 
 def find_constraints(
-    data: Data, sample: Batch, names: Sequence[str], filled: Collection[str]
+    data: Data, sample: Batch, related: Sequence[str], filled: Collection[str]
 ) -> FoundConstraints:
-    """Among the columns of `names`, which `sample` has. Each involves a `filled` one."""
+    """The grids of the `filled` and the `related` columns, and the relations among the latter
+    that involve a filled one. `sample` has all these columns."""
+    names = [name for name in data.columns if name in related or name in filled]
     summaries = {name: s for name, s in data.summaries(names).items() if s.observed}
     columns = {name: data.columns[name] for name in summaries}
     grids = {
@@ -65,7 +67,9 @@ def find_constraints(
         if (grid := ValueGrid.find(name, summaries[name], sample[name]))
     }
     varying = [n for n, s in summaries.items() if s.levels is None or len(s.levels.counts) > 1]
-    varying = sorted(sorted(varying), key=lambda name: name not in filled)[:MAX_COLUMNS]
+    varying = sorted(sorted(set(varying) & set(related)), key=lambda name: name not in filled)[
+        :MAX_COLUMNS
+    ]
     lines = {
         name: line
         for name, column in columns.items()

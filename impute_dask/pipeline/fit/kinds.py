@@ -127,10 +127,11 @@ def may_be_text(column: Column) -> bool:
     return column.kind == Kind.CATEGORY and column.why == (Basis.TYPE if is_string else Basis.NAME)
 
 
-def may_be_lookup_key(column: Column) -> bool:
-    """Whether other columns may follow from its values, as a state does from a postcode."""
-    is_postcode = by_name(column.name) == Kind.CATEGORY and column.why == _TOO_MANY
-    return is_postcode or column.kind in (Kind.CATEGORY, Kind.NUMBER)
+def may_be_related(column: Column, recipe: Recipe) -> bool:
+    """Whether other columns may follow from it: a predictor, or a postcode of many values."""
+    if by_name(column.name) == Kind.CATEGORY and column.why == _TOO_MANY:
+        column = replace(column, kind=Kind.CATEGORY)
+    return is_predictor(column, recipe) and not recipe.rule(column.name).period
 
 
 def by_values(

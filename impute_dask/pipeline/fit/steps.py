@@ -49,15 +49,11 @@ def _with_found_constraints(view: DatasetView) -> DatasetView:
     if not (recipe.infer and steps):
         return view
     safe = [name for name in model.summaries if name not in model.unsafe]
-    filled = {name for step in steps for name in step.columns or safe}
-    names = [
-        name
-        for name, column in model.columns.items()
-        if name in model.summaries and not recipe.rule(name).period
-        if kinds.is_predictor(column, recipe) or kinds.may_be_lookup_key(column)
-    ]
+    filled = {name for step in steps for name in step.columns or safe} & model.summaries.keys()
+    related = [n for n in model.summaries if kinds.may_be_related(model.columns[n], recipe)]
+    names = [n for n in model.summaries if n in related or n in filled]
     sample = view.sample(default_sample_rows(len(model.summaries)), names)
-    found = find_constraints(replace(view, label="Finding relations"), sample, names, filled)
+    found = find_constraints(replace(view, label="Finding relations"), sample, related, filled)
     return replace(view, bound_model=replace(view.bound_model, model=replace(model, found=found)))
 
 

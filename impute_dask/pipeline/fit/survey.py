@@ -188,7 +188,7 @@ def _is_used(column: Column, recipe: Recipe, head: Summary | None) -> bool:
         return True
     if recipe.infer and recipe.rule(column.name).predictor is not False:
         has_gaps = head is not None and head.missing > 0
-        if kinds.may_be_lookup_key(column) or (kinds.is_time(column) and has_gaps):
+        if kinds.may_be_related(column, recipe) or (kinds.is_time(column) and has_gaps):
             return True
     if column.kind == Kind.IDENTIFIER:
         return head is None or (head.levels is not None and len(head.levels.counts) <= FEW_LEVELS)
