@@ -17,7 +17,14 @@ from pyarrow import types
 from impute_dask.errors import InputError, quoted_list
 from impute_dask.io.listing import Listing, not_parquet
 from impute_dask.io.location import Location
-from impute_dask.io.schemas import deserialize, key_type, renamed, stored_form, unify
+from impute_dask.io.schemas import (
+    categoricals_in,
+    deserialize,
+    key_type,
+    renamed,
+    stored_form,
+    unify,
+)
 from impute_dask.io.splits import DatasetLayout, InputFile, RangeIndex, Split
 from impute_dask.parquet.encoding import CODECS
 from impute_dask.parquet.footer import Footer
@@ -49,6 +56,7 @@ class FileInfo:
     schema: bytes
     """The Arrow schema without its metadata, serialized so that equal ones can be shared."""
     spans: list[Span]
+    categoricals: Mapping[str, bool]
     index: RangeIndex | None = None
     spells_null: bool = False
     """Whether its writer names the folder of a missing key NULL, as DuckDB 1 did."""
@@ -70,9 +78,11 @@ def inspect(location: Location) -> FileInfo:
             )
         _check_chunks(location, Footer.read(file), file.size())
         serialized = schema.remove_metadata().serialize().to_pybytes()
+        stored = metadata.metadata or {}
         return FileInfo(
             serialized,
             _spans(metadata, schema),
+            categoricals_in(stored.get(b"pandas"), stored.get(b"ARROW:schema")),
             _range_index(schema, metadata.num_rows),
             bool(_OLD_DUCKDB.match(metadata.created_by or "")),
         )
@@ -144,10 +154,11 @@ class Dataset:
         named_indexes = {item.index.name for item in inspected if item.index} & {*wanted, *hints}
         indexes = sorted(named_indexes - {*schema.names, *keys})
         templates = _templates(schema, schemas, list(examples.values()))
-        return cls(
-            DatasetLayout(listing.root, schemas, schema, keys, templates, aliases or {}, indexes),
-            splits,
+        categoricals = {n: o for item in inspected for n, o in item.categoricals.items()}
+        layout = DatasetLayout(
+            listing.root, schemas, schema, keys, templates, aliases or {}, categoricals, indexes
         )
+        return cls(layout, splits)
 
     @cached_property
     def files(self) -> list[InputFile]:

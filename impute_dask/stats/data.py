@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from impute_dask.stats.encodings import Encoding
 from impute_dask.stats.summary import Summary
+from impute_dask.stats.transforms import Transform
 from impute_dask.table.batch import Batch, Column
 from impute_dask.table.source import RowIndex
 from impute_dask.table.stored import LazyArtifact
@@ -39,7 +39,7 @@ class Data(ABC):
     """The columns that a model may learn from."""
     identifiers: Sequence[str]
     """Columns that are no predictors, but may tell which rows belong together."""
-    encodings: Mapping[str, Encoding]
+    transforms: Mapping[str, Transform]
     """By the column that each one stands for."""
     seed: int
     key: Sequence[str]

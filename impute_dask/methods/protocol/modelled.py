@@ -16,7 +16,7 @@ from impute_dask.models.features import Feature
 from impute_dask.models.validation import Calibration, HeldOut
 from impute_dask.stats.aggregates import Mean
 from impute_dask.stats.data import Data
-from impute_dask.stats.encodings import LogScale
+from impute_dask.stats.transforms import LogScale
 from impute_dask.table import numbers
 from impute_dask.table.arrays import factorize
 from impute_dask.table.batch import Batch
@@ -216,7 +216,7 @@ class Modelled(Composed, Estimator):
 
 
 def stated_error(data: Data, feature: Feature, cells: HeldOut) -> dict[str, Any]:
-    mapping = data.encodings.get(feature.name)
+    mapping = data.transforms.get(feature.name)
     if isinstance(mapping, LogScale):  # users read the error in the column's units
         guesses, errors = mapping.natural(cells.guesses, cells.uncertainty)
         cells = HeldOut(np.exp(cells.truth), guesses, errors)
