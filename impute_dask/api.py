@@ -197,7 +197,7 @@ def evaluate(
     recipe: RecipeLike | Sequence[RecipeLike] = (),
     target: str | None = None,
     downstream: Literal["boost", "vote"] = "boost",
-    hide: Literal["random", "patterns"] = "random",
+    hide: Literal["gaps", "random", "patterns"] = "gaps",
     share: float = 0.1,
     rows: int = 20_000,
     seed: int = 0,

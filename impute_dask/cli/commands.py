@@ -91,8 +91,9 @@ def evaluate(
         Literal["boost", "vote"], Option(help="That model: boosted trees or a voting ensemble.")
     ] = "boost",
     hide: Annotated[
-        Literal["random", "patterns"], Option(help="Hide at random, or copy the data's own gaps.")
-    ] = "random",
+        Literal["gaps", "random", "patterns"],
+        Option(help="Hide cells as the real gaps lie, at random, or as other rows' gaps."),
+    ] = "gaps",
     share: Annotated[float, Option(help="The share of observed cells to hide.")] = 0.1,
     rows: Annotated[int, Option(metavar="N", help="The rows to sample.")] = 20_000,
     json: JsonFlag = False,

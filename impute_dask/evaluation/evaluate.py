@@ -14,12 +14,12 @@ from impute_dask.drawing.charts import BLUE
 from impute_dask.drawing.text import Grid, number
 from impute_dask.engine import EngineOptions
 from impute_dask.errors import InputError
+from impute_dask.evaluation.sample import hide_cells, predictors_of, take_sample
 from impute_dask.frames import impute
 from impute_dask.frames.source import name_of, open_input
 from impute_dask.methods.protocol.modelled import Composed
 from impute_dask.models.features import Feature, Features
-from impute_dask.models.validation import AtRandom, ByPatterns, Masking, error
-from impute_dask.pipeline.fit import kinds
+from impute_dask.models.validation import error
 from impute_dask.pipeline.fit.view import DatasetView
 from impute_dask.pipeline.job import MethodSpec, RecipeLike
 from impute_dask.progress import ProgressCallback
@@ -33,7 +33,6 @@ from impute_dask.table.batch import Kind
 _DEFAULT_METHODS = ("mean", "mice", "knn", "auto")
 _MAX_CLASSES = 20
 """A target with no more distinct values is classified, even if it is a number. A rule of thumb."""
-_MAX_CELLS = 100_000_000
 
 
 @dataclass(frozen=True)
@@ -42,14 +41,11 @@ class EvaluationSettings:
     """Names, `NAME:OPTION=VALUE,...` texts, or steps as dictionaries."""
     recipes: Sequence[RecipeLike] = ()
     target: str | None = None
-    hide: Literal["random", "patterns"] = "random"
+    hide: Literal["gaps", "random", "patterns"] = "gaps"
     share: float = 0.1
     rows: int = 20_000
     downstream: Literal["boost", "vote"] = "boost"
     seed: int = 0
-
-    def masking(self) -> Masking:
-        return AtRandom(self.share, "F") if self.hide == "random" else ByPatterns(self.share)
 
 
 @dataclass(frozen=True, repr=False)
@@ -107,8 +103,11 @@ class Score(TypedDict):
 def evaluate(
     source: Any, settings: EvaluationSettings, options: EngineOptions, callback: ProgressCallback
 ) -> Evaluation:
-    if settings.hide not in ("random", "patterns") or settings.downstream not in ("boost", "vote"):
-        raise InputError("`hide` is random or patterns, and `downstream` is boost or vote.")
+    if settings.hide not in ("gaps", "random", "patterns") or settings.downstream not in (
+        "boost",
+        "vote",
+    ):
+        raise InputError("`hide` is gaps, random or patterns, and `downstream` is boost or vote.")
     if not 0 < settings.share < 1 or settings.rows < 10:
         raise InputError("--share must lie between 0 and 1, and --rows must be 10 or more.")
     drafts = {name: spec.parse_recipe() for name, spec in _candidates(settings).items()}
@@ -119,25 +118,30 @@ def evaluate(
             check(recipe, view.source.layout.types, view.source.layout.keys, errors)
             errors.raise_any()
         recipes = {name: _for_sample(recipe, view) for name, (recipe, _) in drafts.items()}
-        truth = _sample(view, list(recipes.values()), settings.rows)
+        truth, index = take_sample(view, list(recipes.values()), settings.rows)
 
     model = view.bound_model.model
     scored = [
         name
         for name in truth.column_names
-        if name not in model.unsafe and len(truth[name].drop_null().unique()) > 1
+        if name in model.summaries and name not in (*model.unsafe, *(index.keys if index else ()))
+        if len(truth[name].drop_null().unique()) > 1
     ]
     if not scored:
         raise InputError(f"No column of {name_of(source)} could be filled and scored.")
     observed = np.stack([numbers.is_finite(contiguous(truth[name])) for name in scored])
-    masks = settings.masking()(observed, np.random.default_rng(abs(settings.seed)))
+    rng = np.random.default_rng(abs(settings.seed))
+    own, masks = hide_cells(truth, index, observed, settings.hide, settings.share, rng)
     is_usable = masks.any(axis=1) & (observed & ~masks).any(axis=1)
-    hidden = {scored[j]: masks[j] for j in np.flatnonzero(is_usable)}
+    hidden = {scored[j]: own[j] for j in np.flatnonzero(is_usable & own.any(axis=1))}
     if not hidden:
         raise InputError(
             f"Too few cells of {name_of(source)} are observed to hide any. Raise --share."
         )
-    nulled = {name: set_null(contiguous(truth[name]), mask) for name, mask in hidden.items()}
+    nulled = {
+        scored[j]: set_null(contiguous(truth[scored[j]]), masks[j])
+        for j in np.flatnonzero(is_usable)
+    }
     masked = pa.table({name: nulled.get(name, truth[name]) for name in truth.column_names})
 
     columns: dict[str, list[dict[str, Any]]] = {name: [] for name in hidden}
@@ -264,7 +268,9 @@ def _downstream(
 
     if not is_present(contiguous(table[target])).any():
         raise InputError(f"The target {target!r} has no value. Leave --target out.")
-    names = [name for name in _predictors(view) if numbers.is_finite(contiguous(table[name])).any()]
+    names = [
+        name for name in predictors_of(view) if numbers.is_finite(contiguous(table[name])).any()
+    ]
     treatments = {name: partial(treat, recipe) for name, recipe in recipes.items()}
     features = Features([feature(name) for name in names])
     label = feature(target)
@@ -282,32 +288,12 @@ def _for_sample(recipe: Recipe, view: DatasetView) -> Recipe:
             rules[name] = rule.model_copy(update={"kind": str(column.kind)})
     # Draws would otherwise learn from the label, and carry it into the downstream model.
     steps = [
-        step.model_copy(update={"predictors": _predictors(view)})
+        step.model_copy(update={"predictors": predictors_of(view)})
         if isinstance(step, Composed) and step.is_random() and step.predictors is None
         else step
         for step in recipe.steps
     ]
     return recipe.model_copy(update={"columns": rules, "steps": steps})
-
-
-def _predictors(view: DatasetView) -> list[str]:
-    recipe = view.bound_model.model.recipe
-    return [name for name, column in view.columns.items() if kinds.is_predictor(column, recipe)]
-
-
-def _sample(view: DatasetView, recipes: Sequence[Recipe], rows: int) -> pa.Table:
-    mentioned = {name for recipe in recipes for name in recipe.mentioned()}
-    names = [n for n in view.columns if n in mentioned or n in view.bound_model.model.summaries]
-    if min(rows, view.rows) * len(names) > _MAX_CELLS:
-        raise InputError(
-            f"`evaluate` holds its sample in memory, and takes {_MAX_CELLS:,} cells at most. "
-            f"Lower --rows to {_MAX_CELLS // len(names):,}."
-        )
-    if any(recipe.series_steps() for recipe in recipes):
-        # A series needs its rows next to each other, so these are the first ones.
-        view = view.only(lambda batch: batch.ordinals < rows, [])
-    batch = view.sample(rows, names)
-    return pa.table({name: decoded(batch[name]) for name in names})
 
 
 def _format(name: str, value: Any) -> Any:

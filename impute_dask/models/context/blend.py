@@ -16,7 +16,7 @@ _MIN_CELLS = 20
 _MIN_Z_SCORE = 2.5
 _MIN_GAIN = 0.04
 """The share of the squared error that context must remove to be worth its passes."""
-_MIN_BLEND_GAIN = 0.01
+_MIN_BLEND_GAIN = 0.015
 """Likewise for running both models."""
 _MAX_REPEATS = 4
 _COPY, _LINE, _ALONE = range(3)

@@ -98,6 +98,11 @@ class History:
         self.levels += [windows.mean(values)[0] for windows in panel.keyed[1:]]
         if panel.index.has_peers:
             self.references[:1] = self._peers(panel, self.references[0])
+            # An entity's offset from its peers drifts, and has its own seasons.
+            offsets = values - (peers := self.references[0])
+            self.levels.append(peers + (drift := panel.nearby[1].mean(offsets)[0]))
+            for others in panel.seasons[:1]:
+                self.references.append(peers + drift + others.mean(offsets - drift, 1)[0])
         self.references += [
             typical + others.mean(values - level, 0.5)[0] for others in panel.seasons
         ]

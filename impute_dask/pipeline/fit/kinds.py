@@ -274,8 +274,9 @@ def is_time(column: Column) -> bool:
 
 def may_be_entity(column: Column, recipe: Recipe) -> bool:
     """Whether a column that no model learns from may still name entities, or hold their times."""
+    is_uuid = column.kind == Kind.BINARY and types.is_fixed_size_binary(value_type(column.type))
     is_open = column.name != recipe.target and recipe.rule(column.name).predictor is None
-    return is_open and column.kind in (Kind.IDENTIFIER, Kind.TEXT, Kind.BINARY)
+    return is_open and (column.kind in (Kind.IDENTIFIER, Kind.TEXT) or is_uuid)
 
 
 def is_predictor(column: Column, recipe: Recipe) -> bool:

@@ -29,6 +29,8 @@ from impute_dask.table.source import Source
 
 _REFERENCE_ROWS = 4_000
 _HEAD_ROWS = 16_384
+_MAX_LABEL_BYTES = 100
+"""Longer text is not sampled in search of an entity."""
 
 
 def survey(
@@ -62,8 +64,10 @@ def survey(
         n for n, c in columns.items() if kinds.may_be_text(c) or c.kind == Kind.IDENTIFIER
     ]
     head: dict[str, Summary] = {}
+    prose: list[str] = []
     if len(source.tasks) > 1:
-        for column, summary in _first_batch(view, may_be_text):
+        for column, summary, cell_bytes in _first_batch(view, may_be_text):
+            prose += [column.name] * (cell_bytes > _MAX_LABEL_BYTES)
             columns[column.name], head[column.name] = column, summary
     named = set(recipe.rule_columns())
     for step in recipe.steps:
@@ -80,7 +84,7 @@ def survey(
     labels = [
         n
         for n, c in columns.items()
-        if seeks and n not in surveyed and kinds.may_be_entity(c, recipe)
+        if seeks and n not in (*surveyed, *prose) and kinds.may_be_entity(c, recipe)
     ]
     view.survey([*surveyed, *labels], sample_rows)
     view.cache.summaries = {name: view.cache.summaries[name] for name in surveyed}
@@ -203,17 +207,19 @@ def _is_used(column: Column, recipe: Recipe, head: Summary | None) -> bool:
     return column.kind in (Kind.NUMBER, Kind.CATEGORY)
 
 
-def _first_batch(view: DatasetView, names: Sequence[str]) -> list[tuple[Column, Summary]]:
+def _first_batch(view: DatasetView, names: Sequence[str]) -> list[tuple[Column, Summary, float]]:
     scan, model = (
         Scan(view.source.layout, view.bound_model, (), names, _HEAD_ROWS),
         view.bound_model.model,
     )
 
-    def summarise(task: Any) -> list[tuple[Column, Summary]]:
+    def summarise(task: Any) -> list[tuple[Column, Summary, float]]:
         batch, infer = next(scan.joined(task)), model.recipe.infer
         summaries = ((name, Summary.of(batch[name])) for name in names)
+        sizes = {name: decoded(batch[name][:100]).nbytes / 100 for name in names}
         return [
-            (kinds.by_values(model.columns[n], s, batch[n], False, infer), s) for n, s in summaries
+            (kinds.by_values(model.columns[n], s, batch[n], False, infer), s, sizes[n])
+            for n, s in summaries
         ]
 
     return view.spread(summarise, view.source.tasks[:1])[0] if names else []

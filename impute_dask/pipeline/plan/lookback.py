@@ -43,7 +43,10 @@ def context_files(plan: RunPlan) -> set[str]:
     written = np.flatnonzero([path in plan.write for path in paths])
     if not len(written):
         return set()
-    positions, sizes = np.arange(len(paths)), np.array([s.stamp.size for s in plan.sources.values()])
+    positions, sizes = (
+        np.arange(len(paths)),
+        np.array([s.stamp.size for s in plan.sources.values()]),
+    )
     after = np.searchsorted(written, positions)
     ahead = np.append(written, 2 * len(paths))[after] - positions
     behind = positions - np.append(written, -2 * len(paths))[after - 1]
