@@ -4,7 +4,7 @@
     python -m benchmarks.panels scale FOLDER ROWS ENTITIES [--workers N] [--memory-limit SIZE]
     python -m benchmarks.panels picture
 
-`accuracy` hides a fifth of the cells as `points`, `stretches` or whole `entities`. It scores `auto`,
+`accuracy` hides a fifth of the cells as `points`, `stretches` or `entities`. It scores `auto`,
 which is not told the entity or the time, against interpolation and the entity's mean, and compares
 the stated error with the real one. `point10`, `point50` and `stretch50` are the gaps and the score
 of TSI-Bench (Du et al., 2024), for the Beijing table. `scale` times a run on daily files of
@@ -74,7 +74,7 @@ def hide_as_tsi_bench(table: pa.Table, gaps: str) -> Masks:
 
 
 def tsi_bench_error(truth: pa.Table, masks: Masks, filled: pa.Table) -> float:
-    """The mean absolute error in the last ten months, in each station's early standard deviation."""
+    """The mean absolute error in the last ten months, over each station's early deviation."""
     stations, errors = len(truth["station"].unique()), []
     times = truth["time"].to_numpy().reshape(stations, -1)[0]
     early, late = times < np.datetime64("2015-07-01"), times >= np.datetime64("2016-05-01")
@@ -122,14 +122,14 @@ def accuracy(path: Path, entity: str, clock: str, gaps: str) -> None:
         started = time.process_time()
         result = imp.run(source, Path(folder, "out"), method="auto", columns=names, workers=1)
         seconds, context = time.process_time() - started, result.manifest["steps"][0].get("context")
-        own = f"auto {score(pq.read_table(result.data))} in {seconds:.1f} CPU s, {honesty(truth, result)}"
+        own = f"auto {score(pq.read_table(result.data))} in {seconds:.1f} CPU s"
+        own += f", {honesty(truth, result)}"
     steps = [{"method": method, "columns": names} for method in ("interpolate", "locf", "nocb")]
     line = imp.impute(holed, recipe={"entity": [entity], "time": clock, "steps": steps})
     level = imp.impute(holed, "mean", columns=names, by=entity)
     found = context["summary"] if context else "no context"
-    print(
-        f"{path.stem}, {gaps}: {own}; interpolation {score(line)}, entity's mean {score(level)}; {found}"
-    )
+    peers = f"interpolation {score(line)}, entity's mean {score(level)}"
+    print(f"{path.stem}, {gaps}: {own}; {peers}; {found}", flush=True)
 
 
 def scale(folder: Path, rows: int, entities: int, options: list[str]) -> None:
@@ -155,9 +155,8 @@ def scale(folder: Path, rows: int, entities: int, options: list[str]) -> None:
     found = pq.read_table(output / "data" / f"part-{day}.parquet")["x0"].to_numpy()
     error = np.sqrt(np.mean((found - values[0])[gaps[0]] ** 2))
     context = json.loads((output / "manifest.json").read_text())["steps"][0].get("context", {})
-    print(
-        f"{rows:,} rows: {seconds:.0f} s, {megabytes:.0f} MB, last day's RMSE {error:.2f}; {context.get('summary')}"
-    )
+    cost = f"{seconds:.0f} s, {megabytes:.0f} MB"
+    print(f"{rows:,} rows: {cost}, last day's RMSE {error:.2f}; {context.get('summary')}")
 
 
 def picture(start: int = 4_440, hidden: int = 72, around: int = 36) -> None:

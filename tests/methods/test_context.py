@@ -186,6 +186,7 @@ def test_a_night_looks_back_and_forget_reaches_its_fills(tmp_path):
     assert night.sex.equals(truth.sex[night.index])
 
     run_id = json.loads((output / "manifest.json").read_text())["files"][-1]["run"]
+    (source / "part-23.parquet").unlink()
     assert "part-22.parquet" in imp.forget(output, run=run_id, dry_run=True).refilled
 
 
@@ -194,7 +195,7 @@ def test_rows_without_an_entity_get_the_row_model(tmp_path):
     holed.loc[:11, "patient_id"] = None
     result, filled = run(holed, tmp_path, entity="patient_id", time="day")
     audit = pd.read_parquet(result.audit).query("action == 'filled' and row < 12")
-    assert len(audit) and not audit.reason.fillna("").str.contains("context").any()
+    assert set(audit.reason.fillna("").str.contains("context")) == {False}
     assert filled.weight.notna().all()
 
 

@@ -31,7 +31,7 @@ _MIN_STRETCHES = 150
 """Of fewer separate gaps the error is too uncertain, so a small table is validated again."""
 _MAX_TRIALS, _TRIAL_CELLS = 12, 120_000
 _SETTLED = 0.6
-"""With so small a part of a linear row model's error, context needs no strong row model beside it."""
+"""With so small a part of a linear row model's error, context needs no strong row model."""
 _MISSTATED = 1.25
 
 
