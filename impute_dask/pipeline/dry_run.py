@@ -62,10 +62,10 @@ def plan(job: Job, callback: ProgressCallback) -> DryRun:
     fixed = 1 + bool(model.recipe.key) + (saved is None)
     reading = model.recipe.series_steps().values() if saved else methods
     passes = [method.passes(dataset.rows) for method in reading]
-    # What a sample suggests is confirmed: structural gaps; sentinels, events and relations; and
-    # that a value of the recipe is in no row.
+    # What a sample suggests is confirmed: structural gaps; with inference also marked gaps,
+    # sentinels, events and relations; and that a value of the recipe is in no row.
     has_values = bool(model.recipe.missing_values or any(model.recipe.wheres()))
-    passes += [] if saved else [(0, 1 + 3 * model.recipe.infer + has_values)]
+    passes += [] if saved else [(0, 1 + 4 * model.recipe.infer + has_values)]
     steps: dict[str, list[str]] = {name: [] for name in dataset.layout.types}
     for step in model.steps:
         for name in steps.keys() & step.targets:

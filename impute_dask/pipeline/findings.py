@@ -17,7 +17,7 @@ from impute_dask.pipeline.fit import kinds
 from impute_dask.pipeline.model import Model
 from impute_dask.recipe.writing import entry, flow
 from impute_dask.stats import sentinels
-from impute_dask.stats.structural import StructuralGaps
+from impute_dask.stats.structural import FLAG_LEVELS, StructuralGaps
 from impute_dask.table.arrays import find, working_type
 from impute_dask.table.batch import Basis, Kind
 from impute_dask.table.hashing import hash_rows
@@ -30,7 +30,6 @@ _ALARMS = "sentinel", "no_event", "does_not_exist", "systematic"
 _NUMBER = r"^\s*[-+]?[$€£]?([1-9][\d,.]*|0?[.,]\d+|0)\s?%?\s*$"
 """A number as text. A leading zero marks a code, and does not match."""
 _MIN_LEVELS, _NEARLY_ALL = 20, 0.9
-_FLAG_LEVELS = 3  # a column with no more levels is a flag
 
 
 class UnobservedGroups(NamedTuple):
@@ -85,7 +84,7 @@ def unobserved_groups(model: Model, gaps: StructuralGaps) -> UnobservedGroups:
     is_unobserved = find(gaps.groups, hash_rows([levels.values], len(levels.values))) >= 0
     values = as_text(levels.values.filter(is_unobserved)).to_pylist()
     is_none = len(values) == 1 and values[0].lower().split(" ")[0] in ("0", "no", "none")
-    is_flag = not model.columns[by].is_partition and (len(levels.counts) <= _FLAG_LEVELS or is_none)
+    is_flag = not model.columns[by].is_partition and (len(levels.counts) <= FLAG_LEVELS or is_none)
     # A run leaves such groups unfilled anyway. A `where` also stops it counting them.
     elsewhere = {by: {"not_in": values}} if is_flag and not summary.missing else None
     return UnobservedGroups(gaps, int(np.sum(levels.counts[is_unobserved])), is_flag, elsewhere)
@@ -155,7 +154,7 @@ def _of_gaps(model: Model, name: str) -> Iterator[tuple[str, str, str]]:
         )
         size = f" ({counted(groups.rows, 'row')})" * bool(groups.rows)
         advice = leave or "A fill there is an extrapolation. Collect some values to check it."
-        yield kind, f"{name!r} is never observed where {groups.gaps.condition}{size}.", advice
+        yield kind, f"{name!r} is {groups.gaps.description}{size}.", advice
     is_open = rule.fill is None and not is_named and name not in model.unsafe
     if is_open and summary.missing - rows > MOSTLY * (summary.rows - rows):
         line = entry("columns", {name: {"fill": False}})

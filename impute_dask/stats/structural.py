@@ -12,16 +12,21 @@ import pyarrow as pa
 from impute_dask.stats.data import Data
 from impute_dask.stats.significance import is_all_missing_significant
 from impute_dask.stats.summary import FEW_LEVELS, Summary
-from impute_dask.table.arrays import factorize, find, is_present, run_starts
+from impute_dask.table.arrays import codes, factorize, find, is_present, run_starts, value_type
 from impute_dask.table.batch import Batch
 from impute_dask.table.hashing import hash_rows
 from impute_dask.table.literals import as_text
+from impute_dask.table.numbers import is_number
 from impute_dask.table.stored import stored
 
 # Rules of thumb: a smaller or less significant group may lack a column by accident.
 MIN_GROUP_ROWS = 100
 _LEVEL = 1e-6
 _MIN_EVENT_ROWS, _EVENT_LEVEL, _SAMPLE_LEVEL = 3, 1e-3, 0.01
+FLAG_LEVELS = 3
+"""A column with no more levels is a flag."""
+_MAX_EXCEPTIONS, _MIN_ELSEWHERE = 0.01, 0.5
+"""The observed share of a column in the rows that a flag or a zero marks, and in the others."""
 _MIN_WITNESSED = 0.1
 """The share of the rows without a time that must have some other value, or they are just blank."""
 
@@ -32,7 +37,7 @@ ObservedColumns = dict[Grouping, tuple[np.ndarray, np.ndarray]]
 """The groups of some rows, and for each group a bit mask of the columns that it observes."""
 
 
-@stored("blank-groups", "column by groups labels is_event")
+@stored("blank-groups", "column by groups labels is_event exceptions")
 class StructuralGaps:
     """The groups of `by` in which `column` is never observed."""
 
@@ -42,6 +47,8 @@ class StructuralGaps:
     labels: list[str]
     is_event: bool = False
     """Whether `by` is a time, and the one group is the rows that lack it."""
+    exceptions: int = 0
+    """The few cells that these groups do observe."""
 
     @property
     def condition(self) -> str:
@@ -49,10 +56,14 @@ class StructuralGaps:
         return " or ".join(self.labels[:3]) + more
 
     @property
+    def description(self) -> str:
+        return f"{'almost ' * bool(self.exceptions)}never observed where {self.condition}"
+
+    @property
     def reason(self) -> str:
         if self.is_event:
             return f"an event that did not happen: {self.condition}"
-        return f"never observed where {self.condition}"
+        return self.description
 
     def matches(self, batch: Batch, rows: np.ndarray) -> np.ndarray:
         return find(self.groups, batch.groups(self.by, rows)) >= 0
@@ -133,6 +144,59 @@ def find_structural_gaps(
         for name, mask in zip(columns, unobserved.T, strict=True)
         if len(empty := hashes[mask])
     ]
+
+
+def find_marked_gaps(
+    data: Data, columns: Sequence[str], markers: Sequence[str], sample: Batch
+) -> list[StructuralGaps]:
+    """The columns that exist only where a flag has another value, or an amount is not zero.
+
+    Real tables have a few exceptions, such as the date of death of someone recorded as alive.
+    """
+    summaries = data.summaries([*columns, *markers])
+    columns = [n for n in columns if MIN_GROUP_ROWS <= summaries[n].missing < data.rows]
+    marks = [(n, v) for n in markers if columns for v in _marks(summaries[n], sample[n])]
+    if not marks:
+        return []
+
+    def count(marks: list[tuple[str, pa.Array]], names: list[str], batch: Batch) -> np.ndarray:
+        """For each mark: its rows that have each column, and last all its rows."""
+        marked = np.array([codes(batch[by], value) == 0 for by, value in marks], np.float32)
+        present = [*(is_present(batch[name]) for name in names), np.ones(len(batch), bool)]
+        return (marked @ np.array(present, np.float32).T).astype(np.int64)
+
+    def is_marked(counts: np.ndarray, names: list[str], rows: int, slack: float) -> np.ndarray:
+        observed = np.array([1 - summaries[name].missing / data.rows for name in names]) * rows
+        inside, size = counts[:, :-1], counts[:, -1:]
+        return (
+            (size * data.rows >= MIN_GROUP_ROWS * rows / slack)
+            & (inside <= slack * _MAX_EXCEPTIONS * size)
+            & (observed - inside >= np.maximum(_MIN_ELSEWHERE * (rows - size), 1) / slack)
+        )
+
+    counts = count(marks, columns, sample)
+    if len(sample) < data.rows:
+        is_candidate = is_marked(counts, columns, len(sample), 2)
+        marks = [marks[m] for m in np.flatnonzero(is_candidate.any(axis=1))]
+        if not (columns := [columns[c] for c in np.flatnonzero(is_candidate.any(axis=0))]):
+            return []
+        read = [*columns, *(by for by, _ in marks)]
+        counts = data.reduce(partial(count, marks, columns), partial(np.sum, axis=0), read)
+    found = []
+    for m, c in np.argwhere(is_marked(counts, columns, data.rows, 1)).tolist():
+        (by, value), name, exceptions = marks[m], columns[c], int(counts[m, c])
+        if counts[m, -1] - exceptions >= _min_significant_rows(summaries[name]):
+            label, group = f"{by}={as_text(value)[0]}", hash_rows([value], 1)
+            found.append(StructuralGaps(name, (by,), group, [label], exceptions=exceptions))
+    return found
+
+
+def _marks(summary: Summary, sample: pa.Array) -> list[pa.Array]:
+    """Each level of a flag, or the zero of an amount."""
+    if summary.levels is not None and len(summary.levels.counts) <= FLAG_LEVELS:
+        return [summary.levels.values[i : i + 1] for i in range(len(summary.levels.counts))]
+    is_amount = summary.low == 0 and is_number(value_type(sample.type))
+    return [pa.array([0], value_type(sample.type))] if is_amount else []
 
 
 def find_missing_events(

@@ -222,3 +222,22 @@ def test_numbers_that_match_nothing_are_reported_with_the_nearest(run):
         "`where` asks for x > 50, which no row has. The nearest value seen is 9.",
         "`missing_values` names '-99', which no cell of 'x' has. The nearest value seen is -99.9.",
     }
+
+
+@pytest.mark.parametrize("rows", [2_000, 300_000], ids=["whole", "sampled"])
+def test_gaps_that_a_flag_or_a_zero_marks_are_left_despite_a_few_exceptions(run, rows):
+    rng = np.random.default_rng(4)
+    died, area = rng.random(rows) < 0.3, rng.integers(1, 5_000, rows) * (rng.random(rows) < 0.4)
+    is_exception, is_gap = np.arange(rows) % 400 == 0, np.arange(rows) % 25 == 1
+    columns = {
+        "died": died,
+        "month": pa.array(rng.integers(1, 13, rows), mask=~(died | is_exception) | is_gap),
+        "area": area,
+        "veneer": pa.array(rng.choice(["a", "b"], rows), mask=(area == 0) & ~is_exception | is_gap),
+    }
+    ran = run(columns, method="mode")
+    for name, exists in (("month", died), ("veneer", area > 0)):
+        assert [cell is not None for cell in ran[name]] == (exists | is_exception).tolist()
+    assert (
+        ran.result.columns["month"]["left"][0]["reason"] == "almost never observed where died=false"
+    )

@@ -17,7 +17,7 @@ from impute_dask.table.stored import stored
 # These are rules of thumb.
 _MIN_CELLS_FOR_LEVELS = 100
 """In fewer, many possible values of an integer have not been seen yet."""
-_MIN_CELLS_FOR_GRID = 20
+_MIN_CELLS_FOR_GRID = 12
 _MAX_DECIMALS = 4
 _MAX_CODES = 12
 _MAX_UNSEEN_SHARE = 0.02

@@ -99,6 +99,14 @@ def survey(
     )
     if recipe.infer:
         structural_gaps = _missing_events(view, fillable, recipe) + structural_gaps
+        known = {(gaps.column, gaps.by) for gaps in structural_gaps}
+        names = [name for name in fillable if not summaries[name].ignored]
+        structural_gaps += [
+            gaps
+            for gaps in structural.find_marked_gaps(view, names, list(grouping), _sample(view))
+            if (gaps.column, gaps.by) not in known
+            if any(gaps.by == old.by for old in (outages or {}).get(gaps.column, [gaps]))
+        ]
     model = replace(
         view.bound_model.model,
         columns=columns,
