@@ -63,10 +63,10 @@ def plan(job: Job, callback: ProgressCallback) -> DryRun:
     reading = model.recipe.series_steps().values() if saved else methods
     passes = [method.passes(dataset.rows) for method in reading]
     passes += [(1, 2)] if saved and model.context_columns else []
-    # What a sample suggests is confirmed: structural gaps; sentinels, events and relations; and
-    # that a value of the recipe is in no row.
+    # What a sample suggests is confirmed: structural gaps; with inference also marked gaps,
+    # sentinels, events and relations; and that a value of the recipe is in no row.
     has_values = bool(model.recipe.missing_values or any(model.recipe.wheres()))
-    passes += [] if saved else [(0, 1 + 3 * model.recipe.infer + has_values)]
+    passes += [] if saved else [(0, 1 + 4 * model.recipe.infer + has_values)]
     steps: dict[str, list[str]] = {name: [] for name in dataset.layout.types}
     for step in model.steps:
         for name in steps.keys() & step.targets:
