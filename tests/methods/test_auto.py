@@ -56,11 +56,11 @@ def test_neighbours_find_the_other_rows_of_a_group_and_the_model_says_it_holds_t
     day = rng.integers(300, size=2400)
     truth = {"pressure": rng.normal(size=300)[day] + rng.normal(0, 0.05, 2400)}
     table = holed(truth) | {"day": day} | {f"noise{i}": rng.normal(size=2400) for i in range(4)}
-    ran = run(table, method="auto", columns=["pressure"])
+    ran = run(table, method="auto", columns=["pressure"], entity=[])
     assert error(truth, table, ran.table) < 0.25
     assert "neighbours" in step(ran)["chosen"]["pressure"]
     assert step(ran)["holds_real_rows"]
-    assert "holds_real_rows" not in step(run(table, method="auto", models=[]))
+    assert "holds_real_rows" not in step(run(table, method="auto", models=[], entity=[]))
 
 
 @pytest.mark.parametrize("rows", [30, 200, 1500])

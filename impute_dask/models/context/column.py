@@ -16,15 +16,16 @@ from impute_dask.table.hashing import mix
 from impute_dask.table.stored import stored
 from impute_dask.threads import blocks
 
-_RATE = 0.12
+_RATE = 0.14
 _HUBER = 0.7
 """In root mean square errors. Beyond it an error counts by its size, not its square."""
+MIN_CASES = 10
 _MIN_CELLS_FOR_TREES = 300
 _MIN_UNSEEN_CELLS = 10
 _FOLD_ROWS = 256
 _SETTINGS: dict[str, Any] = {
     "max_bin": 63,
-    "feature_fraction": 0.4,
+    "feature_fraction": 0.3,
     "min_data_in_leaf": 20,
     "bin_construct_sample_cnt": 5_000,
     "enable_bundle": False,
@@ -44,6 +45,14 @@ class Cases(NamedTuple):
         start = self.inputs.panel.start[self.rows]
         block = start + (self.rows - start) // _FOLD_ROWS * _FOLD_ROWS
         return (mix(block) % np.uint64(FOLDS)).astype(np.int64)
+
+
+class NumberCases(NamedTuple):
+    """What a fit keeps of some `Cases`, so that the copy of the panel can go."""
+
+    gaps: NumberInputs
+    truth: np.ndarray
+    folds: np.ndarray
 
 
 class _Regressed(NamedTuple):
@@ -74,17 +83,24 @@ class NumberModel:
     """Of the trees' scores."""
     error_slopes: np.ndarray | None = None
 
+    @staticmethod
+    def examples(j: int, cases: Cases) -> NumberCases:
+        gaps = NumberInputs.join(cases.inputs.of_number(j, cases.rows))
+        return NumberCases(gaps, cases.truth, cases.folds())
+
     @classmethod
     def fit(
-        cls, j: int, train: Sequence[Cases], test: Cases, rounds: int, seed: int
+        cls, train: list[NumberCases], test: NumberCases, rounds: int, seed: int
     ) -> "NumberModel":
-        truth = np.concatenate([cases.truth for cases in train])
-        inputs = NumberInputs.join(part for c in train for part in c.inputs.of_number(j, c.rows))
-        model = cls(fit_ridges(regression_design(j, train, inputs.terms)), float(truth.min()))
-        seen = model._regress(inputs)
-        del inputs
-        unseen = model._regress(NumberInputs.join(test.inputs.of_number(j, test.rows)))
-        if rounds and len(truth) >= _MIN_CELLS_FOR_TREES and len(test.rows) >= _MIN_UNSEEN_CELLS:
+        """Empties `train`, to save memory."""
+        gaps = NumberInputs.join(part.gaps for part in train)
+        truth, folds = np.hstack([p.truth for p in train]), np.hstack([p.folds for p in train])
+        train.clear()
+        design = Design(gaps.terms, truth - gaps.line, 1 / gaps.scales, gaps.kinds, folds)
+        model = cls(fit_ridges(design), float(truth.min()))
+        seen, unseen = model._regress(gaps), model._regress(test.gaps)
+        del gaps, design
+        if rounds and len(truth) >= _MIN_CELLS_FOR_TREES and len(test.truth) >= _MIN_UNSEEN_CELLS:
             unit = float(np.std((truth - seen.guesses) / seen.scales)) + 1e-12
             examples, validation = seen.examples(truth, unit), unseen.examples(test.truth, unit)
             settings = _SETTINGS | {
@@ -96,7 +112,7 @@ class NumberModel:
             scores = trees.scores(validation.inputs, validation.start)
             if is_better(scores, validation.start, validation.outcome, 1):
                 model = replace(model, trees=trees, unit=unit)
-        if len(test.rows) >= _MIN_CELLS_FOR_TREES:
+        if len(test.truth) >= _MIN_CELLS_FOR_TREES:
             seen, truth = unseen, test.truth
         guesses, terms = model._boost(seen)
         errors = np.abs(truth - guesses)
@@ -114,7 +130,7 @@ class NumberModel:
         inputs = np.vstack(
             [
                 gaps.inputs,
-                (gaps.guesses - change) / gaps.scales,
+                (gaps.terms[: gaps.guesses] - change) / gaps.scales,
                 change / gaps.scales,
                 gaps.line + change,
             ]
@@ -140,21 +156,17 @@ class ClassModel:
 
     trees: BoostedTrees
 
-    @classmethod
-    def fit(
-        cls, j: int, train: Sequence[Cases], test: Cases, rounds: int, seed: int
-    ) -> "ClassModel":
-        def examples(parts: Sequence[Cases]) -> Examples:
-            inputs, labels = [], []
-            for cases in parts:
-                asked, candidates = cases.inputs.of_class(j, cases.rows)
-                inputs.append(candidates)
-                labels.append((asked == cases.truth)[asked >= 0])
-            outcome = np.concatenate(labels).astype(np.float32)
-            return Examples(np.vstack(inputs), outcome, np.zeros((len(outcome), 2)))
+    @staticmethod
+    def examples(j: int, cases: Cases) -> Examples:
+        asked, candidates = cases.inputs.of_class(j, cases.rows)
+        is_right = (asked == cases.truth)[asked >= 0].astype(np.float32)
+        return Examples(candidates, is_right, np.zeros((len(is_right), 2)))
 
-        seen = examples(train)
-        unseen = examples([test]) if len(test.rows) >= _MIN_UNSEEN_CELLS else seen
+    @classmethod
+    def fit(cls, train: list[Examples], test: Examples, rounds: int, seed: int) -> "ClassModel":
+        seen = Examples(*(np.concatenate([part[i] for part in train]) for i in range(3)))
+        train.clear()
+        unseen = test if len(test.outcome) >= 2 * _MIN_UNSEEN_CELLS else seen
         settings = _SETTINGS | {
             "num_leaves": _leaves(seen),
             "lambda_l2": 1.0,
@@ -176,18 +188,17 @@ class ClassModel:
         return answers
 
 
-def regression_design(j: int, cases: Sequence[Cases], terms: np.ndarray) -> Design:
-    """The regression of the cases' distance from their line."""
-    outcome = np.concatenate([c.truth - c.inputs.histories[j].line[c.rows] for c in cases])
-    kinds = np.concatenate([c.inputs.histories[j].anchors.kind[c.rows] for c in cases])
-    scales = np.concatenate([c.inputs.histories[j].scale(c.rows) for c in cases])
-    return Design(
-        terms,
-        outcome,
-        1 / scales,
-        kinds.astype(np.int64),
-        np.concatenate([c.folds() for c in cases]),
-    )
+def fit_smoother(j: int, cases: Sequence[Cases]) -> np.ndarray:
+    """The regressions of a number on its own column alone. Without cases, they give its line."""
+    parts = []
+    for one in cases:
+        history, at = one.inputs.histories[j], one.rows
+        outcome, kinds = one.truth - history.line[at], history.anchors.kind[at]
+        parts.append((history.regressors(at), outcome, 1 / history.scale(at), kinds, one.folds()))
+    design = Design._make(map(np.hstack, zip(*parts, strict=True)))
+    if len(design.outcome) < MIN_CASES:
+        return np.zeros((GAP_KINDS, len(design.terms)), np.float32)
+    return fit_ridges(design)
 
 
 def _leaves(train: Examples) -> int:

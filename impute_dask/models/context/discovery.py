@@ -7,7 +7,7 @@ only kept if its model then gains on held-out cells. The thresholds are empirica
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
 from typing import NamedTuple
@@ -38,7 +38,7 @@ _MAX_MISSING = 0.05
 _MIN_ROWS, _MIN_PAIRS = 40, 30
 _MIN_Z_SCORE = 4.5
 """Some hundreds of candidates and columns are tried, and chance should pass none."""
-_MIN_GAIN, _MIN_GROUP_GAIN = 0.04, 0.01
+_MIN_GAIN, _MIN_GROUP_GAIN = 0.04, 0.02
 """As a share of a column's residual variance."""
 _PER_PART = 0.8
 """What a score is multiplied by for each column of the key, and by half for lacking a time."""
@@ -67,7 +67,8 @@ class Request(NamedTuple):
     past_only: bool
 
 
-class Proposal(NamedTuple):
+@dataclass(frozen=True)
+class Proposal:
     index: PanelIndex
     row_errors: dict[str, float]
     """For each number, the standard error of its linear regression on the rest of the row."""
@@ -171,7 +172,7 @@ class Search:
                 if (values != np.rint(values))[values == values].any():
                     return False  # pandas holds integers with gaps as floats
             counts = np.bincount(self._code(name) + 1)[1:]
-            return (
+            return bool(
                 np.count_nonzero(counts) > 1
                 and counts.sum() - np.count_nonzero(counts) >= _MIN_PAIRS
             )
@@ -271,7 +272,7 @@ class Search:
         if not gains.any():
             return gains
         (first, second), times = self._pairs(self._key(entity), time), self._in_time(time)[1]
-        ties = np.count_nonzero(times[first] == times[second])
+        ties = int(np.sum(times[first] == times[second]))
         return gains / np.sqrt(1 + ties / max(len(times) - ties, 1) / self._share)
 
     def _determines(self, key: Sequence[str], name: str) -> bool:

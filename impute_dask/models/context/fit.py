@@ -12,7 +12,7 @@ import numpy as np
 from impute_dask.models.context import tiles
 from impute_dask.models.context.blend import Blend, Comparison, compare
 from impute_dask.models.context.discovery import Proposal, Request, Search, refined
-from impute_dask.models.context.model import PanelModel, Trial, fit_panel
+from impute_dask.models.context.model import PanelModel, Trainer, Trial
 from impute_dask.models.context.panel import Panel
 from impute_dask.models.features import Features
 from impute_dask.models.validation import HeldOut, answers_of, error
@@ -103,7 +103,8 @@ def fit_context(
     """None if context gains nothing. `fit_rows` also gets the columns that context settles."""
     if not (proposed := propose(data, request, may_use)):
         return None
-    (index, row_errors), features, scattered = proposed
+    proposal, features, scattered = proposed
+    index, row_errors = proposal.index, proposal.row_errors
     features = Features(
         [
             f
@@ -117,14 +118,16 @@ def fit_context(
     if np.isfinite(index.times(sample)).sum() < _MIN_ROWS:
         return None
     index = refined(index, sample, features)
-    targets = features.positions([name for name in data.targets if name not in index.keys])
+    if not (targets := features.positions([n for n in data.targets if n not in index.keys])):
+        return None
 
     def fit_once(seed: int) -> tuple[PanelModel, dict[int, Trial], dict[str, np.ndarray]]:
         panel = Panel(index, sample)
         natural = features.matrix(sample).take(panel.order, axis=1)
-        model, trials, withheld = fit_panel(panel, features, natural, targets, seed, trees)
+        trainer = Trainer(panel, features, natural, targets, seed)
+        model, trials = trainer.fit(trees)
         masks = np.zeros((len(features), len(sample)), bool)
-        masks[:, panel.order] = withheld
+        masks[:, panel.order] = trainer.withheld
         return model, trials, dict(zip(features.names, masks, strict=True))
 
     trials: dict[int, list[tuple[Trial, np.ndarray]]] = {}

@@ -16,7 +16,7 @@ MAX_PEERS = 1_024
 _MIN_GRID_DENSITY = 0.25
 _MIN_MOMENTS = 24
 _MOMENTS_PER_LAG = 100
-_NEAREST_PEERS = 3
+_NEAREST_PEERS = 2
 _JUMP_SHARE, _LEAST_MISS, _SCALE_POWER = 0.15, 0.02, 0.7
 
 
@@ -85,7 +85,7 @@ class History:
             self.levels.append(np.where(weight > 0, near, self.line))
         self.counts = [count]
         typical = np.where(values == values, (level * count + values) / (count + 1), level)
-        typical = typical if panel.index.has_peers else 0
+        typical *= panel.index.has_peers  # only whole series can be compared by their levels
         self.references: list[np.ndarray] = []
         """Series that this one may move with: those of other entities, groups and seasons."""
         self.surprises: list[np.ndarray] = []

@@ -10,7 +10,7 @@ A gap's predictors are then its column's history, and how related columns moved 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -26,6 +26,8 @@ from impute_dask.threads import blocks, thread_map
 CELLS_AT_ONCE = 8_192
 _RELATED_NUMBERS = 10
 _RELATED_CLASSES = 4
+_MOVING_NUMBERS = 6
+"""Of so many the trees also see the movements."""
 _COMMON_CLASSES = 3
 _RATIOS = 3
 _RATIO_PRIOR = 0.1
@@ -39,16 +41,17 @@ class NumberInputs(NamedTuple):
     line: np.ndarray
     kinds: np.ndarray
     scales: np.ndarray
-    guesses: np.ndarray
-    """Of the distance from the line."""
     terms: np.ndarray
     """Of the regression."""
     inputs: np.ndarray
     """Of the trees. The first `ERROR_INPUTS` grow with the error."""
+    guesses: int
+    """So many of the first terms are guesses of the distance from the line."""
 
     @classmethod
     def join(cls, parts: Iterable["NumberInputs"]) -> "NumberInputs":
-        return cls._make(map(np.hstack, zip(*parts, strict=True)))
+        *arrays, guesses = zip(*parts, strict=True)
+        return cls._make([*map(np.hstack, arrays), guesses[0]])
 
 
 @stored("context-encoder", "features scales constants smoothers joint")
@@ -119,9 +122,8 @@ class Inputs:
     def joint_matrix(self, rows: np.ndarray) -> np.ndarray:
         return np.array([part[rows] for part in (*self.values, *self.smoothed.values())], float)
 
-    @cached_property
-    def completed(self) -> tuple[np.ndarray, np.ndarray]:
-        """The values with each gap at the joint model's guess, and there its standard error."""
+    def complete(self) -> Self:
+        """Sets `completed`: the values with each gap at the joint model's guess, and its error."""
         joint, completed, errors = (
             self.encoder.joint,
             self.values.copy(),
@@ -143,7 +145,8 @@ class Inputs:
                 else:
                     shares = joint.shares(j, whole, at).round(6)
                     completed[j, rows[at]], errors[j, rows[at]] = shares.argmax(1), shares.max(1)
-        return completed, errors
+        self.completed = completed, errors
+        return self
 
     def of_number(self, j: int, rows: np.ndarray) -> Iterator[NumberInputs]:
         """The inputs of some gaps, block by block."""
@@ -182,10 +185,13 @@ class Inputs:
                 if references := self.histories[k].references:
                     terms.append(doubt * (common := anchors.departure(references[0])))
                     departure = departure - common * self.panel.index.has_peers
-                inputs += [value, departure, np.where(is_known, surprise, np.nan)]
-            inputs += [*self._calendar(at), *self.values[np.ix_(classes, at)]]
-            arrays = (np.array(part, np.float32) for part in (guesses, guesses + terms, inputs))
-            yield NumberInputs(line, anchors.kind, history.scale(at), *arrays)
+                moves = [departure, np.where(is_known, surprise, np.nan)]
+                inputs += [value, *(moves if k in numbers[:_MOVING_NUMBERS] else ())]
+            inputs += [*self._calendar(at), *(self.values[k, at] for k in classes)]
+            arrays = (np.array(part, np.float32) for part in (guesses + terms, inputs))
+            yield NumberInputs(
+                line, anchors.kind, history.scale(at), next(arrays), next(arrays), len(guesses)
+            )
 
     def _ratios(self, j: int, k: int, rows: np.ndarray) -> list[np.ndarray]:
         """Ratio estimates (Cochran, 1977) of one amount from another, as of hits from games played,
@@ -229,7 +235,7 @@ class Inputs:
             inputs += list(others.shares(values, at[cell], level[None]))
         numbers, classes = self.encoder.related(j)
         shared = [anchors.since, anchors.until, errors[j, at], *self._calendar(at)]
-        shared += list(completed[np.ix_(numbers[:_RELATED_CLASSES], at)])
+        shared += [completed[k, at] for k in numbers[:_RELATED_CLASSES]]
         for k in classes:  # a class often changes together with another
             other = np.where(self.values[k, at] >= 0, self.values[k, at], np.nan)
             shared += [

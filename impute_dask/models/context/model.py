@@ -4,16 +4,22 @@ Every copy hides cells the way the real gaps lie. One copy validates: its hidden
 example in any other. The sizes here are empirical.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from impute_dask.models.context.column import Cases, ClassModel, NumberModel, regression_design
+from impute_dask.models.context.column import (
+    MIN_CASES,
+    Cases,
+    ClassModel,
+    NumberModel,
+    fit_smoother,
+)
 from impute_dask.models.context.history import ALONE, Anchors
 from impute_dask.models.context.inputs import Encoder, Inputs, copied
 from impute_dask.models.context.panel import Panel, PanelIndex, run_bounds
-from impute_dask.models.context.ridge import fit_ridges
 from impute_dask.models.context.scale import Scale
 from impute_dask.models.features import ByFeature, Features
 from impute_dask.models.gaussian.joint import JointModel
@@ -29,16 +35,16 @@ COPIED = -1
 _TRAINING_SHARE, _VALIDATION_SHARE, _COMPLETE_SHARE = 0.15, 0.1, 0.02
 _LAST_SHARE = 0.04
 """So many training rows see no later ones, as the newest rows of each night will not."""
-_COPIED_CELLS = 6_000_000
+_COPIED_CELLS, _COPIED_ROWS = 6_000_000, 480_000
 _MAX_COPIES = 8
 _JOINT_ROWS = 12_000
-_MIN_CASES = 10
+_ENCODER_CELLS = 2_000_000
 _MAX_EXCEPTIONS = 0.02
 """Of a constant, as a share of the disagreements that chance would give."""
-_ROUNDS, _CLASS_ROUNDS = 200, 60
+_ROUNDS, _CLASS_ROUNDS = 160, 50
 
 
-@stored("context-estimates", "values uncertainty kinds")
+@stored("series-estimates", "values uncertainty kinds")
 class Estimates:
     """For some gaps of a column, in natural units or level codes."""
 
@@ -79,7 +85,7 @@ class PanelModel:
         if not gaps:
             return {}
         inputs = Inputs(self.encoder, panel, features.matrix(batch).take(panel.order, axis=1))
-        found = self.predict(inputs, gaps)
+        found = self.predict(inputs.complete(), gaps)
         return {features[j].name: (panel.order[rows], found[j]) for j, rows in gaps.items()}
 
     def predict(self, inputs: Inputs, gaps: ByFeature) -> dict[int, Estimates]:
@@ -94,7 +100,6 @@ class PanelModel:
             kinds[at] = inputs.anchors(j).kind[rows[at]]
             return Estimates(values, uncertainty, kinds)
 
-        inputs.completed  # noqa: B018  (once, before the threads ask for it)
         return dict(zip(gaps, thread_map(estimate, gaps), strict=True))
 
 
@@ -115,82 +120,114 @@ def masking_of(panel: Panel, share: float, complete_share: float | None = None) 
     return LikeGaps(share, panel.start == panel.rows, panel.moment_codes, complete_share)
 
 
-def fit_panel(
-    panel: Panel,
-    features: Features,
-    natural: np.ndarray,
-    targets: list[int],
-    seed: int,
-    trees: bool,
-) -> tuple[PanelModel, dict[int, Trial], np.ndarray]:
-    """The model, its predictions of the validation cells, and all cells hidden along with those."""
-    rng, observed = np.random.default_rng(seed), natural == natural
-    scales = [Scale.of(*pair) for pair in zip(features.members, natural, strict=True)]
-    encoder = Encoder(features, scales, _constants(panel, features, natural), {})
-    is_target = np.isin(np.arange(len(features)), targets)
+class Trainer:
+    """Draws the masked copies of a panel, and fits a model on them."""
 
-    def masked(share: float, last_share: float) -> tuple[Inputs, np.ndarray, np.ndarray]:
-        own, hidden = np.zeros((2, *natural.shape), bool)
-        masking = masking_of(panel, share, _COMPLETE_SHARE if not observed.all() else None)
-        own[is_target], hidden[is_target] = masking.draw(observed[is_target], rng)
-        by_name = dict(zip(features.names, hidden, strict=True))
-        copy = panel.masked(by_name, rng.random(len(panel)) < last_share)
-        return Inputs(encoder, copy, np.where(hidden, np.nan, natural)), own, hidden
+    def __init__(
+        self, panel: Panel, features: Features, natural: np.ndarray, targets: list[int], seed: int
+    ) -> None:
+        """`natural` is `Features.matrix` in the panel's order."""
+        self._panel, self._natural, self._targets, self._seed = panel, natural, targets, seed
+        self._rng, self._observed = np.random.default_rng(seed), natural == natural
+        scales = [Scale.of(*pair) for pair in zip(features.members, natural, strict=True)]
+        self._encoder = Encoder(features, scales, _constants(panel, features, natural), {})
+        self._scored, self.withheld = self._masks(_VALIDATION_SHARE)
+        """The validation cells, and with them their companions."""
 
-    def cases(j: int, inputs: Inputs, mask: np.ndarray) -> Cases:
-        rows = np.flatnonzero(mask & np.isnan(inputs.values[j]))
-        return Cases(inputs, rows, scales[j].forward(features[j], natural[j, rows]))
+    def fit(self, trees: bool) -> tuple[PanelModel, dict[int, Trial]]:
+        """The model, and its predictions of the validation cells."""
+        features, is_complete = self._encoder.features, self._observed.all(axis=1)
+        kinds: dict[int, Any] = {
+            j: ClassModel if features.is_category[j] else NumberModel
+            for j in self._targets
+            if self._scored[j].any()
+        }
+        train, counts = {j: list[Any]() for j in kinds}, np.zeros(len(features), int)
+        for inputs, hidden in self._training_copies():
+            cases = {j: self._cases(j, inputs, hidden[j]) for j in kinds}
+            for j, part in zip(
+                kinds, thread_map(lambda p: kinds[p[0]].examples(*p), cases.items()), strict=True
+            ):
+                train[j].append(part)
+                counts[j] += len(cases[j].rows)
+            del inputs, cases  # one large copy at a time
+        test = self._copy(self.withheld, 0).complete()
 
-    test, scored, withheld = masked(_VALIDATION_SHARE, 0)
-    copies = np.clip(_COPIED_CELLS // natural.size, 2, _MAX_COPIES)
-    masks = [masked(_TRAINING_SHARE, _LAST_SHARE) for _ in range(copies)]
-    train = {
-        j: [cases(j, c, hidden[j] & ~scored[j]) for c, _, hidden in masks]
-        for j in range(len(features))
-    }
-    train = {
-        j: parts for j, parts in train.items() if sum(len(c.rows) for c in parts) >= _MIN_CASES
-    }
+        def fit_column(j: int) -> NumberModel | ClassModel | None:
+            if counts[j] < MIN_CASES:
+                return None
+            unseen = kinds[j].examples(j, self._cases(j, test, self._scored[j]))
+            rounds = _ROUNDS * (trees and (not is_complete[j] or is_complete.all()))
+            rounds = _CLASS_ROUNDS if features.is_category[j] else int(rounds)
+            return kinds[j].fit(train[j], unseen, rounds, seed_of(self._seed, features[j].name))
 
-    def smoother(j: int) -> np.ndarray:
-        if j not in train:  # the line itself
-            return np.zeros((ALONE + 1, len(test.histories[j].regressors(slice(0)))), np.float32)
-        terms = np.hstack([c.inputs.histories[j].regressors(c.rows) for c in train[j]])
-        return fit_ridges(regression_design(j, train[j], terms))
+        fitted = [j for j in kinds if counts[j] >= MIN_CASES or j in self._encoder.constants]
+        columns = dict(zip(fitted, thread_map(fit_column, fitted), strict=True))
+        model = PanelModel(self._panel.index, self._encoder, columns)
+        gaps = {j: np.flatnonzero(self._scored[j]) for j in fitted}
+        return model, {
+            j: self._trial(j, gaps[j], found) for j, found in model.predict(test, gaps).items()
+        }
 
-    encoder.smoothers.update(
-        zip(encoder.numbers, thread_map(smoother, encoder.numbers), strict=True)
-    )
-    some = np.sort(rng.permutation(len(panel))[:_JOINT_ROWS])
-    joint = JointModel.on_sample(encoder.joint_features(), test.joint_matrix(some), seed, 12, 0.005)
-    encoder = replace(encoder, joint=joint)
-    for inputs in (test, *(inputs for inputs, _, _ in masks)):
-        inputs.encoder = encoder
-        inputs.completed  # noqa: B018
+    def _masks(self, share: float) -> tuple[np.ndarray, np.ndarray]:
+        own, hidden = np.zeros((2, *self._natural.shape), bool)
+        masking = masking_of(self._panel, share, None if self._observed.all() else _COMPLETE_SHARE)
+        at = self._targets
+        own[at], hidden[at] = masking.draw(self._observed[at], self._rng)
+        return own, hidden
 
-    def fit_column(j: int) -> NumberModel | ClassModel | None:
-        unseen, column_seed = cases(j, test, scored[j]), seed_of(seed, features[j].name)
-        if j not in train:
-            return None
-        if features[j].levels is not None:
-            return ClassModel.fit(j, train[j], unseen, _CLASS_ROUNDS, column_seed)
-        rounds = _ROUNDS * trees * (not observed[j].all() or observed.all())
-        return NumberModel.fit(j, train[j], unseen, rounds, column_seed)
+    def _copy(self, hidden: np.ndarray, last_share: float) -> Inputs:
+        by_name = dict(zip(self._encoder.features.names, hidden, strict=True))
+        panel = self._panel.masked(by_name, self._rng.random(len(self._panel)) < last_share)
+        return Inputs(self._encoder, panel, np.where(hidden, np.nan, self._natural))
 
-    fitted = [j for j in targets if scored[j].any() and (j in train or j in encoder.constants)]
-    columns = dict(zip(fitted, thread_map(fit_column, fitted), strict=True))
-    model, gaps = (
-        PanelModel(panel.index, encoder, columns),
-        {j: np.flatnonzero(scored[j]) for j in fitted},
-    )
-    trials = {}
-    for j, estimates in model.predict(test, gaps).items():
-        stretches = (
-            np.count_nonzero((np.diff(gaps[j]) > 1) | (np.diff(panel.start[gaps[j]]) > 0)) + 1
+    def _training_copies(self) -> Iterator[tuple[Inputs, np.ndarray]]:
+        """Each with its examples. The first of them also fit the encoder."""
+
+        def draw() -> tuple[Inputs, np.ndarray]:
+            hidden = self._masks(_TRAINING_SHARE)[1]
+            return self._copy(hidden, _LAST_SHARE), hidden & ~self._scored
+
+        size, observed = self._natural.size, max(self._observed[self._targets].mean(), 0.5)
+        copies = min(_COPIED_CELLS / size, _COPIED_ROWS / len(self._panel)) / observed
+        copies = int(np.clip(copies, 2, _MAX_COPIES))
+        first = [draw() for _ in range(np.clip(_ENCODER_CELLS // size, 1, copies))]
+        self._fit_encoder(first)
+        copies -= len(first)
+        while first:
+            yield first[-1][0].complete(), first.pop()[1]
+        for _ in range(copies):
+            inputs, hidden = draw()
+            yield inputs.complete(), hidden
+            del inputs
+
+    def _fit_encoder(self, copies: list[tuple[Inputs, np.ndarray]]) -> None:
+        def smoother(j: int) -> np.ndarray:
+            return fit_smoother(j, [self._cases(j, inputs, hidden[j]) for inputs, hidden in copies])
+
+        encoder = self._encoder
+        encoder.smoothers.update(
+            zip(encoder.numbers, thread_map(smoother, encoder.numbers), strict=True)
         )
-        real = _real_kinds(panel, natural[j], encoder.constants.get(j, []))
-        trials[j] = Trial(panel.order[gaps[j]], natural[j, gaps[j]], estimates, real, stretches)
-    return model, trials, withheld
+        values = copies[0][0].joint_matrix(
+            np.sort(self._rng.permutation(len(self._panel))[:_JOINT_ROWS])
+        )
+        joint = JointModel.on_sample(encoder.joint_features(), values, self._seed, 12, 0.005)
+        self._encoder = replace(encoder, joint=joint)
+        for inputs, _ in copies:
+            inputs.encoder = self._encoder
+
+    def _cases(self, j: int, inputs: Inputs, mask: np.ndarray) -> Cases:
+        rows, encoder = np.flatnonzero(mask & np.isnan(inputs.values[j])), self._encoder
+        return Cases(
+            inputs, rows, encoder.scales[j].forward(encoder.features[j], self._natural[j, rows])
+        )
+
+    def _trial(self, j: int, rows: np.ndarray, estimates: Estimates) -> Trial:
+        panel, values = self._panel, self._natural[j]
+        stretches = np.count_nonzero((np.diff(rows) > 1) | (np.diff(panel.start[rows]) > 0)) + 1
+        real = _real_kinds(panel, values, self._encoder.constants.get(j, []))
+        return Trial(panel.order[rows], values[rows], estimates, real, int(stretches))
 
 
 def _real_kinds(panel: Panel, values: np.ndarray, keys: list[int]) -> np.ndarray:
@@ -202,7 +239,7 @@ def _real_kinds(panel: Panel, values: np.ndarray, keys: list[int]) -> np.ndarray
 def _constants(panel: Panel, features: Features, natural: np.ndarray) -> dict[int, list[int]]:
     """For each feature, the keys within which nearly all its values agree, as chance would not."""
     constants: dict[int, list[int]] = {}
-    parts = [[]] * (len(panel.keyed) - len(panel.index.groups)) + panel.index.groups
+    parts = [list[str]()] * (len(panel.keyed) - len(panel.index.groups)) + panel.index.groups
     for key, windows in enumerate(panel.keyed):
         order = panel.rows if windows.order is None else windows.order
         starts = windows.start[order]

@@ -38,7 +38,7 @@ def predict_ridges(coefficients: np.ndarray, terms: np.ndarray, kinds: np.ndarra
 
 
 def _fit(design: Design, weights: np.ndarray) -> np.ndarray:
-    cells, width = design.kinds * FOLDS + design.folds, len(design.terms)
+    cells, width = design.kinds.astype(int) * FOLDS + design.folds, len(design.terms)
     rows = np.vstack([design.terms, design.outcome]) * np.sqrt(weights / weights.mean())
     parts = (rows.compress(cells == cell, axis=1) for cell in range(GAP_KINDS * FOLDS))
     grams = np.array([part @ part.T for part in parts], float).reshape(

@@ -23,8 +23,8 @@ from impute_dask.table.arrays import contiguous, decoded, find, run_starts
 from impute_dask.table.batch import Batch
 from impute_dask.table.hashing import mix
 
-TILE_CELLS = 2_000_000
-_MIN_TILE_ROWS = 20_000
+_TILE_CELLS = 2_000_000
+_TILE_ROWS = 20_000, 160_000
 _MIN_ENTITIES = 16
 """An entity is long if a tile would hold fewer of its size."""
 _BAND_ENTITIES = 64
@@ -36,7 +36,7 @@ _SAMPLED_PER_TILE = 200
 
 
 def tile_rows(columns: int) -> int:
-    return max(TILE_CELLS // max(columns, 1), min(_MIN_TILE_ROWS, TILE_CELLS))
+    return int(np.clip(_TILE_CELLS // max(columns, 1), *_TILE_ROWS))
 
 
 @dataclass(frozen=True)
