@@ -16,7 +16,7 @@ from impute_dask.table.hashing import mix
 from impute_dask.table.stored import stored
 from impute_dask.threads import blocks
 
-_RATE = 0.14
+_RATE, _CLASS_RATE = 0.2, 0.3
 _HUBER = 0.7
 """In root mean square errors. Beyond it an error counts by its size, not its square."""
 MIN_CASES = 10
@@ -173,7 +173,7 @@ class ClassModel:
             "feature_fraction": 0.5,
             "min_data_in_leaf": 5,
         }
-        return cls(BoostedTrees.fit(seen, unseen, [], rounds, 2 * _RATE, seed, **settings))
+        return cls(BoostedTrees.fit(seen, unseen, [], rounds, _CLASS_RATE, seed, **settings))
 
     def predict(self, inputs: Inputs, j: int, rows: np.ndarray) -> np.ndarray:
         """A row of the likeliest classes and a row of their probabilities."""
@@ -202,4 +202,4 @@ def fit_smoother(j: int, cases: Sequence[Cases]) -> np.ndarray:
 
 
 def _leaves(train: Examples) -> int:
-    return int(np.clip(len(train.outcome) // 400, 4, 40))
+    return int(np.clip(len(train.outcome) // 400, 4, 31))

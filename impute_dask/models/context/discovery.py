@@ -390,7 +390,9 @@ def refined(index: PanelIndex, rows: Batch, features: Features) -> PanelIndex:
     clock, step = index.clock, float(np.median(steps[steps > 0]))
     entities, length = len(np.unique(panel.start)), float(np.median(panel.end - panel.start))
     has_peers = 1 < entities <= MAX_PEERS and length >= _MIN_PEER_ROWS and not index.past_only
-    index = replace(index, step=step, has_peers=has_peers)
+    # Peers tell better than any group which entities move together.
+    groups = [key for key in index.groups if not (has_peers and index.time in key)]
+    index = replace(index, step=step, has_peers=has_peers, groups=groups)
     panel = Panel(index, rows)
     lengths = [cycle / step for cycle in _CALENDAR] if clock.is_calendar else _COUNTED_CYCLES
     span = np.median(panel.times[panel.end - 1] - panel.times[panel.start])

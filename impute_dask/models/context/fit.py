@@ -30,8 +30,9 @@ _MIN_ROWS = 20
 _MIN_STRETCHES = 150
 """Of fewer separate gaps the error is too uncertain, so a small table is validated again."""
 _MAX_TRIALS, _TRIAL_CELLS = 12, 120_000
-_SETTLED = 0.6
+_SETTLED = 0.7
 """With so small a part of a linear row model's error, context needs no strong row model."""
+_LARGE_CELLS, _MOST = 1_000_000, 0.75
 _MISSTATED = 1.25
 
 
@@ -143,6 +144,8 @@ def fit_context(
             for j, t in found.items()
         }
         settled = [n for n, e in errors.items() if e < _SETTLED * row_errors.get(n, 0)]
+        if len(sample) * len(features) > _LARGE_CELLS and len(settled) >= _MOST * len(errors):
+            settled = list(errors)  # with so many examples, context's own trees learn the row
         rows = fit_rows(data.of(masked, columns), settled)
         fitted.append((model, rows))
         gaps = {features[j].name: np.sort(trial.rows) for j, trial in found.items()}

@@ -38,10 +38,12 @@ _LAST_SHARE = 0.04
 _COPIED_CELLS, _COPIED_ROWS = 6_000_000, 480_000
 _MAX_COPIES = 8
 _JOINT_ROWS = 12_000
+_ENOUGH_CLASS_CASES = 12_000
+"""Each is an example for every candidate class."""
 _ENCODER_CELLS = 2_000_000
 _MAX_EXCEPTIONS = 0.02
 """Of a constant, as a share of the disagreements that chance would give."""
-_ROUNDS, _CLASS_ROUNDS = 160, 50
+_ROUNDS, _CLASS_ROUNDS = 100, 40
 
 
 @stored("series-estimates", "values uncertainty kinds")
@@ -143,10 +145,11 @@ class Trainer:
             if self._scored[j].any()
         }
         train, counts = {j: list[Any]() for j in kinds}, np.zeros(len(features), int)
+        enough = np.where(features.is_category, _ENOUGH_CLASS_CASES, np.inf)
         for inputs, hidden in self._training_copies():
-            cases = {j: self._cases(j, inputs, hidden[j]) for j in kinds}
+            cases = {j: self._cases(j, inputs, hidden[j]) for j in kinds if counts[j] < enough[j]}
             for j, part in zip(
-                kinds, thread_map(lambda p: kinds[p[0]].examples(*p), cases.items()), strict=True
+                cases, thread_map(lambda p: kinds[p[0]].examples(*p), cases.items()), strict=True
             ):
                 train[j].append(part)
                 counts[j] += len(cases[j].rows)
