@@ -152,9 +152,11 @@ def test_a_profile_of_a_frame_is_that_of_its_file(run):
 
 
 def test_an_imputer_hands_on_no_gap_of_a_group_that_never_observes_the_column():
-    values = np.array([np.repeat([0, 1], 500), np.r_[np.full(500, np.nan), np.arange(500)]]).T
+    values = np.array(
+        [np.repeat([0, 1], 500), np.r_[np.full(500, np.nan), np.arange(500) + 0.25]]
+    ).T
     assert np.isnan(imp.impute(values, "mean")).sum() == 500
-    assert set(imp.Imputer("mean").fit_transform(values)[:500, 1]) == {249.5}
+    assert set(imp.Imputer("mean").fit_transform(values)[:500, 1]) == {249.75}
 
 
 @parametrize_with_checks([imp.Imputer("mean"), imp.Imputer("knn", k=3), imp.Imputer("mice")])

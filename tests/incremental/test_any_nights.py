@@ -69,6 +69,8 @@ class Nights(RuleBasedStateMachine):
         for _ in range(3):
             self.arrive(is_late=False, change=None)
         steps = [{"method": method, "columns": ["x"]}]
+        if method == "locf" and isinstance(self, DeltaInput):  # whose files have random names
+            steps[0]["order_by"] = "id"
         recipe = {"key": ["id"] * has_key, "steps": steps, "checks": self.checks}
         self.run(recipe=recipe, delta=delta or None)
 

@@ -278,13 +278,14 @@ def test_a_night_of_locf_reads_only_as_far_back_as_it_must(tmp_path, monkeypatch
     house, opened, open_split = Warehouse(tmp_path), set(), DatasetLayout.open
     for day in range(40):
         write(
-            house.source / f"day={day}/p.parquet", {"at": [day], "g": [day == 20], "v": [day + 0.5]}
+            house.source / f"day={day}/p.parquet",
+            {"at": [day], "g": [day == 20], "v": [np.sin(day)]},
         )
     house.night(method="locf", by="g", order_by="at")
     monkeypatch.setattr(
         DatasetLayout, "open", lambda s, split: opened.add(split.file.path) or open_split(s, split)
     )
-    for day, is_rare, fill, files in ((40, False, 39.5, 4), (41, True, 20.5, 25)):
+    for day, is_rare, fill, files in ((40, False, np.sin(39), 4), (41, True, np.sin(20), 25)):
         opened.clear()
         columns = {"at": [day], "g": [is_rare], "v": pa.nulls(1, pa.float64())}
         write(house.source / f"day={day}/p.parquet", columns)

@@ -199,9 +199,9 @@ def test_a_giant_file_is_shared_among_tasks_and_comes_out_whole(tmp_path, tiny_s
 def test_many_tiny_files_and_many_columns(run, tmp_path, monkeypatch):
     monkeypatch.setattr("impute_dask.engine.local._MANY_FILES", 400)
     for i in range(450):
-        write(tmp_path / f"many/part-{i}.parquet", {"x": [float(i), None]})
+        write(tmp_path / f"many/part-{i}.parquet", {"x": [i + 0.25, None]})
     assert run(tmp_path / "many", method="median")["x"] == [
-        v for i in range(450) for v in (i, 224.5)
+        v for i in range(450) for v in (i + 0.25, 224.75)
     ]
     (tmp_path / "many/part-300.parquet").write_bytes(b"PAR1 and no more")
     with pytest.raises(imp.InputError, match=r"part-300\.parquet is truncated"):

@@ -318,7 +318,7 @@ def test_a_file_without_gaps_is_copied_whole(run):
 
 def test_an_audit_file_names_only_the_files_of_its_own_donors(tmp_path):
     for day in range(40):
-        write(tmp_path / f"in/day={day}/a.parquet", {"v": [None, day + 0.5, None]})
+        write(tmp_path / f"in/day={day}/a.parquet", {"v": [None, np.sin(day), None]})
     result = imp.run(tmp_path / "in", tmp_path / "out", method="locf")
     donors = imp.audit(result.output, file="day=39/a.parquet")["donors"].to_pylist()
     assert donors == [[{"file": f"day={day}/a.parquet", "row": 1}] for day in (38, 39)]

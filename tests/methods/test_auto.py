@@ -120,12 +120,15 @@ def test_invents_nothing_in_nhefs(run):
 
 
 @needs_outside_data
-def test_fills_clock_times_and_no_tail_numbers_in_flights():
+def test_leaves_cancelled_flights_and_tail_numbers():
     table = pq.read_table(real_table("flights"))
     table = table.take(np.arange(0, len(table), 10))
     filled = imp.impute(table, method="auto", max_rows=1500)
-    assert filled["tailnum"].null_count == table["tailnum"].null_count > 0
-    assert (filled["dep_time"].filter(table["dep_time"].is_null()).to_numpy() % 100 < 60).all()
+    for name in ("tailnum", "dep_time", "dep_delay"):
+        assert filled[name].null_count == table[name].null_count > 0
+    assert (
+        filled["air_time"].null_count == table["arr_time"].null_count < table["air_time"].null_count
+    )
 
 
 @needs_outside_data

@@ -97,7 +97,7 @@ def test_biscale_takes_out_the_level_of_each_row(run, method):
     truth = planted(400, 25, 1, noise=0.1) + rng.normal(0, 30, (400, 1)) + rng.normal(0, 3, 25)
     holed = with_holes(truth, 0.15)
     options = {"rank": 2} if method in METHODS[1:3] else {}
-    step = {method: {"biscale": True, "standardize": False, **options}}
+    step = {"method": method, "biscale": True, "standardize": False, **options}
     ran = run(as_table(holed), recipe={"infer": False, "steps": [step]})
     inside = (truth >= np.nanmin(holed, axis=0)) & (truth <= np.nanmax(holed, axis=0))
     assert np.median(np.abs(matrix_of(ran) - truth)[inside & np.isnan(holed)]) < 0.2

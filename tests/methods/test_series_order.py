@@ -77,8 +77,8 @@ def test_levels_order_a_series(levels):
 def test_text_keys_pass_through_the_shuffle(run, monkeypatch):
     monkeypatch.setattr(passes, "PARTITION_CELLS", 40)
     n = np.random.default_rng(0).permutation(41)
-    table = pa.table({"t": [*map(str, n), ""], "v": [*(_ if i % 2 else float(i) for i in n), _]})
-    assert run(table[:20], table[20:], method="interpolate", order_by="t")["v"] == [*n, _]
+    table = pa.table({"t": [*map(str, n), ""], "v": [*(_ if i % 2 else i + 0.5 for i in n), _]})
+    assert run(table[:20], table[20:], method="interpolate", order_by="t")["v"] == [*n + 0.5, _]
 
 
 def test_random_file_names_order_no_series(run, tmp_path):

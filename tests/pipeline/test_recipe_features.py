@@ -142,7 +142,7 @@ def test_kind_fill_and_predictor_override_what_is_inferred(run):
     x = np.arange(100.0)
     columns = {"twin": x, "y": [None, *x[1:]]}
     blind = run(columns, recipe={"columns": {"twin": {"predictor": False}}, "steps": "mice"})
-    assert (blind["y"][0], run(columns, method="mice")["y"][0]) == pytest.approx((50, 1))
+    assert (blind["y"][0], run(columns, method="mice")["y"][0]) == pytest.approx((50, 0))
 
 
 def test_structural_gaps_of_a_partition_or_small_group_are_found_beyond_the_sample(tmp_path):

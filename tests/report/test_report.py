@@ -98,7 +98,7 @@ def test_fallbacks_extrapolation_and_gaps_that_are_left_are_reported(run):
 
 def test_an_inflated_category_is_reported(run):
     even = ["a", "b"] * 50
-    columns = {"much": even + [None] * 30, "little": even + even[:29] + [None]}
+    columns = {"much": even + [None] * 30, "little": sorted(even) + even[:29] + [None]}
     assert "grew by over 5 points in 'much'." in messages(run(columns, method="mode").result)
 
 

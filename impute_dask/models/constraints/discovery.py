@@ -392,14 +392,18 @@ def _merge_checks(parts: list[Checked]) -> Checked:
 
 def _by_key(table: pa.Table) -> pa.Table:
     """One row for each key, without the columns that have two values at some key."""
-    dependents = table.column_names[2:]
-    ends = [(name, end) for name in dependents for end in ("min", "max")]
-    grouped = table.group_by("key", use_threads=False).aggregate([("rows", "sum"), *ends])
-    columns = {"key": grouped["key"], "rows": grouped["rows_sum"]}
-    if len(grouped) > MAX_KEYS:
+    encoded = pc.dictionary_encode(contiguous(table["key"]))
+    keys, index = encoded.dictionary, encoded.indices.to_numpy()
+    columns = {"key": keys, "rows": np.bincount(index, table["rows"].to_numpy()).astype(np.int64)}
+    if len(keys) > MAX_KEYS:
         return pa.table(columns)[:0]
-    is_constant = {n: grouped[f"{n}_min"].equals(grouped[f"{n}_max"]) for n in dependents}
-    return pa.table(columns | {n: grouped[f"{n}_min"] for n in dependents if is_constant[n]})
+    for name in table.column_names[2:]:
+        cells, examples = contiguous(table[name]), np.full(len(keys), -1)
+        rows = np.flatnonzero(is_present(cells))
+        examples[index[rows]] = rows
+        if cells.take(rows).equals(cells.take(examples[index[rows]])):
+            columns[name] = cells.take(pa.array(examples, mask=examples < 0))
+    return pa.table(columns)
 
 
 def _lookup(key: str, table: pa.Table) -> Lookup:

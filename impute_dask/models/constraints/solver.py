@@ -18,7 +18,7 @@ from impute_dask.models.constraints.relations import Relation, Values
 from impute_dask.table.hashing import seed_of
 from impute_dask.threads import blocks
 
-_CELLS_AT_ONCE = 2_000_000
+_CELLS_AT_ONCE = 200_000
 _RECONCILIATIONS = 3
 _RESTARTS = 24
 
