@@ -111,8 +111,11 @@ def accuracy(path: Path, entity: str, clock: str, gaps: str) -> None:
     masks = hide_as_tsi_bench(truth, gaps) if gaps in _BEIJING else hide(truth, entity, clock, gaps)
     holed, names = without(truth, masks), list(masks)
 
+    by_mean = [{"method": "mean", "columns": names}]
+
     def score(filled: pa.Table) -> str:
-        filled = imp.impute(filled.select(names), "mean", columns=names)  # for any gap that is left
+        # A gap that is left counts as the mean or mode.
+        filled = imp.impute(filled.select(names), recipe={"infer": False, "steps": by_mean})
         if gaps in _BEIJING:
             return f"{tsi_bench_error(truth, masks, filled):.4f}"
         return f"{relative_error(truth.select(names), holed, filled):.3f}"
@@ -125,7 +128,13 @@ def accuracy(path: Path, entity: str, clock: str, gaps: str) -> None:
         own = f"auto {score(pq.read_table(result.data))} in {seconds:.1f} CPU s"
         own += f", {honesty(truth, result)}"
     steps = [{"method": method, "columns": names} for method in ("interpolate", "locf", "nocb")]
-    line = imp.impute(holed, recipe={"entity": [entity], "time": clock, "steps": steps})
+    ranks = pc.rank(holed[clock], tiebreaker="dense")  # text, such as a grade, goes by alphabet
+    ordered = (
+        holed
+        if pa.types.is_primitive(holed[clock].type)
+        else holed.drop(clock).append_column(clock, ranks)
+    )
+    line = imp.impute(ordered, recipe={"entity": [entity], "time": clock, "steps": steps})
     level = imp.impute(holed, "mean", columns=names, by=entity)
     found = context["summary"] if context else "no context"
     peers = f"interpolation {score(line)}, entity's mean {score(level)}"

@@ -9,6 +9,7 @@ from impute_dask.table.arrays import codes, decoded
 from impute_dask.table.batch import Column, Kind
 from impute_dask.table.stored import stored
 
+MAX_LABELS = 24
 _UNSPACED = ordering.TEXT, "codes"
 
 
@@ -33,7 +34,13 @@ class Clock:
         if pa.types.is_integer(cells.type):
             is_dates = column.kind == Kind.TIME and not ordering.misfits(values, "dates").any()
             return cls(column.name, "dates" if is_dates else None, None, is_dates)
-        if (reading := ordering.readings_of(values)[0]) in _UNSPACED:
+        try:
+            reading = ordering.readings_of(values)[0]
+        except ordering.Misfit:
+            if len(values) > MAX_LABELS:
+                raise
+            reading = ordering.TEXT  # labels such as K, 1 and 2: the model learns what each one is
+        if reading in _UNSPACED:
             return cls(
                 column.name,
                 levels=values.take(pc.array_sort_indices(ordering.read(values, reading))),

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from impute_dask.errors import InputError
-from impute_dask.models.context.clock import Clock
+from impute_dask.models.context.clock import MAX_LABELS, Clock
 from impute_dask.models.context.history import MAX_PEERS
 from impute_dask.models.context.panel import Panel, PanelIndex, Windows, key_codes
 from impute_dask.models.features import Features
@@ -33,7 +33,6 @@ _TIME_NAME = re.compile(
 _DATE_LIKE = re.compile(r"(19|20)\d\d|\d[-/.]\d\d?[-/.]\d")
 _YEARS = 1500, 2200
 _MAX_KEYS, _MAX_PAIRED_KEYS, _MAX_TIMES, _MAX_GROUPS, _MAX_KEY_PARTS = 16, 6, 3, 3, 3
-_MAX_ORDERED_LEVELS = 24
 _MAX_MISSING = 0.05
 _MIN_ROWS, _MIN_PAIRS = 40, 30
 _MIN_Z_SCORE = 4.5
@@ -252,7 +251,8 @@ class Search:
         first, second = pairs(self._key(names))
         correlations = _correlations(residuals, first, second)
         for name in filter(self._is_number, names if correlations.any() else ()):
-            if apart and self._determines(apart, name):  # an attribute, such as a county's state
+            # An attribute of the entity, such as a county's state, needs no such proof.
+            if name == time or (apart and self._determines(apart, name)):
                 continue
             # Rows with the same measurement are alike too, but no more than those of a similar one.
             code, rest = self._code(name), self._key([n for n in names if n != name])
@@ -298,7 +298,7 @@ class Search:
         longest = np.unique(key, return_counts=True)[1].max() / self._share
         for name, column in self._columns.items():
             code = self._code(name)
-            is_few = code.max() < (len(code) // 4 if column.is_numeric else _MAX_ORDERED_LEVELS)
+            is_few = code.max() < (len(code) // 4 if column.is_numeric else MAX_LABELS)
             if code.min() < 0 or name in entity or not (is_few or name in clocks):
                 continue
             repeats = len(self._pairs(self._key([*entity, name]), None)[0])
@@ -317,12 +317,15 @@ class Search:
         candidates = [[name] for name in names if self._has_many_levels([name])]
         residuals, found = self._residuals, list[list[str]]()
         if time and entity:
-            candidates += [[name, time] for name in names]
+            candidates = [[name, time] for name in names] + candidates
             residuals = _without_means(residuals, self._key([time]))
         while candidates and len(found) < _MAX_GROUPS:
             gains = [self._explained(key, time, residuals, entity) for key in candidates]
             useful = [i for i, gain in enumerate(gains) if gain.max() >= _MIN_GROUP_GAIN]
-            candidates = [candidates[i] for i in sorted(useful, key=lambda i: -gains[i].sum())]
+            candidates = [
+                candidates[i]
+                for i in sorted(useful, key=lambda i: -gains[i].sum() * len(candidates[i]))
+            ]
             if candidates:
                 found.append(candidates.pop(0))
                 residuals = _without_means(residuals, self._key(found[-1]))
