@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from impute_dask.engine import EngineOptions
     from impute_dask.pipeline.result import Imputations, Result
 
+_RECORDS_AT_ONCE = 10_000
 _RECORDS_SHOWN = 30
 
 
@@ -250,13 +251,15 @@ def audit(
     """Show what was filled, with what, how, and from which donors."""
     from impute_dask.auditing.query import AuditQuery, explain_empty_result, find_records
     from impute_dask.cli import terminal, views
+    from impute_dask.threads import blocks
 
     query = AuditQuery(column, key or (), file, row, action, method)
     shown = limit or _RECORDS_SHOWN
     with terminal.progress_display():
         records = find_records(output, query, limit if json else shown + 1)
     if json:
-        terminal.print_json({"records": views.audit_documents(records)}, indent=None)
+        parts = (records[rows] for rows in blocks(len(records), _RECORDS_AT_ONCE))
+        terminal.print_json_list("records", map(views.audit_documents, parts))
     elif len(records):
         terminal.out.print(views.of_audit(records, shown))
     else:

@@ -81,6 +81,14 @@ def print_json(document: Any, indent: int | None = 2) -> None:
     print(json.dumps(document, indent=indent, default=str))
 
 
+def print_json_list(key: str, parts: Iterable[list[Any]]) -> None:
+    """An object with one long list, of which only a part is in memory at a time."""
+    print(f"{{{json.dumps(key)}: [", end="")
+    for i, part in enumerate(filter(None, parts)):
+        print(", " * bool(i) + json.dumps(part, default=str)[1:-1], end="")
+    print("]}")
+
+
 def show(result: Any, render: Callable[[Any], RenderableType], as_json: bool) -> None:
     if as_json:
         print_json(result.document())

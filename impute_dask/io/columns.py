@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from impute_dask.errors import InputError
+from impute_dask.errors import InputError, quoted_list
 from impute_dask.io.schemas import stored_form
 from impute_dask.io.splits import OpenSplit, ParquetBatch
 from impute_dask.parquet import physical
@@ -18,6 +18,7 @@ from impute_dask.table.arrays import (
     buffer_view,
     compact,
     concat,
+    decoded,
     is_present,
     patch,
     value_type,
@@ -65,6 +66,22 @@ class OutputColumn:
 
     def store(self, values: pa.Array) -> pa.Array:
         return physical.to_physical(values, self.schema.elements[0])
+
+    def refuse_outside_enum(self, fills: pa.Array) -> None:
+        """Polars keeps an Enum's levels in the field, and reads any other value as null."""
+        metadata = self.field.metadata or {}
+        if (encoded := metadata.get(b"_PL_ENUM_VALUES2", metadata.get(b"_PL_ENUM_VALUES"))) is None:
+            return
+        levels = set()
+        while encoded:  # each is its length, a semicolon and its bytes
+            length, _, rest = encoded.partition(b";")
+            levels.add(rest[: int(length)].decode())
+            encoded = rest[int(length) :]
+        if others := set(decoded(fills).drop_null().unique().to_pylist()) - levels:
+            raise InputError(
+                f"Column {self.name!r} is a Polars Enum that lacks {quoted_list(sorted(others))}, "
+                "so Polars would read that fill as null. Add it to the Enum, or cast the column."
+            )
 
     def _refuse_lost_nanoseconds(self, batch: ParquetBatch) -> None:
         """INT96 is read in microseconds."""
@@ -183,6 +200,8 @@ class EditedBatch:
         array, parts = self._read[target.name], self._fills.get(target.name)
         if not parts:
             return array
+        for part in parts:
+            target.refuse_outside_enum(part.values)
         rows = np.concatenate([part.rows for part in parts]) if parts[1:] else parts[0].rows
         return patch(array, rows, concat([target.store(part.values) for part in parts]))
 

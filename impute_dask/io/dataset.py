@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain, groupby
 from typing import TypeVar
 
@@ -18,17 +18,19 @@ from impute_dask.errors import InputError, quoted_list
 from impute_dask.io.listing import Listing, not_parquet
 from impute_dask.io.location import Location
 from impute_dask.io.schemas import (
+    as_declared,
     categoricals_in,
     deserialize,
     key_type,
     renamed,
     stored_form,
     unify,
+    with_types,
 )
 from impute_dask.io.splits import DatasetLayout, InputFile, RangeIndex, Split
 from impute_dask.parquet.encoding import CODECS
-from impute_dask.parquet.footer import Footer
-from impute_dask.parquet.format import ENCRYPTED_MAGIC, MAGIC, ColumnChunk
+from impute_dask.parquet.footer import ColumnSchema, Footer
+from impute_dask.parquet.format import ENCRYPTED_MAGIC, MAGIC, ColumnChunk, Repetition
 from impute_dask.parquet.reader import Span, leaf_positions, open_reader, reading
 from impute_dask.table.arrays import working_type
 from impute_dask.table.literals import parse
@@ -57,9 +59,22 @@ class FileInfo:
     """The Arrow schema without its metadata, serialized so that equal ones can be shared."""
     spans: list[Span]
     categoricals: Mapping[str, bool]
+    empty: frozenset[str]
+    """The flat columns that hold no value."""
+    int96: frozenset[str]
     index: RangeIndex | None = None
     spells_null: bool = False
     """Whether its writer names the folder of a missing key NULL, as DuckDB 1 did."""
+
+    def columns(self, declared: pa.Schema | None, others: pa.Schema | None) -> pa.Schema:
+        """Its schema beside the columns that `others` types. A column without a value takes any
+        type, and INT96 does not say whether it is in UTC."""
+        schema = as_declared(deserialize(self.schema), declared)
+        typed = {field.name: field.type for field in others or [] if not types.is_null(field.type)}
+        if self.index and self.index.name in typed.keys() - schema.names:
+            schema = schema.append(pa.field(self.index.name, pa.int64()))
+        zoned = {n: typed[n] for n in self.int96 & typed.keys() if getattr(typed[n], "tz", None)}
+        return with_types(schema, zoned | dict.fromkeys(self.empty & typed.keys(), pa.null()))
 
 
 def inspect(location: Location) -> FileInfo:
@@ -76,13 +91,16 @@ def inspect(location: Location) -> FileInfo:
             raise InputError(
                 f"{location} has several columns named {quoted_list(repeated)}. Rename them."
             )
-        _check_chunks(location, Footer.read(file), file.size())
+        _check_chunks(location, footer := Footer.read(file), file.size())
+        flat = [column for column in footer.columns.values() if column.is_flat]
         serialized = schema.remove_metadata().serialize().to_pybytes()
         stored = metadata.metadata or {}
         return FileInfo(
             serialized,
             _spans(metadata, schema),
             categoricals_in(stored.get(b"pandas"), stored.get(b"ARROW:schema")),
+            frozenset(c.name for c in flat if metadata.num_rows and _is_empty(footer, c)),
+            frozenset(column.name for column in flat if column.is_int96),
             _range_index(schema, metadata.num_rows),
             bool(_OLD_DUCKDB.match(metadata.created_by or "")),
         )
@@ -103,10 +121,12 @@ class Dataset:
         known_keys: pa.Schema | None = None,
         aliases: Mapping[str, str] | None = None,
         wanted: Collection[str] = (),
+        stores_indexes: bool = False,
     ) -> "Dataset":
         """The schema is at least as wide as `known`, and the path keys as `known_keys`. `hints`
         types the columns and keys whose files do not. `aliases` maps other names to columns.
-        A pandas RangeIndex counts as a column if it is `wanted` or has a hint."""
+        A pandas RangeIndex counts as a column if it is `wanted` or has a hint. It becomes one
+        of the files with `stores_indexes`, since a range cannot label rows that come and go."""
         paths, inspected = list(listing.files), list[FileInfo]()
         for item in (footers[path] for path in paths):
             if isinstance(item, InputError):
@@ -120,10 +140,7 @@ class Dataset:
             if item.schema not in examples:
                 examples[item.schema] = listing.location(path)
         schemas = list(map(deserialize, examples))
-        earlier = [] if known is None else [known]
-        named = map(partial(renamed, aliases or {}), schemas, examples.values())
-        origins = [*["the earlier runs"] * len(earlier), *examples.values()]
-        schema = unify([*earlier, *named], origins)
+        schema = _unified(listing, dict(zip(paths, inspected, strict=True)), known, aliases or {})
         schema = pa.schema(
             f.with_type(hints[f.name]) if types.is_null(f.type) and f.name in hints else f
             for f in schema
@@ -132,7 +149,14 @@ class Dataset:
         # A Delta table can declare columns that no file has yet.
         keyed = {key for path in paths for key in listing.partition(path)} | fixed_keys.keys()
         taken = {*schema.names, *keyed, *(aliases or {})}
-        schema = pa.schema([*schema, *(f for f in declared if f.name not in taken)])
+        fields = [*schema, *(f for f in declared if f.name not in taken)]
+        if declared and known is None:
+            positions = {field.name: i for i, field in enumerate(declared)}
+            fields.sort(key=lambda field: positions.get(field.name, len(positions)))
+        named_indexes = {item.index.name for item in inspected if item.index}
+        if stores_indexes:
+            fields += [pa.field(name, pa.int64()) for name in sorted(named_indexes - taken)]
+        schema = pa.schema(fields)
 
         keys = fixed_keys | _key_types(map(listing.partition, paths), schema, hints)
         key_types = keys | {key: schema.field(key).type for key in keyed if key in schema.names}
@@ -151,8 +175,7 @@ class Dataset:
             runs = _group_spans(item.spans)
             splits += [Split(file, run, i, len(runs)) for i, run in enumerate(runs)]
             first += rows
-        named_indexes = {item.index.name for item in inspected if item.index} & {*wanted, *hints}
-        indexes = sorted(named_indexes - {*schema.names, *keys})
+        indexes = sorted((named_indexes & {*wanted, *hints}) - {*schema.names, *keys})
         templates = _templates(schema, schemas, list(examples.values()))
         categoricals = {n: o for item in inspected for n, o in item.categoricals.items()}
         layout = DatasetLayout(
@@ -204,6 +227,38 @@ def inspect_files(listing: Listing, mapper: Mapper) -> dict[str, FileInfo | Inpu
     tasks = [locations[part] for part in blocks(len(locations), TASK_FILES)]
     results = mapper(_inspect_all, tasks, "Reading footers")
     return dict(zip(listing.files, chain.from_iterable(results), strict=True))
+
+
+def _unified(
+    listing: Listing,
+    files: Mapping[str, FileInfo],
+    known: pa.Schema | None,
+    aliases: Mapping[str, str],
+) -> pa.Schema:
+    examples: dict[tuple[bytes, frozenset[str]], str] = {}
+    for path, file in files.items():
+        examples.setdefault((file.schema, file.empty), path)
+    typed = {field.name: field for field in known or []}
+    for file in (files[path] for path in examples.values() if len(examples) > 1):
+        unsure = file.empty | file.int96
+        fields = file.columns(listing.declared, None)
+        typed |= {f.name: f for f in fields if f.name not in unsure and not types.is_null(f.type)}
+    origins: list[object] = list(map(listing.location, examples.values()))
+    schemas = [
+        renamed(aliases, files[path].columns(listing.declared, pa.schema(typed.values())), origin)
+        for path, origin in zip(examples.values(), origins, strict=True)
+    ]
+    if known is not None:
+        schemas, origins = [known, *schemas], ["the earlier runs", *origins]
+    return unify(schemas, origins)
+
+
+def _is_empty(footer: Footer, column: ColumnSchema) -> bool:
+    return column.elements[0].repetition == Repetition.OPTIONAL and all(
+        (statistics := group.columns[column.first_leaf].meta.statistics) is not None
+        and statistics.null_count == group.num_rows
+        for group in footer.meta.row_groups
+    )
 
 
 def _range_index(schema: pa.Schema, rows: int) -> RangeIndex | None:

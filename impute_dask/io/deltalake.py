@@ -12,10 +12,10 @@ from impute_dask.table.literals import as_text
 
 Partitions = dict[str, dict[str, str | None]]
 
-# The last three may be enabled without being used, so `read_snapshot` checks for their use.
+# Those of the last line may be enabled without being used, so `read_snapshot` checks for their use.
 _READER_FEATURES = {
-    "timestampNtz", "v2Checkpoint", "vacuumProtocolCheck",
-    "columnMapping", "deletionVectors", "variantType",
+    "timestampNtz", "v2Checkpoint", "vacuumProtocolCheck", "typeWidening",
+    "columnMapping", "deletionVectors", "variantType", "variantShredding",
 }  # fmt: skip
 
 
@@ -38,7 +38,7 @@ def open_table(root: Location) -> Any:
 def read_snapshot(root: Location) -> tuple[dict[str, Stamp], Partitions, pa.Schema]:
     """The files of the latest version, their partition values, and the table's schema."""
     table = open_table(root)
-    enabled = set(table.protocol().reader_features or [])
+    enabled = {name.removesuffix("-preview") for name in table.protocol().reader_features or []}
     features = enabled - _READER_FEATURES
     if table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none":
         features.add("columnMapping")

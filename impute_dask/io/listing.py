@@ -79,6 +79,7 @@ class Listing:
                 self.root,
                 {path: stamp},
                 partitions={path: self.partition(path)},
+                declared=self.declared,
                 relocated={path: self.location(path)},
             )
             for path, stamp in self.files.items()

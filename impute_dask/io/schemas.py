@@ -76,6 +76,27 @@ def renamed(aliases: Mapping[str, str], schema: pa.Schema, file: object) -> pa.S
     return schema
 
 
+def as_declared(schema: pa.Schema, declared: pa.Schema | None) -> pa.Schema:
+    """A file's columns as its Delta table has them. Writers keep columns of their own in the
+    files, such as row ids, and leave the old type in them when a column is widened."""
+    if declared is None:
+        return schema
+    wanted, fields = {f.name.casefold(): f.type for f in declared}, []
+    for field in (field for field in schema if field.name.casefold() in wanted):
+        old, new = stored_form(field.type), wanted[field.name.casefold()]
+        is_widened = (
+            (is_number(old) and is_number(new) and old != stored_form(new))
+            or (types.is_date(old) and types.is_timestamp(new))
+            or (types.is_struct(old) and types.is_struct(new) and len(old) < len(new))
+        )
+        fields.append(field.with_type(new) if is_widened else field)
+    return pa.schema(fields)
+
+
+def with_types(schema: pa.Schema, types_: Mapping[str, pa.DataType]) -> pa.Schema:
+    return pa.schema(field.with_type(types_.get(field.name, field.type)) for field in schema)
+
+
 def unify(schemas: Sequence[pa.Schema], examples: Sequence[object]) -> pa.Schema:
     """Widen each column to hold all of its values. `examples` names a file of each schema."""
     if len(schemas) == 1:

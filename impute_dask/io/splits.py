@@ -227,7 +227,8 @@ class ParquetBatch(RawBatch):
 
     def is_absent(self, name: str) -> bool:
         present = (self.source.leaves, self.source.aliases, self.source.split.file.partition)
-        return not any(name in names for names in present)
+        index = self.source.split.file.index
+        return not any(name in names for names in present) and not (index and index.name == name)
 
     def is_one_group(self, columns: Iterable[str]) -> bool:
         return self.source.split.file.partition.keys() >= set(columns)
@@ -262,7 +263,7 @@ class ParquetBatch(RawBatch):
                 (array.dictionary if types.is_dictionary(array.type) else array).validate(full=True)
         if value_type(array.type) == working_type(type_):
             return array
-        if types.is_null(array.type):
+        if array.null_count == len(array):
             return pa.nulls(self.rows, working_type(type_))
         return widen(array, type_, name, self.source.location)
 

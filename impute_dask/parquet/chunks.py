@@ -92,7 +92,10 @@ class Assembler:
         for chunk, column in zip(chunks, columns, strict=True):
             self._copy_bloom_filter(chunk, column)
         like = like or RowGroup()
-        has_ordinal = like.ordinal is not None and len(self.groups) < 2**15
+        # DataFusion refuses a file in which only some row groups have one.
+        has_ordinal = (self.groups[0] if self.groups else like).ordinal is not None
+        if len(self.groups) == 2**15:  # the field has 16 bits
+            self.groups, has_ordinal = [g.replace(ordinal=None) for g in self.groups], False
         group = like.replace(
             columns=columns,
             num_rows=rows,

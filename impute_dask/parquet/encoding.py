@@ -46,6 +46,8 @@ _KEPT_ENCODINGS = (
 )
 _WIDTHS: dict[int | None, int] = {Type.INT32: 4, Type.INT64: 8, Type.FLOAT: 4, Type.DOUBLE: 8}
 
+_FLOATS = pa.float32(), pa.float64()
+
 _LEVELS = {"gzip": 6, "brotli": 4, "zstd": 1}
 """pyarrow's defaults for gzip and brotli, 9 and 8, take up to twice as long for a similar size."""
 _FAST_ZSTD = -7
@@ -168,7 +170,7 @@ def _encode_bundle(columns: Sequence[ColumnData]) -> list[list[Chunk]]:
         # Page statistics cannot be corrected afterwards, so a column that needs that gets none.
         has_statistics = custom[i] is None and all(map(statistics.sorts_natively, schema.leaves))
         options = options.tuned(array)
-        if custom[i] is not None and types.is_floating(array.type) and options.dictionary:
+        if custom[i] is not None and array.type in _FLOATS and options.dictionary:
             # The dictionary encoder hashes integers faster.
             array = array.view(pa.int64() if array.type == pa.float64() else pa.int32())
         batch = by_options.setdefault((options, has_statistics), {})
@@ -186,7 +188,7 @@ def _encode_bundle(columns: Sequence[ColumnData]) -> list[list[Chunk]]:
                 meta.path, meta.type = leaf.path, leaf.element.type
                 meta.statistics = custom[i] or meta.statistics
                 if schema.is_flat and types.is_floating(array.type) and meta.statistics:
-                    statistics.complete_for_floats(meta.statistics, array)
+                    statistics.complete_for_floats(meta.statistics)
                 chunks[i].append(Chunk.in_file(file, chunk))
     return chunks
 
@@ -199,7 +201,7 @@ def _custom_statistics(column: ColumnData) -> Statistics | None:
     if not statistics.sorts_natively(schema.leaves[0]):
         return statistics.of_values(array, schema.leaves[0])
     is_faster = len(array) >= _MIN_FOR_NUMPY and not options.page_index
-    return statistics.of_numbers(array) if is_faster else None
+    return (statistics.of_numbers(array) if is_faster else None) or statistics.of_nans(array)
 
 
 def _write(

@@ -158,6 +158,12 @@ def _pandas_metadata(encoded: bytes, old: pa.Schema, new: pa.Schema) -> bytes:
     types = dict(zip(new.names, new.types, strict=True))
     metadata = json.loads(encoded)
     indexes = [i for i in metadata["index_columns"] if not isinstance(i, str) or i in types]
+    # A range index that has become a column.
+    for position, index in enumerate(indexes):
+        if isinstance(index, dict) and (name := index.get("name")) in types.keys() - old.names:
+            indexes[position] = name
+            entry = {"name": name, "field_name": name, "metadata": None}
+            metadata["columns"].append(entry | {"pandas_type": "int64", "numpy_type": "int64"})
     kept = {f.name for f in old if types.get(f.name) == f.type}
     kept |= {i for i in indexes if isinstance(i, str)}
     columns = [c for c in metadata["columns"] if c.get("field_name", c["name"]) in kept]

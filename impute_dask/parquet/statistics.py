@@ -50,14 +50,21 @@ def of_numbers(array: pa.Array) -> Statistics | None:
     return stats
 
 
-def complete_for_floats(stats: Statistics, array: pa.Array) -> None:
-    if stats.nan_count is None:
-        is_nan = np.isnan(numbers.raw(array))
-        stats.nan_count = int(np.count_nonzero(is_nan & is_present(array))) if is_nan.any() else 0
+def of_nans(array: pa.Array) -> Statistics | None:
+    """Statistics without bounds, or None if no cell is NaN. Spark takes NaN for the largest
+    number, and would skip its rows by a maximum that leaves it out."""
+    if types.is_floating(array.type) and (is_nan := np.isnan(numbers.raw(array))).any():
+        nans = int(np.count_nonzero(is_nan & is_present(array)))
+        return Statistics().replace(null_count=array.null_count, nan_count=nans) if nans else None
+    return None
+
+
+def complete_for_floats(stats: Statistics) -> None:
+    stats.nan_count = stats.nan_count or 0
     # A bound of zero has the outer sign, which in IEEE 754's total order no cell need have.
-    if stats.min == bytes(array.type.byte_width - 1) + b"\x80":
+    if stats.min and stats.min.lstrip(b"\0") == b"\x80":
         stats.is_min_exact = False
-    if stats.max == bytes(array.type.byte_width):
+    if stats.max and not any(stats.max):
         stats.is_max_exact = False
 
 
@@ -68,11 +75,7 @@ def merge(pieces: Sequence[ColumnMetaData], leaf: Leaf) -> Statistics | None:
     merged = Statistics().replace(null_count=sum(stats.null_count or 0 for stats, _ in parts))
     if all(stats.nan_count is not None for stats, _ in parts):
         merged.nan_count = sum(stats.nan_count or 0 for stats, _ in parts)
-    valued = [
-        stats
-        for stats, values in parts
-        if (stats.null_count or 0) + (stats.nan_count or 0) < values
-    ]
+    valued = [stats for stats, values in parts if (stats.null_count or 0) < values]
     lows = [stats.min for stats in valued if stats.min is not None]
     highs = [stats.max for stats in valued if stats.max is not None]
     if (key := physical.sort_key(leaf.element)) and len(lows) == len(highs) == len(valued) > 0:

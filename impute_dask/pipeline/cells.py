@@ -112,11 +112,15 @@ class Cells:
         """A mask of the cells that are null only so that nothing learns from their sentinel."""
         return self._clean(name).ignored if name in self._bound_model.sentinels else None
 
-    def may_have_gaps(self, name: str) -> bool:
+    def may_have_gaps(self, name: str, by_footer: bool = False) -> bool:
+        """A footer's count can be wrong, as pyarrow's was for categoricals before version 6, so
+        it must not decide whether a column is filled."""
         if name not in self.raw.types or self._bound_model.is_gapless(name):
             return False
         is_counted = name not in self._bound_model.surveyed and not self._hides_gaps(name)
-        return not is_counted or self.raw.null_count(name) != 0
+        if not is_counted:
+            return True
+        return (self.raw.null_count(name) if by_footer else self.raw[name].null_count) != 0
 
     def count_unread(self, name: str) -> int | None:
         """A column's gaps by its footer, where that tells."""
@@ -198,7 +202,7 @@ class AuditLog:
                 part = part.subset(stays)
             records.append(part)
 
-        for name in filter(cells.may_have_gaps, cells.raw.types):
+        for name in (n for n in cells.raw.types if cells.may_have_gaps(n, by_footer=True)):
             is_tried = name in self._model.filled_columns and name not in dropped
             untried = name, DROPPED if name in dropped else LEFT_ALONE, None, None
             if not is_tried and keep is None and (count := cells.count_unread(name)) is not None:

@@ -93,7 +93,10 @@ class Sources:
         hints = {name: column.type for name, column in model.columns.items()} if model else {}
         aliases = settings.recipe.aliases()
         footers, wanted = self.footers(listing), self._session.recipe.mentioned()
-        dataset = Dataset.of(listing, footers, known, hints, known_keys, aliases, wanted)
+        moves_rows = any(step.changes_rows for step in self._session.recipe.steps)
+        dataset = Dataset.of(
+            listing, footers, known, hints, known_keys, aliases, wanted, moves_rows
+        )
         if model and (self._restores or all(s.place != "output" for s in sources.values())):
             steps.check_model(model, dataset.layout)
         if model is None or aliases:

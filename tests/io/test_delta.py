@@ -67,7 +67,7 @@ def test_an_interrupted_commit_is_finished_by_the_next_run(tmp_path, monkeypatch
     assert rows(tmp_path / "out/delta") == {"id": [1, 2], "x": [1.0, 1.0], "k": [1, 1]}
 
 
-@pytest.mark.parametrize("feature", ["columnMapping", "deletionVectors", "typeWidening"])
+@pytest.mark.parametrize("feature", ["columnMapping", "deletionVectors"])
 def test_features_that_we_cannot_honour_are_refused_by_name(source, tmp_path, feature):
     first = (source / "_delta_log/00000000000000000000.json").read_text().splitlines()
     actions = {name: body for line in first for name, body in json.loads(line).items()}

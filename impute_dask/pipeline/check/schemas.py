@@ -10,7 +10,7 @@ from impute_dask.incremental.plan import RunPlan
 from impute_dask.incremental.request import Fault, make_finding, partition_of
 from impute_dask.io.dataset import FileInfo
 from impute_dask.io.manifest import Release
-from impute_dask.io.schemas import deserialize, output_schema, renamed, stored_form, unify
+from impute_dask.io.schemas import output_schema, renamed, stored_form, unify
 from impute_dask.pipeline.fit import steps
 from impute_dask.pipeline.session import Session
 from impute_dask.pipeline.sources import Footers
@@ -24,22 +24,26 @@ def unreadable_fault(path: str, error: InputError) -> Fault:
 
 def check_schemas(session: Session, plan: RunPlan, footers: Footers) -> Iterator[Fault]:
     previous, aliases = session.previous, session.recipe.aliases()
-    groups: dict[tuple[str, bytes], str] = {}
+    groups: dict[tuple[str, bytes, frozenset[str]], tuple[str, FileInfo]] = {}
     for path, footer in footers.items():
         if isinstance(footer, FileInfo):
-            groups.setdefault((partition_of(path), footer.schema), path)
+            groups.setdefault((partition_of(path), footer.schema, footer.empty), (path, footer))
         else:
             yield unreadable_fault(path, footer)
     # On a first run, the commonest schema is taken as the correct one.
-    votes = Counter(schema for _, schema in groups)
+    votes = Counter(schema for _, schema in {key[:2] for key in groups})
+    order = sorted(
+        groups.values(), key=lambda g: (len(g[1].empty | g[1].int96), -votes[g[1].schema])
+    )
     known = grown = session.schema if previous else None
     # A refit on the new files alone does not depend on the earlier files' schema.
     on_model_error: Release = "repair" if session.settings.request.has_model else "refit"
     on_conflict: Release = "repair" if plan.keep or known is None else on_model_error
-    for (partition, encoded), path in sorted(groups.items(), key=lambda item: -votes[item[0][1]]):
+    for path, footer in order:
+        partition = partition_of(path)
         release: Release = "repair"
         try:
-            schema = renamed(aliases, deserialize(encoded), path)
+            schema = renamed(aliases, footer.columns(session.listing.declared, grown), path)
             release = on_conflict
             joined = schema if grown is None else unify([grown, schema], ["another file", path])
             release = "repair"
