@@ -85,7 +85,7 @@ class Relation:
             now = now + move
             if not (is_moving := np.abs(move) > 1e-13 * np.abs(now)).any():
                 break
-        is_root = np.abs(move) <= 1e-9 * (np.abs(now) + domain.spread)
+        is_root = np.isfinite(slope) & (np.abs(move) <= 1e-9 * (np.abs(now) + domain.spread))
         return np.where(is_root, now, np.nan)
 
     @np.errstate(all="ignore")
