@@ -97,7 +97,9 @@ class History:
             self.counts.append(count)
         self.levels += [windows.mean(values)[0] for windows in panel.keyed[1:]]
         if panel.index.has_peers:
-            self.references[:1] = self._peers(panel, self.references[0])
+            common, count = panel.keyed[1].mean(values - typical)
+            own = np.where(values == values, values, self.line)
+            self.references[:1] = self._peers(panel, np.where(count > 0, typical + common, own))
             # An entity's offset from its peers drifts, and has its own seasons.
             offsets = values - (peers := self.references[0])
             self.levels.append(peers + (drift := panel.nearby[1].mean(offsets)[0]))
@@ -176,15 +178,17 @@ class History:
             return [common] * (2 + _NEAREST_PEERS)
         cells, is_gap = moments * shape[1] + entities, np.isnan(self.values)
         gaps = self.anchors.take(np.flatnonzero(is_gap))
+        has_peer = self.counts[1][gaps.rows] > 0
         totals = np.bincount(moments, common) / np.bincount(moments)
         grid = np.repeat(totals.astype(np.float32), shape[1]).reshape(shape)
         grid.ravel()[cells], reference = self.values, common
         for _ in range(2):
-            guesses = self.line[gaps.rows] + gaps.departure(reference)
-            grid.ravel()[cells[gaps.rows]] = guesses
+            grid.ravel()[cells[gaps.rows]] = (
+                self.line[gaps.rows] + gaps.departure(reference) * has_peer
+            )
             weights = _leave_one_out_weights(grid[2:] - grid[:-2])
             reference = (grid @ weights).take(cells)
-        grid.ravel()[cells[gaps.rows]] = self.line[gaps.rows] + gaps.departure(reference)
+        grid.ravel()[cells[gaps.rows]] = self.line[gaps.rows] + gaps.departure(reference) * has_peer
         if shape[0] >= _MOMENTS_PER_LAG * shape[1]:  # what reaches one entity first tells of others
             padded = np.pad(grid, ((1, 1), (0, 0)), "edge")
             lagged = np.hstack([grid, padded[:-2], padded[2:]])

@@ -108,7 +108,8 @@ def for_step(view: DatasetView, number: int, origin: Origin) -> DatasetView:
     identifiers = [
         n
         for n in names
-        if n in view.cache.sampled and kinds.may_be_entity(model.columns[n], recipe)
+        if kinds.may_be_entity(model.columns[n], recipe)
+        if n in view.cache.sampled or view.cache.sample is None  # a step has changed the rows
     ]
     return _at_step(
         view, number, "Fitting", targets=targets, predictors=predictors, identifiers=identifiers
