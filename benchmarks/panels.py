@@ -111,11 +111,11 @@ def accuracy(path: Path, entity: str, clock: str, gaps: str) -> None:
     masks = hide_as_tsi_bench(truth, gaps) if gaps in _BEIJING else hide(truth, entity, clock, gaps)
     holed, names = without(truth, masks), list(masks)
 
-    by_mean = [{"method": "mean", "columns": names}]
+    by_mean, plain = [{"method": "mean", "columns": names}], {"infer": False}
 
     def score(filled: pa.Table) -> str:
         # A gap that is left counts as the mean or mode.
-        filled = imp.impute(filled.select(names), recipe={"infer": False, "steps": by_mean})
+        filled = imp.impute(filled.select(names), recipe={"steps": by_mean} | plain)
         if gaps in _BEIJING:
             return f"{tsi_bench_error(truth, masks, filled):.4f}"
         return f"{relative_error(truth.select(names), holed, filled):.3f}"
@@ -134,8 +134,8 @@ def accuracy(path: Path, entity: str, clock: str, gaps: str) -> None:
         if pa.types.is_primitive(holed[clock].type)
         else holed.drop(clock).append_column(clock, ranks)
     )
-    line = imp.impute(ordered, recipe={"entity": [entity], "time": clock, "steps": steps})
-    level = imp.impute(holed, "mean", columns=names, by=entity)
+    line = imp.impute(ordered, recipe={"entity": [entity], "time": clock, "steps": steps} | plain)
+    level = imp.impute(holed, recipe={"steps": [by_mean[0] | {"by": entity}]} | plain)
     found = context["summary"] if context else "no context"
     peers = f"interpolation {score(line)}, entity's mean {score(level)}"
     print(f"{path.stem}, {gaps}: {own}; {peers}; {found}", flush=True)
