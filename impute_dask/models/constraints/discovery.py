@@ -111,15 +111,14 @@ def find_constraints(
 def _is_skewed(values: np.ndarray) -> bool:
     """Whether positive values span orders of magnitude, and their logarithms are more symmetric."""
     values = values[:: max(len(values) // _LOOKUP_ROWS, 1)]
-    if (
-        len(values := values[~np.isnan(values)]) < 2 * _MIN_ROWS
-        or values.max() < _SPAN * values.min()
-    ):
+    if len(values := values[~np.isnan(values)]) < 2 * _MIN_ROWS:
         return False
     low, high = np.quantile(values, [0.05, 0.95])
+    if high <= _SPAN * low:
+        return False
     centred = (part - part.mean() for part in (values / values.max(), np.log(values)))
     plain, logged = (np.mean(part**3) / np.mean(part**2) ** 1.5 for part in centred)
-    return bool(high > _SPAN * low and plain > max(_MIN_SKEWNESS, 3 * abs(logged)))
+    return bool(plain > max(_MIN_SKEWNESS, 3 * abs(logged)))
 
 
 def _is_plain_number(type_: pa.DataType) -> bool:
@@ -169,6 +168,7 @@ def _equations(values: Values, domains: Mapping[str, Domain]) -> Iterator[Relati
     """Sums, and on the logarithms products and ratios, that hold up to rounding."""
     names, tried = list(values), set[tuple[bool, frozenset[int]]]()
     matrix = _matrix(values, names, _SEARCH_ROWS) if len(names) > 1 else np.zeros((0, 0))
+    searched = dict(zip(names, matrix.T, strict=False))
     for is_product in (False, True) if len(matrix) >= _MIN_ROWS else ():
         scaled = np.log(np.where(matrix == 0, np.nan, np.abs(matrix))) if is_product else matrix
         for members in _sparse_fits(scaled):
@@ -181,7 +181,7 @@ def _equations(values: Values, domains: Mapping[str, Domain]) -> Iterator[Relati
             )
             exact = min(filter(None, forms), key=lambda form: len(form.text), default=None)
             for relation in (exact, replace(exact, is_exact=False)) if exact else ():
-                if not relation.violations(values, domains).any():
+                if not any(relation.violations(v, domains).any() for v in (searched, values)):
                     tried.add((is_product, key))
                     yield relation
                     break
