@@ -7,7 +7,7 @@ only kept if its model then gains on held-out cells. The thresholds are empirica
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
 from typing import NamedTuple
@@ -17,8 +17,7 @@ import pyarrow as pa
 
 from impute_dask.errors import InputError
 from impute_dask.models.context.clock import MAX_LABELS, Clock
-from impute_dask.models.context.history import MAX_PEERS
-from impute_dask.models.context.panel import Panel, PanelIndex, Windows, key_codes
+from impute_dask.models.context.panel import PanelIndex, Windows, key_codes
 from impute_dask.models.features import Features
 from impute_dask.models.gaussian.joint import JointModel
 from impute_dask.stats.sorting import ranks, stable_order
@@ -47,15 +46,10 @@ _MAX_NUMBER_SHARE, _MIN_NUMBER_CORRELATION = 0.05, 0.4
 _MAX_EXCEPTIONS = 0.02
 _MAX_COUNT = 4
 """A counter has at most so many times the values that the longest entity has rows."""
-_MIN_CYCLE_CORRELATION = 0.08
-_SCORED_COLUMNS = 16
+SCORED_COLUMNS = 16
 _FITTED_ROWS = 3_000
 _LINEAR_LEVELS = 32
 """The row model's linear part already has a mean for each of so many levels."""
-_DAY = 86_400.0
-_CALENDAR = _DAY, 7 * _DAY, 365.2425 * _DAY
-_COUNTED_CYCLES = 4, 7, 12, 24, 48, 52, 96, 168, 288, 365
-_MIN_PEER_ROWS = 48
 
 
 class Request(NamedTuple):
@@ -85,7 +79,7 @@ class Search:
     ) -> None:
         """The sample holds that `share` of all rows. `columns` are those that may be keys."""
         self._sample, self._share, self._columns = sample, share, columns
-        self._features, self._targets, self._seed = features, targets[:_SCORED_COLUMNS], seed
+        self._features, self._targets, self._seed = features, targets[:SCORED_COLUMNS], seed
         self._codes: dict[str, np.ndarray] = {}
         self._clocks: dict[str, Clock | None] = {}
         self._orders: dict[str | None, tuple[np.ndarray, np.ndarray]] = {}
@@ -249,7 +243,7 @@ class Search:
 
         own = self._key(apart)
         first, second = pairs(self._key(names))
-        correlations = _correlations(residuals, first, second)
+        correlations = correlations_of(residuals, first, second)
         for name in filter(self._is_number, names if correlations.any() else ()):
             # An attribute of the entity, such as a county's state, needs no such proof.
             if name == time or (apart and self._determines(apart, name)):
@@ -257,7 +251,7 @@ class Search:
             # Rows with the same measurement are alike too, but no more than those of a similar one.
             code, rest = self._code(name), self._key([n for n in names if n != name])
             blurred = code + self._blur + rest * (code.max() + _BLUR)
-            control = _correlations(residuals, *pairs(np.where(code < 0, -1, blurred)), 0)
+            control = correlations_of(residuals, *pairs(np.where(code < 0, -1, blurred)), 0)
             correlations *= control < _MAX_BLURRED * correlations
             if apart:  # a few special values of a measurement do not make it a key
                 is_even = np.bincount(code + 1)[1:].max() <= _MAX_NUMBER_SHARE * len(code)
@@ -365,7 +359,7 @@ class Search:
         return np.where(is_gap, np.nan, residuals).astype(np.float32)
 
 
-def _correlations(
+def correlations_of(
     residuals: np.ndarray, first: np.ndarray, second: np.ndarray, z: float = _MIN_Z_SCORE
 ) -> np.ndarray:
     """Of each column between these rows, or 0 if it is not `z` standard errors above that."""
@@ -382,42 +376,3 @@ def _correlations(
 def _without_means(residuals: np.ndarray, key: np.ndarray) -> np.ndarray:
     windows = Windows.of(key)
     return np.column_stack([cells - windows.mean(cells, 2)[0] for cells in residuals.T])
-
-
-def refined(index: PanelIndex, rows: Batch, features: Features) -> PanelIndex:
-    """With the step, the cycles and the peers that whole stretches of rows show."""
-    panel = Panel(index, rows)
-    steps = np.diff(panel.times)[panel.start[1:] == panel.start[:-1]]
-    if index.clock is None or not (steps > 0).any():
-        return index
-    clock, step = index.clock, float(np.median(steps[steps > 0]))
-    entities, length = len(np.unique(panel.start)), float(np.median(panel.end - panel.start))
-    has_peers = 1 < entities <= MAX_PEERS and length >= _MIN_PEER_ROWS and not index.past_only
-    # Peers tell better than any group which entities move together.
-    groups = [key for key in index.groups if not (has_peers and index.time in key)]
-    index = replace(index, step=step, has_peers=has_peers, groups=groups)
-    panel = Panel(index, rows)
-    lengths = [cycle / step for cycle in _CALENDAR] if clock.is_calendar else _COUNTED_CYCLES
-    span = np.median(panel.times[panel.end - 1] - panel.times[panel.start])
-    longest = span / 1.5 if clock.is_calendar else span / 5
-    series = [
-        f.standard(numbers.floats(rows[f.name])[panel.order])
-        for f in features.members
-        if f.levels is None
-    ]
-    changes = [np.diff(np.clip(cells, -5, 5), prepend=np.nan) for cells in series[:_SCORED_COLUMNS]]
-    changes = [np.where(panel.start == panel.rows, np.nan, cells) for cells in changes]
-    seasons = {float(cycle): panel.season(cycle) for cycle in lengths if 3 <= cycle <= longest}
-    found: list[float] = []
-    while seasons and changes and len(found) < 2:
-        means = {cycle: [s.mean(cells, 1)[0] for cells in changes] for cycle, s in seasons.items()}
-        rows_, scores = panel.rows, {}
-        for cycle, expected in means.items():
-            both = np.vstack([np.column_stack(changes), np.column_stack(expected)])
-            scores[cycle] = _correlations(both, rows_, rows_ + len(rows_)).max()
-        if scores[best := max(scores, key=scores.__getitem__)] < _MIN_CYCLE_CORRELATION:
-            break
-        found.append(best)
-        del seasons[best]
-        changes = [cells - mean for cells, mean in zip(changes, means[best], strict=True)]
-    return replace(index, cycles=found)

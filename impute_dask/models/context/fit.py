@@ -11,7 +11,8 @@ import numpy as np
 
 from impute_dask.models.context import tiles
 from impute_dask.models.context.blend import Blend, Comparison, compare
-from impute_dask.models.context.discovery import Proposal, Request, Search, refined
+from impute_dask.models.context.cycles import refined
+from impute_dask.models.context.discovery import Proposal, Request, Search
 from impute_dask.models.context.model import PanelModel, Trainer, Trial
 from impute_dask.models.context.panel import Panel
 from impute_dask.models.features import Features
