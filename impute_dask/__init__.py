@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from impute_dask.incremental.history import history
     from impute_dask.pipeline.result import Result
     from impute_dask.recipe import Recipe
-    from impute_dask.stats.pooling import pool
+    from impute_dask.stats.pooling import pool, pool_r_squared, pool_test
 
 __all__ = [
     "CheckError",
@@ -41,6 +41,8 @@ __all__ = [
     "history",
     "impute",
     "pool",
+    "pool_r_squared",
+    "pool_test",
     "profile",
     "reprocess",
     "restore",
@@ -54,6 +56,8 @@ _MODULES = {
     "impute": "frames.impute",
     "Imputer": "frames.imputer",
     "pool": "stats.pooling",
+    "pool_r_squared": "stats.pooling",
+    "pool_test": "stats.pooling",
     "Recipe": "recipe",
     "Result": "pipeline.result",
 }

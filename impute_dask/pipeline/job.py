@@ -66,6 +66,14 @@ class MethodSpec:
                 "imputations would be the same. Use a method that draws, such as "
                 f"{_DRAWING_METHOD}."
             )
+        # A constant or a copy states a fact. Any other fill that never varies is a guess.
+        fixed = [step.name for step in steps if step.needs_observed and not step.is_random()]
+        if len(numbers) > 1 and fixed:
+            raise InputError(
+                f"{quoted_list(fixed)} would make the same guess in every imputation, so pooled "
+                f"intervals would be too narrow. Let {_DRAWING_METHOD} draw those columns too, or "
+                "leave them with `fill: false`."
+            )
         drawing = recipe.model_copy(update={"steps": steps})
         return [MethodSpec(recipe=drawing, seed=seed_of(self.seed or 0, n) >> 12) for n in numbers]
 

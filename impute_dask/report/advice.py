@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from impute_dask.drawing.text import counted, percent
 from impute_dask.errors import quoted_list
 from impute_dask.io.manifest import CheckResult, Finding, Manifest
+from impute_dask.recipe import Recipe
 from impute_dask.report import pictures
 from impute_dask.table.edits import ReasonPrefix
 
@@ -119,8 +120,11 @@ def _fills(manifest: Manifest) -> Iterator[Concern]:
 
 
 def _effects(manifest: Manifest) -> Iterator[Concern]:
+    # Draws rightly change a distribution, where the gaps lie in other rows than the values.
+    steps = Recipe.model_validate(manifest["recipe"]).steps
+    guesses = any(step.fills and not step.is_random() for step in steps)
     kept = pictures.variances(manifest)
-    if narrow := [name for name, share in kept.items() if share < _LITTLE_VARIANCE]:
+    if narrow := [name for name, share in kept.items() if guesses and share < _LITTLE_VARIANCE]:
         yield Concern(
             "warning",
             f"Filling narrowed {quoted_list(narrow)}, to {kept[narrow[0]]:.0%} of the variance.",
@@ -128,7 +132,8 @@ def _effects(manifest: Manifest) -> Iterator[Concern]:
             "several imputations and pool the results:",
             "impute-dask run INPUT NEW_OUTPUT --method mice --imputations 20",
         )
-    if grown := [n for n in manifest["effects"]["columns"] if _gain(manifest, n) > _MOVED_SHARE]:
+    grown = [n for n in manifest["effects"]["columns"] if _gain(manifest, n) > _MOVED_SHARE]
+    if grown and guesses:
         yield Concern(
             "warning",
             f"A category grew by over {100 * _MOVED_SHARE:.0f} points in {quoted_list(grown)}.",

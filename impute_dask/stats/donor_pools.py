@@ -4,6 +4,7 @@ Each row has a random priority, and a group's donors for a column are its observ
 priority (bottom-k sampling). They are a uniform sample of the group however the data is split.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,11 +14,13 @@ from impute_dask.stats.data import Data
 from impute_dask.stats.sorting import sort_order
 from impute_dask.table.arrays import contiguous, decoded, factorize, find, run_starts
 from impute_dask.table.batch import Batch
-from impute_dask.table.hashing import uniform
+from impute_dask.table.hashing import seed_of, uniform
 from impute_dask.table.numbers import is_finite
 from impute_dask.table.stored import LazyArtifact, stored
 
 MIN_GROUP_DONORS = 100  # a rule of thumb; a smaller group keeps all its rows
+_POISSON = np.cumsum([1 / (math.e * math.factorial(k)) for k in range(16)])
+"""The distribution function of a row's copies in a Poisson bootstrap."""
 
 
 @stored("deck", "groups ordinals values members starts")
@@ -45,7 +48,10 @@ class DonorPool:
 
 
 def sample_donor_pools(
-    data: Data, columns: Sequence[str], groupings: Sequence[tuple[Sequence[str], int]]
+    data: Data,
+    columns: Sequence[str],
+    groupings: Sequence[tuple[Sequence[str], int]],
+    bootstrap: bool,
 ) -> list[tuple[LazyArtifact[DonorPool], int, int]]:
     """For each grouping, about the given number of donors, and `MIN_GROUP_DONORS` of every group.
 
@@ -75,6 +81,9 @@ def sample_donor_pools(
         rows = order[is_used]
         starts = run_starts(groups[rows])
         donors = {n: np.flatnonzero(m[is_used]) for n, m in zip(columns, members, strict=True)}
+        if bootstrap:
+            copies = np.searchsorted(_POISSON, uniform(ordinals[rows], seed_of(seed, "bootstrap")))
+            donors = {n: _resampled(at, copies[at], groups[rows][at]) for n, at in donors.items()}
         pool = DonorPool(
             groups[rows][starts],
             ordinals[rows],
@@ -87,6 +96,12 @@ def sample_donor_pools(
     read = [*columns, *(name for by, _ in groupings for name in by)]
     pools = data.shuffle(chunk, finish, read) if columns else {}
     return [pool for i in range(len(groupings)) for pool in pools.get(str(i), [])]
+
+
+def _resampled(donors: np.ndarray, copies: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Each donor so many times. A group that would have none keeps them all."""
+    _, index = factorize(groups)
+    return np.repeat(donors, copies + (np.bincount(index, copies) == 0)[index])
 
 
 def _select(

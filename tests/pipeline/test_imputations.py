@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import impute_dask as imp
@@ -60,3 +61,21 @@ def test_frames_and_single_draws(source):
     assert set(imp.impute(table, draw=True)["x0"].to_pylist()) <= set(table["x0"].to_pylist())
     with pytest.raises(imp.InputError, match="Nothing in 'median', 'knn' is random"):
         imp.impute(table, recipe={"steps": ["median", "knn"]}, imputations=2)
+
+
+@pytest.mark.parametrize("method", ["hot_deck", "random"])
+def test_draws_of_donors_know_no_more_than_the_observed_values(method):
+    values = np.random.default_rng(0).normal(size=80)
+    table = pa.table({"v": [*values, *[None] * 320]})
+    drawn = [one["v"].to_numpy() for one in imp.impute(table, method, imputations=60, seed=1)]
+    pooled = imp.pool([v.mean() for v in drawn], [v.var() / len(v) for v in drawn])
+    assert pooled.std_error == pytest.approx(values.std() / 80**0.5, rel=0.2)
+
+
+def test_a_fixed_guess_among_draws_is_refused_and_a_fact_is_not():
+    table = pa.table({"a": [1.0, None, 3.0], "b": [None, 2.0, 5.0]})
+    guess, fact = {"method": "median"}, {"method": "constant", "value": 0}
+    with pytest.raises(imp.InputError, match="'median' would make the same guess"):
+        imp.impute(table, recipe={"steps": [guess | {"columns": "a"}, "random"]}, imputations=2)
+    drawn = imp.impute(table, recipe={"steps": [fact | {"columns": "a"}, "random"]}, imputations=2)
+    assert [one["a"][1].as_py() for one in drawn] == [0, 0]

@@ -5,6 +5,7 @@ import statsmodels.formula.api as smf
 from scipy import stats
 from statsmodels.imputation.bayes_mi import MI
 
+import impute_dask as imp
 from impute_dask import InputError
 from impute_dask.stats.pooling import pool
 
@@ -55,7 +56,7 @@ def test_equal_estimates_give_the_complete_data_interval():
     ("arguments", "options", "message"),
     [
         (([1], [1]), {}, "2 or more"),
-        (([1, 2],), {}, "statsmodels results, or estimates"),
+        (([1, 2],), {}, "statsmodels results with"),
         (([1, 2], [1]), {}, "one variance for each"),
         (([[1, 2]] * 2, [np.eye(2)] * 2), {}, "diagonal"),
         (([1, 2], [1, -1]), {}, "not negative"),
@@ -68,3 +69,50 @@ def test_equal_estimates_give_the_complete_data_interval():
 def test_refuses_bad_input(arguments, options, message):
     with pytest.raises(InputError, match=message):
         pool(*arguments, **options)
+
+
+@pytest.fixture(scope="module")
+def frames():
+    rng, rows = np.random.default_rng(0), 300
+    x, site, kind = rng.normal(size=rows), np.arange(rows) % 6, rng.integers(0, 3, rows)
+    frame = pd.DataFrame({"site": site, "kind": kind, "died": rng.random(rows) < 0.2})
+    frame = frame.assign(y=x + rng.normal(size=rows), days=rng.exponential(np.exp(-x)))
+    return [frame.assign(x=x + rng.normal(0, 0.2, rows)) for _ in range(5)]
+
+
+def test_clusters_and_events_bound_the_degrees_of_freedom(frames):
+    options = {"cov_type": "cluster", "cov_kwds": {"groups": frames[0].site}}
+    assert 3 < imp.pool([smf.ols("y ~ x", f).fit(**options) for f in frames]).df.max() < 5
+    fits = [smf.phreg("days ~ x + y", f, status=f.died.to_numpy()).fit() for f in frames]
+    pooled = imp.pool(fits)
+    assert pooled.terms == ["x", "y"]
+    assert pooled.estimate == pytest.approx(np.mean([fit.params for fit in fits], axis=0))
+    assert pooled.df.max() < frames[0].died.sum()
+
+
+def test_a_multinomial_fit_has_terms_for_each_outcome(frames):
+    fit = smf.mnlogit("kind ~ x + y", frames[0]).fit(disp=0)
+    row = imp.pool([fit, fit]).to_pandas().loc["2: x"]
+    assert (row.estimate, row.std_error) == pytest.approx((fit.params[1].x, fit.bse[1].x))
+    expected = fit.wald_test(np.eye(6)[[1, 4]], use_f=True, scalar=True).statistic
+    assert imp.pool_test([fit, fit], "x").statistic == pytest.approx(expected)
+
+
+def test_without_missing_information_tests_and_r_squared_are_the_fits_own(frames):
+    fit = smf.ols("y ~ x + C(kind) + x:C(kind)", frames[0]).fit()
+    found, expected = imp.pool_test([fit] * 3, "kind"), fit.f_test(np.eye(6)[[1, 2]])
+    assert (found.statistic, found.df_terms) == (pytest.approx(expected.fvalue), 2)
+    assert found.p_value == pytest.approx(expected.pvalue, abs=1e-4)
+    assert imp.pool_r_squared([fit] * 3).estimate == pytest.approx(fit.rsquared)
+    with pytest.raises(imp.InputError, match="no term 'z'"):
+        imp.pool_test([fit] * 3, ["x", "z"])
+
+
+def test_the_test_of_one_term_is_the_square_of_its_pooled_t(frames):
+    fits = [smf.ols("y ~ x", f).fit() for f in frames]
+    row, found = imp.pool(fits).to_pandas().loc["x"], imp.pool_test(fits, "x")
+    expected = (row.estimate / row.std_error) ** 2, row.df, row.riv
+    assert (found.statistic, found.df, found.riv) == pytest.approx(expected)
+    low, high = sorted(fit.rsquared for fit in fits)[::4]
+    pooled = imp.pool_r_squared(fits)
+    assert pooled.low < low < pooled.estimate < high < pooled.high

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from pydantic import Field
@@ -38,6 +38,11 @@ class Drawn(Grouped):
         description="Sample about so many donors, besides up to 100 for each group and column. "
         "Default: 100,000, or 2 million cells' worth in a table of more than 20 columns.",
     )
+    bootstrap: bool = Field(
+        False,
+        description="Resample the donors first, so that imputations differ as much as the data "
+        "leaves open (Rubin and Schenker, 1986). On with several imputations.",
+    )
 
     @abstractmethod
     def draw_from(
@@ -50,7 +55,7 @@ class Drawn(Grouped):
         columns = sorted(filter(observed.get, observed), key=lambda name: (observed[name], name))
         donors = self.max_donors or min(_DEFAULT_DONORS, _DEFAULT_CELLS // max(len(columns), 1))
         groupings = [(by, donors if by == self.by else donors // 10) for by in self._groupings()]
-        sampled = sample_donor_pools(data, columns, groupings)
+        sampled = sample_donor_pools(data, columns, groupings, self.bootstrap)
         levels = [[pool for pool, level, _ in sampled if level == i] for i in range(len(groupings))]
         return DonorPools(levels, columns, sum(rows for _, _, rows in sampled))
 
@@ -79,6 +84,9 @@ class Drawn(Grouped):
 
     def is_random(self) -> bool:
         return True
+
+    def drawing(self) -> Self:
+        return self.model_copy(update={"bootstrap": True})
 
     def diagnostics(self, model: DonorPools) -> dict[str, Any]:
         return {"holds_real_rows": model.donors}
