@@ -20,15 +20,21 @@ from tests.support import Warehouse
 
 FOLDER = Path(__file__).with_name("stored")
 STORED = sorted(FOLDER.glob("format-?"))
-MODELS = FOLDER / "models-1" / "models.zip"
-CASES = sorted(path.name for path in zipfile.Path(MODELS).iterdir() if (path / "model").exists())
-"""Each is a method's name, and after a hyphen what its options vary."""
+ARCHIVES = sorted(FOLDER.glob("models-*/models.zip"))
+CASES = sorted(
+    f"{archive.parent.name}/{path.name}"
+    for archive in ARCHIVES
+    for path in zipfile.Path(archive).iterdir()
+    if (path / "model").exists()
+)
+"""Each is a format, a method's name, and after a hyphen what its options vary."""
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    shutil.unpack_archive(MODELS, folder)
+    for archive in ARCHIVES:
+        shutil.unpack_archive(archive, folder / archive.parent.name)
     return folder
 
 
@@ -67,24 +73,25 @@ def test_an_incremental_output_can_be_continued(stored, tmp_path):
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_saved_model_gives_the_fills_that_it_gave(case, models, tmp_path):
-    """The archive was written by the make.py inside it, run with commit e4c62af on PYTHONPATH.
+    """Each archive was written by the make.py inside it; that of format 1 with commit e4c62af.
 
-    That script makes a synthetic table of 450 rows. For each case it saves a model with `fit`,
+    That script makes a small synthetic table. For each case it saves a model with `fit`,
     applies it to the same table with `run`, and keeps the model and that run's audit log.
     """
-    result = imp.run(models / "input", tmp_path / "out", model=models / case / "model")
+    source = (models / case).with_name("input")
+    result = imp.run(source, tmp_path / "out", model=models / case / "model")
     expected = pq.read_table(models / case / "audit.parquet")
     order = [("row", "ascending"), ("column", "ascending")]
     tables.assert_close(
         imp.audit(result.output).drop_columns("run").sort_by(order), expected.sort_by(order)
     )
-    tables.assert_audit_is_the_difference(models / "input", result.output)
+    tables.assert_audit_is_the_difference(source, result.output)
     columns = expected.schema.metadata[b"output_columns"].decode().split()
     assert tables.read(result.data).column_names == columns
 
 
 def test_every_method_has_a_saved_model():
-    assert set(methods.names()) <= set(CASES)
+    assert set(methods.names()) <= {Path(case).name for case in CASES}
 
 
 def test_every_record_type_lists_its_keys_and_is_in_a_saved_model(models):
@@ -103,8 +110,8 @@ def test_every_record_type_lists_its_keys_and_is_in_a_saved_model(models):
     built_in = {n for n, record in BY_NAME.items() if record.cls.__module__.startswith("impute_")}
     assert declared == built_in
 
-    documents = [path.read_bytes() for path in models.glob("*/model/model.json")]
-    for path in models.glob("*/model/parts/*.npz"):
+    documents = [path.read_bytes() for path in models.glob("*/*/model/model.json")]
+    for path in models.glob("*/*/model/parts/*.npz"):
         with np.load(path) as arrays:
             documents.append(arrays["document"].tobytes())
     saved = {}
@@ -112,11 +119,12 @@ def test_every_record_type_lists_its_keys_and_is_in_a_saved_model(models):
     def collect(value):
         if isinstance(value.get("class"), list):
             name, content = value["class"]
-            saved[name] = list(content)
+            saved[name] = max(saved.get(name, []), list(content), key=len)
         return value
 
     for document in documents:
         json.loads(document, object_hook=collect)
     # The series records are scratch files of one run, and are never part of a saved model.
     kept = (name for name in declared if not name.startswith("series-"))
-    assert saved == {name: list(BY_NAME[name].attributes) for name in kept}
+    # A newer key goes last, and has a default.
+    assert saved == {n: list(BY_NAME[n].attributes)[: len(saved.get(n, ()))] for n in kept}
