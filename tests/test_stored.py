@@ -82,9 +82,13 @@ def test_a_saved_model_gives_the_fills_that_it_gave(case, models, tmp_path):
     result = imp.run(source, tmp_path / "out", model=models / case / "model")
     expected = pq.read_table(models / case / "audit.parquet")
     order = [("row", "ascending"), ("column", "ascending")]
-    tables.assert_close(
-        imp.audit(result.output).drop_columns("run").sort_by(order), expected.sort_by(order)
+    found, wanted = (
+        imp.audit(result.output).drop_columns("run").sort_by(order),
+        expected.sort_by(order),
     )
+    tables.assert_close(found.drop_columns("uncertainty"), wanted.drop_columns("uncertainty"))
+    # It is stored in few bits, the last of which depends on the processor.
+    np.testing.assert_allclose(found["uncertainty"], wanted["uncertainty"], rtol=1e-3, atol=1e-6)
     tables.assert_audit_is_the_difference(source, result.output)
     columns = expected.schema.metadata[b"output_columns"].decode().split()
     assert tables.read(result.data).column_names == columns
