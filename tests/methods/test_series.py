@@ -119,7 +119,7 @@ def test_one_unordered_series_is_sorted_in_bounded_parts(run, monkeypatch, shuff
 
 
 def test_shuffled_rows_do_not_pile_up_in_a_workers_cache(run, monkeypatch, tiny_splits, shuffles):
-    monkeypatch.setattr(passes, "_CACHED_BLOCK_BYTES", 20_000)
+    monkeypatch.setattr("impute_dask.series.blocks._CACHED_BLOCK_BYTES", 20_000)
     held, unpack = [], passes._read_blocks
 
     def watched(*given):
