@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -248,3 +249,27 @@ def test_a_skewed_amount_is_modelled_on_its_logarithm(method):
     table = pd.DataFrame({"body": body, "brain": np.where(np.arange(90) % 3, brain, np.nan)})
     ratios = imp.impute(table, method).brain / brain
     assert ratios.between(1 / 3, 3).all()
+
+
+def test_rates_of_one_population_hold_where_a_count_is_zero(run):
+    rng, rows = np.random.default_rng(0), 400
+    people = rng.integers(2_000, 90_000, rows)
+    truth = {
+        "people": people,
+        "births": rng.poisson(people / 2e4),
+        "deaths": rng.poisson(people / 3e4),
+    }
+    truth |= {f"{name}_rate": 1e4 * truth[name] / people for name in ("births", "deaths")}
+    is_hidden = (truth["births"] == 0) & (np.arange(rows) % 3 == 0)
+    hidden = ("people", "deaths", "births_rate")
+    columns = {n: pa.array(v, mask=is_hidden & (n in hidden)) for n, v in truth.items()}
+    found = {
+        name: np.array(cells, float)
+        for name, cells in run(columns, method="mean").table.to_pydict().items()
+    }
+    assert is_hidden.sum() > 10
+    assert (found["people"] > 0).all()
+    for name in ("births", "deaths"):
+        np.testing.assert_allclose(
+            found[f"{name}_rate"] * found["people"] / 1e4, found[name], atol=1e-3
+        )

@@ -7,7 +7,7 @@ tried, and is then checked on every row.
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import field, replace
 from functools import partial
-from itertools import product
+from itertools import chain, combinations, product
 
 import numpy as np
 import pyarrow as pa
@@ -171,7 +171,7 @@ def _equations(values: Values, domains: Mapping[str, Domain]) -> Iterator[Relati
     searched = dict(zip(names, matrix.T, strict=False))
     for is_product in (False, True) if len(matrix) >= _MIN_ROWS else ():
         scaled = np.log(np.where(matrix == 0, np.nan, np.abs(matrix))) if is_product else matrix
-        for members in _sparse_fits(scaled):
+        for members in chain(_sparse_fits(scaled), _eliminations(tried, is_product)):
             if not tried.isdisjoint({(is_product, key := frozenset(members)), (False, key)}):
                 continue
             rows = ~np.isnan(scaled[:, members]).any(axis=1)
@@ -185,6 +185,15 @@ def _equations(values: Values, domains: Mapping[str, Domain]) -> Iterator[Relati
                     tried.add((is_product, key))
                     yield relation
                     break
+
+
+def _eliminations(found: set[tuple[bool, frozenset[int]]], is_product: bool) -> Iterator[list[int]]:
+    """The columns that are left if the shared terms of two equations cancel. A greedy search
+    finds only one of the equations that a column is in."""
+    known = sorted(sorted(members) for kind, members in found if kind == is_product)
+    for first, second in combinations(map(set, known), 2):
+        if len(first & second) > 1 and 1 < len(first ^ second) <= max(len(first), len(second)):
+            yield sorted(first ^ second)
 
 
 def _sparse_fits(matrix: np.ndarray) -> Iterator[list[int]]:
@@ -242,8 +251,8 @@ def _equation(terms: Values, scaled: np.ndarray, is_product: bool) -> Relation |
         return None
     # The total, or the product, goes on the left: it is the one whose sign no other shares.
     weights = np.append(-1, _regress(scaled)[0])
-    left = int(np.argmin([np.sum(weights * weight > 0) for weight in weights]))
-    order = [left, *sorted(set(range(len(terms))) - {left}, key=list(terms).__getitem__)]
+    first = int(np.argmin([np.sum(weights * weight > 0) for weight in weights]))
+    order = [first, *sorted(set(range(len(terms))) - {first}, key=list(terms).__getitem__)]
     (result, *names), slopes = [list(terms)[j] for j in order], _regress(scaled[:, order])[0]
     if not (np.isfinite(slopes).all() and np.isfinite(1 / slopes).all()):
         return None
@@ -257,12 +266,16 @@ def _equation(terms: Values, scaled: np.ndarray, is_product: bool) -> Relation |
                 or np.abs(powers - slopes).max() > 0.02
             ):
                 return None
-            right = _product(names, powers, _simplest(factor, digits) if has_constant else 1)
+            # No side divides, so that the equation also holds where a factor is zero.
+            left = _product([result, *names], np.append(1, -powers))
+            right = _scaled(
+                _product(names, powers), _simplest(factor, digits) if has_constant else 1
+            )
         else:
             simple = np.array([_simplest(slope, digits) for slope in slopes])
             constant = float(f"{np.mean(terms[result] - inputs @ simple):.{digits}g}")
-            right = _sum(names, simple, constant * has_constant)
-        candidates.append(Relation(f"{quote(result)} == {right}", is_found=True))
+            left, right = quote(result), _sum(names, simple, constant * has_constant)
+        candidates.append(Relation(f"{left} == {right}", is_found=True))
     errors = np.array([np.abs(relation.residual(terms)).max() for relation in candidates])
     allowed = 2 * errors.min() + 1e-12 * np.abs(terms[result]).max()
     return candidates[int(np.argmax(errors <= allowed))] if np.isfinite(allowed) else None
@@ -287,13 +300,10 @@ def _sum(names: Sequence[str], weights: np.ndarray, constant: float) -> str:
     return " ".join(parts).removeprefix("+ ")
 
 
-def _product(names: Sequence[str], powers: np.ndarray, factor: float) -> str:
-    terms = sorted(zip(names, powers.tolist(), strict=True), key=lambda term: term[1] < 0)
-    parts = (
-        f" {'*' if power > 0 else '/'} {quote(name)}" + f" ** {abs(power):g}" * (abs(power) != 1)
-        for name, power in terms
-    )
-    return _scaled(f"1{''.join(parts)}".removeprefix("1 * "), factor)
+def _product(names: Sequence[str], powers: np.ndarray) -> str:
+    """Of the factors with a positive power."""
+    terms = ((name, power) for name, power in zip(names, powers.tolist(), strict=True) if power > 0)
+    return " * ".join(quote(name) + f" ** {power:g}" * (power != 1) for name, power in terms) or "1"
 
 
 def _inequalities(

@@ -99,6 +99,8 @@ class _Solver:
     def run(self) -> Solution:
         is_checked = [self._gaps(i) > 0 for i in range(len(self.relations))]
         self._propagate()
+        if sum(map(self._derive_zero, self.equations)):
+            self._propagate()
         is_certain = {name: ~is_free for name, is_free in self.is_free.items()}
         for i, relation in enumerate(self.relations):
             if relation.is_found and not relation.is_equation:
@@ -157,6 +159,26 @@ class _Solver:
                     floor = 0 if domain.low >= 0 and not relation.is_exact else -np.inf
                     self._set(name, rows, domain.lattice().held(roots, floor), i)
                     self.is_free[name][rows], has_derived = False, has_derived or bool(len(rows))
+
+    def _derive_zero(self, i: int) -> bool:
+        """In a product that must be zero, set the only gap that can be. Tells if there was one."""
+        relation = self.relations[i]
+        names = [n for n in relation.columns if self.domains[n].low <= 0 <= self.domains[n].high]
+        if relation.is_sum or not names or not len(rows := np.flatnonzero(self._gaps(i) > 1)):
+            return False
+        others = {
+            name: np.where(self.is_free[name][rows], np.pi, cells)  # any value but zero
+            for name, cells in relation.at(self.values, rows).items()
+        }
+        zero = np.zeros(len(rows))
+        solves = np.array(
+            [self.is_free[n][rows] & (relation.residual(others | {n: zero}) == 0) for n in names]
+        )
+        solves &= (solves.sum(axis=0) == 1) & (relation.residual(others) != 0)
+        for name, mask in zip(names, solves, strict=True):
+            self._set(name, rows[mask], zero[mask], i)
+            self.is_free[name][rows[mask]] = False
+        return bool(solves.any())
 
     def _choose_one(self, i: int) -> None:
         """Set the likeliest of a one-hot group, unless another is set or none need be."""
