@@ -191,6 +191,14 @@ def find_marked_gaps(
     return found
 
 
+def is_explained(gaps: StructuralGaps, others: Sequence[StructuralGaps], sample: Batch) -> bool:
+    """Whether the column's other structural gaps cover these rows, but for a few exceptions."""
+    rows = np.flatnonzero(gaps.matches(sample, np.arange(len(sample))))
+    same = (g for g in others if g.column == gaps.column)
+    covered = np.any([other.matches(sample, rows) for other in same], axis=0)
+    return bool(np.sum(covered) >= (1 - 2 * _MAX_EXCEPTIONS) * len(rows))
+
+
 def _marks(summary: Summary, sample: pa.Array) -> list[pa.Array]:
     """Each level of a flag, or the zero of an amount."""
     if summary.levels is not None and len(summary.levels.counts) <= FLAG_LEVELS:

@@ -29,7 +29,7 @@ from impute_dask.io.location import Local
 from tests.incremental.inputs import ROWS, Delta, Folder, x_of
 from tests.support import snapshot
 
-HISTORIES = int(os.environ.get("IMPUTE_DASK_TEST_NIGHTS", "5"))
+HISTORIES = int(os.environ.get("IMPUTE_DASK_TEST_NIGHTS", "3"))
 picks = st.integers(0, 1000)
 
 

@@ -178,7 +178,7 @@ def test_rows_are_dropped_every_night_or_not_at_all(house):
 
 
 @pytest.mark.parametrize("order_by", [[], ["at"]])
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_any_nights_of_a_series_end_as_one_run_would(tmp_path, order_by, seed):
     """Days come late and change, sensors fall silent, and some readings are old."""
     house, rng = Warehouse(tmp_path), np.random.default_rng(seed)

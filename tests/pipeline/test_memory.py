@@ -13,7 +13,9 @@ from tests.support import COMMAND, ROOT, write
 def test_a_run_stays_within_its_estimate_which_does_not_follow_the_file(tmp_path, group_rows):
     rng = np.random.default_rng(0)
     column = pa.array(rng.normal(size=6_000_000), mask=rng.random(6_000_000) < 0.1)
-    columns = {f"x{j}": column for j in range(8)}
+    # The first three are equal, so that fills must keep equations.
+    shifts = [0, 0, *range(6)]
+    columns = {f"x{j}": pa.concat_arrays([column[k:], column[:k]]) for j, k in enumerate(shifts)}
     source = write(tmp_path / "a.parquet", columns, row_group_size=group_rows, compression="none")
     need = imp.run(source, tmp_path / "out", method="median", workers=1, dry_run=True).memory_needed
 

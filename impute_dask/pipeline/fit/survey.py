@@ -111,12 +111,12 @@ def survey(
     )
     if recipe.infer:
         structural_gaps = _missing_events(view, fillable, recipe) + structural_gaps
-        known = {(gaps.column, gaps.by) for gaps in structural_gaps}
         names = [name for name in fillable if not summaries[name].ignored]
+        sampled = [gaps for gaps in structural_gaps if summaries.keys() >= set(gaps.by)]
         structural_gaps += [
             gaps
             for gaps in structural.find_marked_gaps(view, names, list(grouping), _sample(view))
-            if (gaps.column, gaps.by) not in known
+            if not structural.is_explained(gaps, sampled, _sample(view))
             if any(gaps.by == old.by for old in (outages or {}).get(gaps.column, [gaps]))
         ]
     model = replace(
