@@ -91,7 +91,7 @@ def test_a_saved_model_gives_the_fills_that_it_gave(case, models, tmp_path):
         numbers = (np.array([t["value_float"], t["uncertainty"]], float) for t in (found, wanted))
         is_close = np.isclose(*numbers, rtol=1e-3, equal_nan=True).all(axis=0)
         assert is_close.mean() > 0.95
-        assert found["value_string"] == wanted["value_string"]
+        assert found["value_text"] == wanted["value_text"]
         return
     tables.assert_close(found.drop_columns("uncertainty"), wanted.drop_columns("uncertainty"))
     # It is stored in few bits, the last of which depends on the processor.
