@@ -273,3 +273,10 @@ def test_rates_of_one_population_hold_where_a_count_is_zero(run):
         np.testing.assert_allclose(
             found[f"{name}_rate"] * found["people"] / 1e4, found[name], atol=1e-3
         )
+
+
+def test_an_angle_keeps_its_grid(run):
+    angles = np.random.default_rng(0).integers(-4, 9, 60) * 10 % 360
+    recipe = {"columns": {"a": {"period": 360}}, "steps": "mean"}
+    exact = np.degrees(np.angle(np.exp(1j * np.radians(angles)).mean()))
+    assert run({"a": [*angles.tolist(), None]}, recipe=recipe)["a"][-1] == round(exact, -1)

@@ -105,7 +105,8 @@ class Domain:
     def wrapped(self, period: float, values: np.ndarray) -> pa.Array:
         """Periodic values in the column's own turn: from 0, up to the period, or about 0."""
         start = -period / 2 if self.low < 0 else period * (self.low // period)
-        domain = (self.for_averages() or replace(self, grid=None)).lattice()
+        grid = None if self.grid is None or self.grid.is_measurement else self.grid
+        domain = replace(self, grid=grid).lattice()
         values = domain.held((values - start) % period + start)
         is_up_to = self.low > start and self.high >= start + period
         end, other = (start, start + period) if is_up_to else (start + period, start)
