@@ -10,7 +10,7 @@ os.environ.update(
 import pytest
 from hypothesis import HealthCheck, settings
 
-from impute_dask.io import dataset
+from impute_dask.io import dataset, inspection
 from impute_dask.pipeline.fit import shuffle
 from tests import servers
 from tests.support import Runner, Warehouse
@@ -42,8 +42,8 @@ def house(tmp_path):
 @pytest.fixture
 def tiny_splits(monkeypatch):
     """Small files take the paths of huge ones: streamed groups, shared files, spilled shuffles."""
-    monkeypatch.setattr(dataset, "SPAN_BYTES", 2**13)
-    monkeypatch.setattr(dataset, "GIANT_BYTES", 2**14)
+    monkeypatch.setattr(inspection, "SPAN_BYTES", 2**13)
+    monkeypatch.setattr(inspection, "GIANT_BYTES", 2**14)
     monkeypatch.setattr(dataset, "SPLIT_BYTES", 2**15)
     monkeypatch.setattr(dataset, "TASK_BYTES", 2**14)
     monkeypatch.setattr(shuffle, "SHARE_BYTES", 2**14)

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from impute_dask.auditing.records import audit_path, removed_paths
-from impute_dask.io import dataset
+from impute_dask.io import inspection
 from impute_dask.io.location import Location
 from impute_dask.io.manifest import FileEntry
 from impute_dask.parquet.footer import Footer
@@ -177,7 +177,7 @@ class Replay(ExitStack):
     def _block_rows(self, *others: ColumnReader | None) -> int:
         groups = [g for f in (self.data, *others) if f for g in f.footer.meta.row_groups]
         size = sum(max(g.uncompressed_size, 8 * g.num_rows * len(g.columns)) for g in groups)
-        return max(self._entry["source"]["rows"] * dataset.SPAN_BYTES // max(size, 1), 1)
+        return max(self._entry["source"]["rows"] * inspection.SPAN_BYTES // max(size, 1), 1)
 
     def _records(self, rows: slice) -> pa.Table:
         if self.audit is None:

@@ -12,7 +12,7 @@ from impute_dask.models.context.fit import propose
 from impute_dask.models.context.model import masking_of
 from impute_dask.models.context.panel import Panel, PanelIndex
 from impute_dask.models.context.tiles import sample_panel
-from impute_dask.models.validation import AtRandom, ByPatterns, LikeGaps
+from impute_dask.models.masking import AtRandom, ByPatterns, LikeGaps
 from impute_dask.pipeline.fit import kinds
 from impute_dask.pipeline.fit.view import DatasetView
 from impute_dask.recipe import Recipe

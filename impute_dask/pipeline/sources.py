@@ -12,7 +12,8 @@ from impute_dask.auditing.restore import file_problems, write_original
 from impute_dask.drawing.text import counted
 from impute_dask.errors import InputError
 from impute_dask.incremental.changes import FileSource
-from impute_dask.io.dataset import Dataset, FileInfo, inspect_files
+from impute_dask.io.dataset import Dataset, inspect_files
+from impute_dask.io.inspection import FileInfo
 from impute_dask.io.listing import Listing
 from impute_dask.io.location import Location, Stamp
 from impute_dask.io.manifest import HELD, FileEntry

@@ -13,7 +13,7 @@ from typing import Any
 from unittest.mock import patch
 
 from impute_dask.engine import base as engine
-from impute_dask.io import dataset
+from impute_dask.io import dataset, inspection
 from impute_dask.io.splits import DatasetLayout, Split
 from impute_dask.models import features
 from impute_dask.pipeline.fit import shuffle
@@ -60,7 +60,8 @@ def small_tasks(span: int) -> Iterator[Activity]:
     A split holds about `span` bytes, and a task two splits. This must not change the fills.
     """
     limits = {
-        dataset: {"SPAN_BYTES": span, "SPLIT_BYTES": span, "TASK_BYTES": 2 * span},
+        inspection: {"SPAN_BYTES": span},
+        dataset: {"SPLIT_BYTES": span, "TASK_BYTES": 2 * span},
         engine: {"FAN_IN": 2, "TASKS_PER_WORKER": 1, "FEW_TASKS": 4},
         shuffle: {"SHARE_BYTES": span},
         series: {"PARTITION_CELLS": span // 8},

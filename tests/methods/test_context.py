@@ -11,7 +11,7 @@ import pytest
 import impute_dask as imp
 from impute_dask.errors import InputError
 from impute_dask.models.context import tiles
-from impute_dask.models.validation import LikeGaps, Runs
+from impute_dask.models.masking import LikeGaps, Runs
 from impute_dask.recipe import Recipe
 from impute_dask.testing.scaling import opened_splits, small_tasks
 

@@ -1,6 +1,7 @@
 import numpy as np
 
-from impute_dask.models.validation import AtRandom, ByPatterns, HiddenCells, WithCompanions
+from impute_dask.models.masking import AtRandom, ByPatterns, WithCompanions
+from impute_dask.models.validation import HiddenCells
 
 
 def test_patterns_hide_together_what_goes_missing_together():

@@ -23,7 +23,7 @@ from impute_dask.models.context.panel import Panel, PanelIndex, run_bounds
 from impute_dask.models.context.scale import Scale
 from impute_dask.models.features import ByFeature, Features
 from impute_dask.models.gaussian.joint import JointModel
-from impute_dask.models.validation import LikeGaps
+from impute_dask.models.masking import LikeGaps
 from impute_dask.table.arrays import is_present
 from impute_dask.table.batch import Batch
 from impute_dask.table.hashing import seed_of

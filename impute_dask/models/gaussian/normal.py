@@ -12,7 +12,8 @@ import numpy as np
 from impute_dask.models.features import Features
 from impute_dask.models.gaussian.kernels import complete_rows, leave_out
 from impute_dask.models.linalg import Gram
-from impute_dask.models.validation import AtRandom, Masking, Scorer
+from impute_dask.models.masking import AtRandom, Masking
+from impute_dask.models.validation import Scorer
 from impute_dask.table.stored import stored
 from impute_dask.threads import blocks, thread_map
 

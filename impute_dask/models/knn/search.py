@@ -16,7 +16,8 @@ from impute_dask.models.features import ByFeature, Features, rows_with
 from impute_dask.models.gaussian.joint import JointModel
 from impute_dask.models.gaussian.kernels import LEVEL
 from impute_dask.models.knn.index import Exact, Index, Queries, TopK, Tree
-from impute_dask.models.validation import one_per_row, residuals
+from impute_dask.models.masking import one_per_row
+from impute_dask.models.validation import residuals
 from impute_dask.stats.data import Data
 from impute_dask.table.batch import Batch
 from impute_dask.table.hashing import mix, uniform

@@ -21,9 +21,10 @@ from impute_dask.models.gaussian.identities import (
     reconcile,
 )
 from impute_dask.models.gaussian.joint import JointModel
+from impute_dask.models.masking import WithCompanions
 from impute_dask.models.stacking.column import Budget, ColumnFit, ColumnInputs, ColumnStack
 from impute_dask.models.stacking.neighbours import MAX_FEATURES
-from impute_dask.models.validation import HeldOut, WithCompanions
+from impute_dask.models.validation import HeldOut
 from impute_dask.stats.data import Data
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Fill

@@ -17,7 +17,8 @@ import pyarrow as pa
 
 from impute_dask.errors import InputError
 from impute_dask.incremental.request import Fault, Overlap, partition_of
-from impute_dask.io.dataset import Dataset, inspect
+from impute_dask.io.dataset import Dataset
+from impute_dask.io.inspection import inspect
 from impute_dask.io.listing import Listing
 from impute_dask.io.manifest import RowSample
 from impute_dask.io.splits import ParquetBatch

@@ -8,7 +8,7 @@ import pyarrow as pa
 from impute_dask.errors import InputError, quoted_list
 from impute_dask.incremental.plan import RunPlan
 from impute_dask.incremental.request import Fault, make_finding, partition_of
-from impute_dask.io.dataset import FileInfo
+from impute_dask.io.inspection import FileInfo
 from impute_dask.io.manifest import Release
 from impute_dask.io.schemas import output_schema, renamed, stored_form, unify
 from impute_dask.pipeline.fit import steps

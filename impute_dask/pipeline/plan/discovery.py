@@ -20,7 +20,7 @@ from impute_dask.incremental.request import (
     folder_of,
     partition_of,
 )
-from impute_dask.io.dataset import FileInfo
+from impute_dask.io.inspection import FileInfo
 from impute_dask.io.listing import Listing
 from impute_dask.io.manifest import FileEntry, HeldFile, held_files
 from impute_dask.io.migration import is_held_by_format_1
