@@ -231,7 +231,7 @@ def _sides(values: set[str], bound: str) -> dict[str, int]:
     try:
         is_text = types.is_string(key_type(values))
         readings = readings_of_names(spelled) if is_text and bound else [ordering.TEXT]
-    except ordering.Misfit as error:
+    except ordering.ParseError as error:
         raise InputError(f"The partitions have no order: {error}. Rename it.") from error
     if readings == [ordering.TEXT]:
         parse = _parser(values)

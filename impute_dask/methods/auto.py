@@ -29,7 +29,6 @@ from impute_dask.models.stacking.column import Budget
 from impute_dask.models.stacking.stack import Stacking
 from impute_dask.models.validation import answers_of
 from impute_dask.stats.data import Data
-from impute_dask.table import numbers
 from impute_dask.table.batch import Batch
 from impute_dask.table.edits import Edits, Fill, ReasonPrefix
 from impute_dask.table.literals import Names
@@ -144,7 +143,7 @@ class Auto(Composed):
             for reason, at in parts.items():
                 fill = feature.fill(rows[at], guesses[at], uncertainty=spread[at])
                 fills += [replace(fill, reason=reason)] if at.any() else []
-            done = rows[weight == weight]
+            done = rows[~np.isnan(weight)]
             edits.fills = [
                 fill.subset(~np.isin(fill.rows, done)) if fill.column == name else fill
                 for fill in edits.fills
@@ -201,11 +200,6 @@ class Auto(Composed):
             return fills
         tied = {stack.linear.features[j].name for one in stack.identities for j in one.domains}
         estimates = [
-            replace(fill, values=_floats(fill.values)) if fill.column in tied else fill
-            for fill in fills
+            replace(fill, values=fill.floats()) if fill.column in tied else fill for fill in fills
         ]
         return enforce_identities(stack.identities, stack.linear.features, batch, estimates)
-
-
-def _floats(values: Any) -> np.ndarray:
-    return values if isinstance(values, np.ndarray) else numbers.floats(values)

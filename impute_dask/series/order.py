@@ -40,7 +40,7 @@ class ColumnOrder:
             return cls(name, []).narrowed(data)
         summary = data.summaries([name])[name] if types.is_integer(type_) else None
         if summary and summary.observed and _may_be_dates(summary):
-            with suppress(ordering.Misfit):
+            with suppress(ordering.ParseError):
                 return cls(name, ordering.readings_of(_values(data, name), ["dates"]))
         return None
 
@@ -58,7 +58,7 @@ class ColumnOrder:
             return self
         if not len(values := _values(data, self.column)):
             return self
-        with self._refusing_misfits():
+        with self._refusing_unparsable():
             readings = ordering.readings_of(values, self.readings)
         if example := ordering.disagreement(values, readings):
             raise InputError(
@@ -69,13 +69,13 @@ class ColumnOrder:
         return replace(self, readings=readings)
 
     def keys(self, array: pa.Array) -> pa.Array:
-        with self._refusing_misfits():
+        with self._refusing_unparsable():
             if self.levels is not None:
                 return ordering.by_levels(array, self.levels)
             return ordering.read(array, self.readings[0] if self.readings else ordering.TEXT)
 
     @contextmanager
-    def _refusing_misfits(self) -> Iterator[None]:
+    def _refusing_unparsable(self) -> Iterator[None]:
         try:
             yield
         except ValueError as error:

@@ -54,7 +54,7 @@ class Ranks(Transform):
         levels = self.column.levels
         assert levels is not None
         for fill in fills[0]:
-            ranks = np.clip(np.rint(_floats(fill)), 0, len(levels) - 1).astype(np.int64)
+            ranks = np.clip(np.rint(fill.floats()), 0, len(levels) - 1).astype(np.int64)
             yield replace(fill, values=levels.take(ranks), uncertainty=None, is_average=False)
 
 
@@ -78,9 +78,9 @@ class Circle(Transform):
     def inverse(self, fills: Sequence[list[Fill]], rows: int) -> Iterator[Fill]:
         cosines, scale = np.zeros(rows), self.period / (2 * np.pi)
         for fill in fills[1]:
-            cosines[fill.rows] = _floats(fill)
+            cosines[fill.rows] = fill.floats()
         for fill in fills[0]:
-            values = self.wrap(scale * np.arctan2(_floats(fill), cosines[fill.rows]))
+            values = self.wrap(scale * np.arctan2(fill.floats(), cosines[fill.rows]))
             errors = None if fill.uncertainty is None else scale * fill.uncertainty
             name = self.column.name
             yield replace(fill, column=name, values=values, uncertainty=errors, is_average=False)
@@ -100,7 +100,7 @@ class LogScale(Transform):
     def inverse(self, fills: Sequence[list[Fill]], rows: int) -> Iterator[Fill]:
         for fill in fills[0]:
             errors = np.zeros(len(fill.rows)) if fill.uncertainty is None else fill.uncertainty
-            values, errors = self.natural(_floats(fill), errors, fill.is_draw)
+            values, errors = self.natural(fill.floats(), errors, fill.is_draw)
             errors_if_any = None if fill.uncertainty is None else errors
             yield replace(fill, values=values, uncertainty=errors_if_any, is_average=False)
 
@@ -160,7 +160,3 @@ def transform_back(transforms: Mapping[str, Transform], edits: Edits, rows: int)
         fills += mapping.inverse(parts, rows)
     unfilled = [replace(gap, column=sources.get(gap.column, gap.column)) for gap in edits.unfilled]
     return replace(edits, fills=fills, unfilled=unfilled)
-
-
-def _floats(fill: Fill) -> np.ndarray:
-    return fill.values if isinstance(fill.values, np.ndarray) else numbers.floats(fill.values)

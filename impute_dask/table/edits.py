@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from impute_dask.table import numbers
 from impute_dask.table.source import RowIndex
 
 
@@ -33,6 +34,10 @@ class Fill:
     """Draws are not kept within the observed range, which would bias them."""
     is_average: bool = False
     """Arrow values that were computed, and must yet become whole numbers, cents or codes."""
+
+    def floats(self) -> np.ndarray:
+        """A number's values in natural units, whether they are estimates or final."""
+        return self.values if isinstance(self.values, np.ndarray) else numbers.floats(self.values)
 
     def subset(self, mask: np.ndarray) -> "Fill":
         return self if mask.all() else replace(self, **_per_row_fields(self, np.flatnonzero(mask)))

@@ -160,26 +160,26 @@ TEXT = "text"
 """The reading of any other text: by alphabet, with the numbers in it by size."""
 
 
-class Misfit(ValueError):
+class ParseError(ValueError):
     """A value that a reading cannot read."""
 
 
 def read(array: pa.Array, reading: str) -> pa.Array:
-    """Values that sort as the texts should. Blank text is null; other text may be a `Misfit`."""
+    """Values that sort as the texts should. Blank text is null; other text may raise an error."""
     encoded = pc.dictionary_encode(array)
     texts = encoded.dictionary.cast(pa.string())
     if reading == TEXT:
         return _padded(texts).take(encoded.indices)
     cleaned = _cleaned(texts)
     values = _READERS[reading](cleaned)
-    is_misfit = pc.and_(values.is_null(), cleaned.is_valid())
+    is_unparsed = pc.and_(values.is_null(), cleaned.is_valid())
     # A dictionary may hold values that no row has.
-    if is_misfit.true_count and len(misfits := array.filter(is_misfit.take(encoded.indices))):
-        raise Misfit(f"{misfits[0].as_py()!r} does not fit the other values ({reading})")
+    if is_unparsed.true_count and len(others := array.filter(is_unparsed.take(encoded.indices))):
+        raise ParseError(f"{others[0].as_py()!r} does not fit the other values ({reading})")
     return values.take(encoded.indices)
 
 
-def misfits(values: pa.Array, reading: str) -> np.ndarray:
+def unparsable(values: pa.Array, reading: str) -> np.ndarray:
     """A mask of the values that a reading cannot read."""
     return ~is_present(_READERS[reading](_cleaned(values.cast(pa.string()))))
 
@@ -195,7 +195,7 @@ def by_levels(array: pa.Array, levels: pa.Array) -> pa.Array:
 def readings_of(values: pa.Array, among: Sequence[str] = ()) -> list[str]:
     """The rival readings that fit all of some distinct values, the most likely first.
 
-    Raises `Misfit` if one fits most of them and none fits all.
+    Raises `ParseError` if one fits most of them and none fits all.
     """
     texts = _cleaned(values.cast(pa.string())).drop_null()
     best, most = TEXT, (len(texts) - 1) // 2

@@ -57,14 +57,14 @@ def unordered(paths: Sequence[str]) -> Iterator[tuple[str, np.ndarray]]:
 
     The order of two paths is unknown if their first hashes are equal and their second ones differ.
     """
-    _, doubts = _read_names(paths)
+    _, ambiguities = _read_names(paths)
     levels = [path.split("/") for path in paths]
     for depth in range(max(map(len, levels), default=0)):
         reason, branches = None, []
         first: dict[tuple[str, ...], tuple[str, str]] = {}
         for path, names in zip(paths, levels, strict=True):
             name = "".join(names[depth : depth + 1])
-            if doubt := doubts.get((depth, name)):
+            if ambiguity := ambiguities.get((depth, name)):
                 before, token = "", name
             elif match := _RANDOM.search(name):
                 before, token = name[: match.start()], match[0]
@@ -72,7 +72,7 @@ def unordered(paths: Sequence[str]) -> Iterator[tuple[str, np.ndarray]]:
                 before, token = name, ""
             other, other_token = first.setdefault(stem := (*names[:depth], before), (path, token))
             if other_token != token:
-                reason = reason or doubt or f"{other} and {path} have random names"
+                reason = reason or ambiguity or f"{other} and {path} have random names"
             branches.append((seed_of(*stem), seed_of(token)))
         if reason:
             yield reason, np.array(branches, np.uint64)
@@ -100,7 +100,7 @@ def readings_of_names(texts: tuple[str, ...]) -> list[str]:
     """Names such as part-1, part-2 and part-final are in natural order despite the odd one."""
     try:
         return ordering.readings_of(pa.array(texts, pa.string()))
-    except ordering.Misfit:
+    except ordering.ParseError:
         natural = [t for t in texts if _SORTS_NATURALLY.fullmatch(t.replace(".", "", 1))]
         if 2 * len(natural) >= len(texts):
             return [ordering.TEXT]
@@ -123,7 +123,7 @@ def _read_names(paths: Iterable[str]) -> tuple[dict[_Name, str], dict[_Name, str
         for name, (label, value) in split_names(sorted(names)).items():
             if value not in HIVE_NULLS:
                 siblings[depth, label][name] = value
-    ranked, doubts = dict[_Name, str](), dict[_Name, str]()
+    ranked, ambiguities = dict[_Name, str](), dict[_Name, str]()
     for (depth, label), values in siblings.items():
         texts = tuple(values.values())
         if (
@@ -135,15 +135,15 @@ def _read_names(paths: Iterable[str]) -> tuple[dict[_Name, str], dict[_Name, str
         array = pa.array(texts)
         try:
             readings = readings_of_names(texts)
-            doubt = ordering.disagreement(array, readings)
-        except ordering.Misfit as error:
-            doubt = str(error)
-        if doubt:
-            doubts |= {(depth, name): f"among their names, {doubt}" for name in values}
+            ambiguity = ordering.disagreement(array, readings)
+        except ordering.ParseError as error:
+            ambiguity = str(error)
+        if ambiguity:
+            ambiguities |= {(depth, name): f"among their names, {ambiguity}" for name in values}
         elif readings != [ordering.TEXT] and (readings != ["numbers"] or label.endswith("=")):
             ranks = pc.rank(ordering.read(array, readings[0])).to_pylist()
             ranked |= {(depth, n): f"{label}{rank}" for n, rank in zip(values, ranks, strict=True)}
-    return ranked, doubts
+    return ranked, ambiguities
 
 
 @lru_cache(maxsize=1024)

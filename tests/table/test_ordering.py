@@ -44,7 +44,7 @@ def test_blank_text_is_missing_and_an_unused_category_is_ignored():
     texts = pa.array(["29/2/2024 1:02:03", " ", None, "30/2/2024"]).dictionary_encode()
     moments = ordering.read(texts[:3], "day/month/year").to_pylist()
     assert moments == [datetime.datetime(2024, 2, 29, 1, 2, 3), None, None]
-    with pytest.raises(ordering.Misfit, match="30/2/2024"):
+    with pytest.raises(ordering.ParseError, match="30/2/2024"):
         ordering.read(texts, "day/month/year")
 
 

@@ -25,18 +25,18 @@ class Clock:
 
     @classmethod
     def of(cls, column: Column, cells: pa.Array) -> "Clock":
-        """Raises `ordering.Misfit` for text that is only partly dates or numbers."""
+        """Raises `ordering.ParseError` for text that is only partly dates or numbers."""
         if column.levels is not None and not numbers.is_quantity(cells.type):
             return cls(column.name, levels=column.levels)
         if numbers.is_quantity(cells.type) and not pa.types.is_integer(cells.type):
             return cls(column.name, is_calendar=not numbers.is_number(cells.type))
         values = pc.unique(decoded(cells)).drop_null()
         if pa.types.is_integer(cells.type):
-            is_dates = column.kind == Kind.TIME and not ordering.misfits(values, "dates").any()
+            is_dates = column.kind == Kind.TIME and not ordering.unparsable(values, "dates").any()
             return cls(column.name, "dates" if is_dates else None, None, is_dates)
         try:
             reading = ordering.readings_of(values)[0]
-        except ordering.Misfit:
+        except ordering.ParseError:
             if len(values) > MAX_LABELS:
                 raise
             reading = ordering.TEXT  # labels such as K, 1 and 2: the model learns what each one is
@@ -55,7 +55,7 @@ class Clock:
             return numbers.floats(cells)
         try:
             return numbers.floats(ordering.read(cells, self.reading))
-        except ordering.Misfit:
+        except ordering.ParseError:
             values = pc.unique(decoded(cells)).drop_null()
-            values = values.filter(~ordering.misfits(values, self.reading))
+            values = values.filter(~ordering.unparsable(values, self.reading))
             return np.append(self.times(values), np.nan)[codes(cells, values)]

@@ -136,7 +136,7 @@ class Search:
         if name not in self._clocks:
             try:
                 self._clocks[name] = Clock.of(self._columns[name], self._sample[name])
-            except (ordering.Misfit, pa.ArrowException):
+            except (ordering.ParseError, pa.ArrowException):
                 self._clocks[name] = None
         return self._clocks[name]
 

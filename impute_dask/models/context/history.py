@@ -108,10 +108,10 @@ class History:
         self.references += [
             typical + others.mean(values - level, 0.5)[0] for others in panel.seasons
         ]
-        self.volatility = self.misfit = self._typical_miss(panel, self.line)
+        self.volatility = self.peer_error = self._typical_miss(panel, self.line)
         """How far the nearby values lie from their lines, and from those bent like the peers'."""
         if panel.index.has_peers:
-            self.misfit = self._typical_miss(
+            self.peer_error = self._typical_miss(
                 panel, self.line + self.anchors.departure(self.references[0])
             )
 
@@ -125,12 +125,12 @@ class History:
         """Roughly, how large the cells' errors will be against that of the column."""
         anchors = self.anchors.take(at)
         jump = np.abs(self.values[anchors.after] - self.values[anchors.before])
-        size = self.misfit[at] + _JUMP_SHARE * np.where(anchors.kind == ALONE, 0, jump)
+        size = self.peer_error[at] + _JUMP_SHARE * np.where(anchors.kind == ALONE, 0, jump)
         return (size + _LEAST_MISS) ** _SCALE_POWER
 
-    def doubt(self, at: np.ndarray | slice) -> np.ndarray:
+    def unexplained(self, at: np.ndarray | slice) -> np.ndarray:
         """From 0, where the peers have been telling the value exactly and are there, to 1."""
-        ratio = np.minimum(self.misfit[at] / (self.volatility[at] + 1e-6), 1)
+        ratio = np.minimum(self.peer_error[at] / (self.volatility[at] + 1e-6), 1)
         return 1 - (1 - ratio) * np.minimum(self.counts[1][at], 1)
 
     def terms(self, at: np.ndarray | slice) -> tuple[list[np.ndarray], list[np.ndarray]]:
@@ -156,9 +156,11 @@ class History:
         ]
         for reference in self.references:
             guesses += [anchors.departure(reference), reference[at] - line]
-        if self.misfit is not self.volatility:  # the rest counts as far as the peers leave doubt
-            doubt = self.doubt(at)
-            others += [doubt * term for term in (*guesses, *others)]
+        if (
+            self.peer_error is not self.volatility
+        ):  # the rest counts as far as the peers do not explain it
+            unexplained = self.unexplained(at)
+            others += [unexplained * term for term in (*guesses, *others)]
         return guesses, others
 
     def regressors(self, at: np.ndarray | slice) -> np.ndarray:

@@ -168,22 +168,22 @@ class Inputs:
                 np.abs(smoothed),
                 np.log1p(near),
                 history.volatility[at],
-                history.misfit[at],
+                history.peer_error[at],
             ]
             inputs += [anchors.since, anchors.until, *terms[2:5], *(n[at] for n in history.counts)]
             for reference in history.references[:1]:  # how well it was followed on either side
                 inputs.append(sum(np.abs(history.values[r] - reference[r]) for r in anchors[1:3]))
                 inputs[-1] = np.where(anchors.kind == ALONE, np.nan, inputs[-1])
-            doubt = history.doubt(at) if self.panel.index.has_peers else 1
+            unexplained = history.unexplained(at) if self.panel.index.has_peers else 1
             for k in numbers:
                 value, departure = completed[k, at], anchors.departure(completed[k])
                 surprise, is_known = value - self.smoothed[k][at], errors[k, at] == 0
                 terms += [
-                    doubt * term
+                    unexplained * term
                     for term in (value, departure, surprise * is_known, departure * is_known)
                 ]
                 if references := self.histories[k].references:
-                    terms.append(doubt * (common := anchors.departure(references[0])))
+                    terms.append(unexplained * (common := anchors.departure(references[0])))
                     departure = departure - common * self.panel.index.has_peers
                 moves = [departure, np.where(is_known, surprise, np.nan)]
                 inputs += [value, *(moves if k in numbers[:_MOVING_NUMBERS] else ())]
